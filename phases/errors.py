@@ -1,0 +1,34 @@
+"""The two ways in which things go wrong: bad input, and a broken rule."""
+
+from enum import StrEnum
+
+
+class InvalidInputError(ValueError):
+    """An argument, file or request that specphase refuses. The message names the cause."""
+
+
+class Rule(StrEnum):
+    LEGAL_TRANSITION = "legal-transition"
+    DRAFT_LEN = "draft-len"
+    BUFFER_SHAPE = "buffer-shape"
+    PHASE_TYPE = "phase-type"
+    PLAN_BEFORE_RUN = "plan-before-run"
+    PADDING = "padding"
+    PAGE_LEDGER = "page-ledger"
+    CAUGHT_UP = "caught-up"
+    LOCKSTEP = "lockstep"
+    KERNEL_PHASE = "kernel-phase"
+    CAPABILITY = "capability"
+    SEED_STREAM = "seed-stream"
+    ONE_COMMIT = "one-commit"
+
+
+class RuleViolationError(RuntimeError):
+    """A bug in a table, an executor or the loop; never the fault of a request."""
+
+    def __init__(self, rule: Rule, phase: str, detail: str) -> None:
+        super().__init__(rule, phase, detail)
+        self.rule, self.phase, self.detail = rule, phase, detail
+
+    def __str__(self) -> str:
+        return f"{self.rule} broken in {self.phase}: {self.detail}"
