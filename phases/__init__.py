@@ -1,0 +1,41 @@
+"""What happens next, and with which shapes. This package never imports torch."""
+
+from phases.config import Config
+from phases.errors import InvalidInputError, Rule, RuleViolationError
+from phases.guards import Facts
+from phases.loop import Loop, Step
+from phases.outcomes import (
+    DecodeOutcome,
+    DraftExtendOutcome,
+    DraftOutcome,
+    ExtendOutcome,
+    IdleOutcome,
+    Pick,
+    VerifyOutcome,
+)
+from phases.params import SamplingParams
+from phases.plans import (
+    DecodePlan,
+    DraftExtendPlan,
+    DraftPlan,
+    Entry,
+    ExtendPlan,
+    IdlePlan,
+    Proposal,
+    VerifyPlan,
+)
+from phases.protocol import Capabilities, DrafterCapabilities, Executor
+from phases.reports import Attention, AttentionSettings, Forward, Report, SeedKey
+from phases.requests import LIFECYCLE
+from phases.results import Event, Result, Stats, TokenLogprob
+from phases.shapes import Chain, StaticTree
+from phases.table import TABLE, Phase, Row, Table, Trigger
+
+__all__ = [
+    "LIFECYCLE", "TABLE", "Attention", "AttentionSettings", "Capabilities", "Chain", "Config",
+    "DecodeOutcome", "DecodePlan", "DraftExtendOutcome", "DraftExtendPlan", "DraftOutcome", "DraftPlan",
+    "DrafterCapabilities", "Entry", "Event", "Executor", "ExtendOutcome", "ExtendPlan", "Facts", "Forward",
+    "IdleOutcome", "IdlePlan", "InvalidInputError", "Loop", "Phase", "Pick", "Proposal", "Report", "Result",
+    "Row", "Rule", "RuleViolationError", "SamplingParams", "SeedKey", "StaticTree", "Stats", "Step", "Table",
+    "TokenLogprob", "Trigger", "VerifyOutcome", "VerifyPlan",
+]  # fmt: skip

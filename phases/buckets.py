@@ -1,0 +1,41 @@
+"""The fixed shapes to which a back end pads its forwards, so that it can replay recorded graphs."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from phases.shapes import DraftShape
+from phases.table import Phase
+
+
+@attrs.frozen
+class Bucket:
+    requests: int
+    width: int  # Rows per request.
+
+    @property
+    def rows(self) -> int:
+        return self.requests * self.width
+
+
+@attrs.frozen
+class Buckets:
+    batch_sizes: tuple[int, ...] = ()  # Ascending.
+    widths: Mapping[str, int] = attrs.field(factory=dict)  # By phase; a phase without one is never padded.
+
+    @classmethod
+    def covering(cls, batch_sizes: Sequence[int], shape: DraftShape | None) -> "Buckets":
+        """One width for each phase of a round: the widest that `shape` needs."""
+        widths: dict[str, int] = {Phase.DECODE: 1}
+        if shape is not None:
+            widths[Phase.DRAFT] = max(map(len, shape.frontiers), default=1)
+            widths[Phase.VERIFY] = 1 + shape.max_total_draft_tokens
+            widths[Phase.DRAFT_EXTEND] = 1 + shape.max_draft_len
+        return cls(tuple(sorted(set(batch_sizes))), widths)
+
+    def fit(self, phase: str, rows: Sequence[int]) -> Bucket | None:
+        """The smallest bucket that holds a forward with these rows per request, if any does."""
+        width = self.widths.get(phase, 0)
+        if not rows or max(rows) > width:
+            return None
+        return next((Bucket(size, width) for size in self.batch_sizes if size >= len(rows)), None)

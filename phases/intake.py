@@ -1,0 +1,52 @@
+"""Checks a prompt and its options against the model and the pool, before anything is queued."""
+
+import secrets
+from collections.abc import Sequence
+
+from phases.config import Config
+from phases.errors import InvalidInputError
+from phases.params import SamplingParams
+from phases.requests import Request
+from phases.text import Decode, TextStream
+from phases.validation import whole_number
+
+
+def check_request(
+    prompt: Sequence[int], params: SamplingParams, config: Config, vocab_size: int
+) -> list[int]:
+    """The prompt as a new list of plain integers."""
+    if not isinstance(params, SamplingParams):
+        raise InvalidInputError(f"params must be a SamplingParams, not {type(params).__name__}")
+    if not len(prompt):
+        raise InvalidInputError("the prompt is empty")
+    for name, room in (("context", config.max_context), ("KV pool", config.kv_tokens)):
+        if len(prompt) >= room:
+            raise InvalidInputError(
+                f"the prompt has {len(prompt)} tokens, but the {name} holds {room}, output included"
+            )
+    for name, ids in (("stop_token_ids", params.stop_token_ids), ("logit_bias", params.logit_bias)):
+        for token in ids:
+            whole_number(f"a token id in {name}", token, 0, vocab_size - 1)
+    if params.min_tokens and len(config.eos_token_ids.union(params.stop_token_ids)) >= vocab_size:
+        raise InvalidInputError("min_tokens cannot be met: every token is a stop token")
+    return [whole_number("a token id in the prompt", token, 0, vocab_size - 1) for token in prompt]
+
+
+def new_request(
+    request_id: int, tokens: list[int], params: SamplingParams, config: Config, decode: Decode | None
+) -> Request:
+    if params.stop and decode is None:
+        raise InvalidInputError("stop strings need a tokenizer; use stop_token_ids")
+    stream = TextStream(decode or _no_text, params.stop)
+    stream.follow(tokens[-1])
+    limit = min(config.max_context, config.kv_tokens)
+    if params.max_tokens is not None:
+        limit = min(limit, len(tokens) + int(params.max_tokens))
+    seed = params.seed
+    if seed is None:
+        seed = 0 if params.greedy else secrets.randbits(63)
+    return Request(request_id, tokens, len(tokens), params, int(seed), limit, stream)
+
+
+def _no_text(tokens: Sequence[int]) -> str:
+    return ""

@@ -1,0 +1,171 @@
+"""The rules that are checked on every step, each at a cost linear in the batch.
+
+`legal-transition` is in `machine`, and `lockstep` in `ranks`.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from phases.errors import Rule, RuleViolationError
+from phases.kernels import choose_kernel
+from phases.outcomes import DraftOutcome, Outcome, Pick, TargetOutcome
+from phases.pages import RESERVED_PAGE
+from phases.plans import DraftExtendPlan, DraftPlan, Plan, Proposal, VerifyPlan
+from phases.protocol import Capabilities
+from phases.reports import Forward, SeedKey, Shape
+from phases.scheduler import Scheduler
+from phases.table import Phase
+
+
+def check_start_up(capabilities: Capabilities) -> None:
+    phases = [Phase.EXTEND, Phase.DECODE, *([Phase.VERIFY] if capabilities.drafter else [])]
+    for phase in phases if capabilities.kernels else ():
+        choose_kernel(capabilities.kernels, phase, capabilities.weight_layout)
+
+
+def check_type(phase: str, value: object, expected: type) -> None:
+    if type(value) is not expected:
+        detail = f"expected {expected.__name__}, got {type(value).__name__}"
+        raise RuleViolationError(Rule.PHASE_TYPE, phase, detail)
+
+
+def check_plan(plan: Plan, scheduler: Scheduler) -> None:
+    _check_pages(plan, scheduler)
+    if isinstance(plan, DraftPlan):
+        _check_draft_lens(plan, [entry.rows for entry in plan.entries], scheduler)
+        for request, _ in scheduler.live(plan):
+            if scheduler.is_behind(request):
+                detail = f"the drafter has seen {request.seen} of {len(request.tokens)} tokens"
+                raise RuleViolationError(Rule.CAUGHT_UP, plan.phase, f"request {request.id}: {detail}")
+    if isinstance(plan, VerifyPlan):
+        _check_draft_lens(plan, plan.draft_lens, scheduler)
+        for entry, nodes in zip(plan.entries, plan.draft_lens, strict=True):
+            if entry.rows != 1 + nodes:
+                detail = f"request {entry.request} has {entry.rows} rows for {nodes} draft nodes"
+                raise RuleViolationError(Rule.DRAFT_LEN, plan.phase, detail)
+
+
+def check_outcome(plan: Plan, outcome: Outcome, capabilities: Capabilities) -> None:
+    report = outcome.report
+    check_buffers(plan.phase, plan.buffer_shapes, report.buffers)
+    for forward in report.forwards:
+        check_planned(plan.phase, forward)
+        check_filler_pages(plan.phase, forward)
+        if capabilities.kernels:
+            used = [kernel for kernel in capabilities.kernels if kernel.name == forward.kernel]
+            if not any(kernel.serves(plan.phase, capabilities.weight_layout) for kernel in used):
+                raise RuleViolationError(Rule.KERNEL_PHASE, plan.phase, f"{forward.kernel} does not serve it")
+        # A draft's forwards cover its frontiers, which are the drafter's own business.
+        if not isinstance(plan, DraftPlan):
+            _check_covers(plan, forward)
+    if isinstance(outcome, TargetOutcome) and plan.entries and len(report.forwards) != 1:
+        detail = f"{len(report.forwards)} forwards were reported for one batch"
+        raise RuleViolationError(Rule.PLAN_BEFORE_RUN, plan.phase, detail)
+    if isinstance(outcome, DraftOutcome):
+        _check_proposal(plan, outcome.proposal)
+    _check_seed_keys(plan, report.seed_keys)
+
+
+def check_picks(plan: Plan, picks: Sequence[Pick]) -> None:
+    entries = plan.picking
+    if len(picks) != len(entries):
+        raise RuleViolationError(Rule.PADDING, plan.phase, f"{len(picks)} picks for {len(entries)} requests")
+    depth = plan.max_draft_len if isinstance(plan, VerifyPlan) else 0
+    for entry, pick in zip(entries, picks, strict=True):
+        nodes = entry.rows - 1 if depth else 0
+        logprobs = None if pick.logprobs is None else len(pick.logprobs)
+        if len(pick.path) > min(depth, nodes):
+            rule, detail = Rule.DRAFT_LEN, f"accepted {len(pick.path)} of {nodes} nodes, at most {depth} deep"
+        elif not all(0 <= node < nodes for node in pick.path):
+            rule, detail = Rule.PADDING, f"accepted {list(pick.path)}, but has only {nodes} nodes"
+        elif not all(0 <= token < plan.vocab_size for token in pick.tokens):
+            rule, detail = Rule.PADDING, f"picked {list(pick.tokens)} from {plan.vocab_size} tokens"
+        elif len(pick.tokens) != len(pick.path) + 1:
+            rule, detail = Rule.ONE_COMMIT, f"has {len(pick.tokens)} tokens for {len(pick.path)} nodes"
+        elif logprobs != (None if entry.params.logprobs is None else len(pick.tokens)):
+            rule, detail = Rule.ONE_COMMIT, f"has {logprobs} logprobs for {len(pick.tokens)} tokens"
+        else:
+            continue
+        raise RuleViolationError(rule, plan.phase, f"request {entry.request} {detail}")
+
+
+def check_buffers(phase: str, declared: Mapping[str, Shape], real: Mapping[str, Shape]) -> None:
+    if declared != real:
+        name = next(name for name in (*declared, *real) if declared.get(name) != real.get(name))
+        detail = f"{name} is {real.get(name, 'missing')}, but the plan declares {declared.get(name, 'none')}"
+        raise RuleViolationError(Rule.BUFFER_SHAPE, phase, detail)
+
+
+def check_planned(phase: str, forward: Forward) -> None:
+    if forward.planned != forward.ran:
+        detail = f"planned {forward.planned or 'nothing'}, but ran {forward.ran}"
+        raise RuleViolationError(Rule.PLAN_BEFORE_RUN, phase, detail)
+
+
+def check_filler_pages(phase: str, forward: Forward) -> None:
+    if stray := sorted(forward.filler_pages - {RESERVED_PAGE}):
+        detail = f"filler rows wrote to pages {stray}, not only to page {RESERVED_PAGE}"
+        raise RuleViolationError(Rule.PADDING, phase, detail)
+
+
+def _check_covers(plan: Plan, forward: Forward) -> None:
+    ran = forward.ran
+    rows, kv_lens = tuple(entry.rows for entry in plan.entries), _slots(plan)
+    if ran.kv_lens[: plan.batch] != kv_lens or any(map(int.__lt__, ran.rows, rows)):
+        detail = f"ran rows {ran.rows} over {ran.kv_lens} slots, but the plan has {rows} over {kv_lens}"
+        raise RuleViolationError(Rule.PLAN_BEFORE_RUN, plan.phase, detail)
+    if sum(ran.rows) != plan.rows + forward.filler_rows:
+        detail = f"ran {sum(ran.rows)} rows for {plan.rows} real and {forward.filler_rows} filler rows"
+        raise RuleViolationError(Rule.PADDING, plan.phase, detail)
+
+
+def _slots(plan: Plan) -> tuple[int, ...]:
+    shift = plan.shift if isinstance(plan, DraftExtendPlan) else 0
+    return tuple(entry.end - shift for entry in plan.entries)
+
+
+def _check_pages(plan: Plan, scheduler: Scheduler) -> None:
+    ledger = scheduler.ledger
+    held = sum(map(len, ledger.held.values()))
+    if len(ledger.free) + held != ledger.total:
+        detail = f"{len(ledger.free)} free and {held} held pages, in a pool of {ledger.total}"
+        raise RuleViolationError(Rule.PAGE_LEDGER, plan.phase, detail)
+    for entry, slots in zip(plan.entries, _slots(plan), strict=True):
+        pages = ledger.pages(entry.request)
+        if (entry.pages is not pages and entry.pages != pages) or slots > len(pages) * ledger.page_size:
+            detail = f"request {entry.request} needs {slots} slots in {entry.pages}, and holds {pages}"
+            raise RuleViolationError(Rule.PAGE_LEDGER, plan.phase, detail)
+
+
+def _check_draft_lens(plan: Plan, draft_lens: Sequence[int], scheduler: Scheduler) -> None:
+    drafter = scheduler.capabilities.drafter
+    for entry, nodes in zip(plan.entries, draft_lens, strict=True):
+        used = len(entry.tokens) + 1
+        limits = {
+            "max_total_draft_tokens": scheduler.shape.max_total_draft_tokens,
+            "the room in its token limit": scheduler.active[entry.request].limit - used,
+            "the room in its pages": len(entry.pages) * scheduler.ledger.page_size - used,
+        }
+        if drafter and drafter.max_context:
+            limits["the room in the drafter's context"] = drafter.max_context - used
+        for name, limit in limits.items():
+            if nodes > max(limit, 0):
+                detail = f"request {entry.request} has {nodes} draft nodes, but {name} is {limit}"
+                raise RuleViolationError(Rule.DRAFT_LEN, plan.phase, detail)
+
+
+def _check_proposal(plan: Plan, proposal: Proposal) -> None:
+    budgets = {entry.request: entry.rows for entry in plan.entries}
+    for request, nodes in proposal.counts.items():
+        if not 0 <= nodes <= budgets.get(request, 0):
+            detail = f"request {request} has {nodes} draft nodes, for a budget of {budgets.get(request, 0)}"
+            raise RuleViolationError(Rule.DRAFT_LEN, plan.phase, detail)
+
+
+def _check_seed_keys(plan: Plan, keys: Sequence[SeedKey]) -> None:
+    if not keys:
+        return
+    expected = {e.request: SeedKey(e.request, e.seed, plan.first_pick(e)) for e in plan.entries}
+    for key in keys:
+        if key != expected.get(key.request):
+            detail = f"drew with {key}, not {expected.get(key.request)}"
+            raise RuleViolationError(Rule.SEED_STREAM, plan.phase, detail)

@@ -1,0 +1,209 @@
+"""The production loop: facts -> transition -> plan -> kernels -> outcome -> commit."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from phases import invariants
+from phases.commit import cut_short
+from phases.config import Config
+from phases.errors import Rule, RuleViolationError
+from phases.intake import check_request, new_request
+from phases.machine import Cursor, Machine
+from phases.outcomes import Outcome, Pick, TargetOutcome
+from phases.params import SamplingParams
+from phases.plans import Plan
+from phases.protocol import Executor
+from phases.ranks import Vote, agree
+from phases.results import Event
+from phases.scheduler import Scheduler
+from phases.stages import STAGES, Stage
+from phases.table import TABLE, Row, Table, Trigger
+from phases.text import Decode
+
+
+@attrs.frozen
+class Step:
+    """One transition, as observers see it: in order, each once it is committed or has gone wrong."""
+
+    rank: int
+    number: int
+    row: Row
+    plan: Plan
+    started: float
+    seconds: float = 0.0  # The host's time in launching it and in waiting for it.
+    outcome: Outcome | None = None
+    picks: Sequence[Pick] = ()
+    error: str | None = None
+    violation: RuleViolationError | None = None
+
+
+Observer = Callable[[Step], None]
+
+
+class Loop:
+    """Drives an executor by a table. `phases` reads no clock of its own; without one, all times are 0."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        config: Config,
+        table: Table = TABLE,
+        *,
+        decode: Decode | None = None,
+        clock: Callable[[], float] = float,
+        observers: Sequence[Observer] = (),
+        rank: int = 0,
+    ) -> None:
+        invariants.check_start_up(executor.capabilities)
+        self.executor = executor
+        self.scheduler = Scheduler(config, executor.capabilities, clock)
+        self.machine = Machine(table)
+        self.observers = list(observers)
+        self.rank = rank
+        self._decode = decode
+        self._cursor = Cursor(table.initial)
+        self._steps = 0
+        self._submitted = 0
+        self._in_flight: Step | None = None
+
+    @property
+    def phase(self) -> str:
+        """The phase of the last step."""
+        return self._cursor.state
+
+    @property
+    def busy(self) -> bool:
+        """Whether another step would do or report anything."""
+        scheduler = self.scheduler
+        settled = self.phase == self.machine.table.initial
+        return bool(scheduler.active or scheduler.waiting or scheduler.events or not settled)
+
+    def submit(self, prompt: Sequence[int], params: SamplingParams) -> int:
+        return self.submit_all([(prompt, params)])[0]
+
+    def submit_all(self, requests: Sequence[tuple[Sequence[int], SamplingParams]]) -> list[int]:
+        """Queue every request, or none if one is refused."""
+        config, vocab_size = self.scheduler.config, self.scheduler.capabilities.vocab_size
+        accepted = [
+            new_request(
+                number, check_request(prompt, params, config, vocab_size), params, config, self._decode
+            )
+            for number, (prompt, params) in enumerate(requests, self._submitted)
+        ]
+        self._submitted += len(accepted)
+        self.scheduler.waiting += accepted
+        return [request.id for request in accepted]
+
+    def abort(self, request_id: int) -> None:
+        """The next step reports the result. A request that has ended already is left alone."""
+        scheduler = self.scheduler
+        request = scheduler.active.get(request_id)
+        if request is None:
+            request = next((request for request in scheduler.waiting if request.id == request_id), None)
+            if request is None:
+                return
+            scheduler.waiting.remove(request)
+        self.machine.fire(self._cursor, Trigger.ABORT)
+        scheduler.emit(cut_short(request, scheduler.clock()))
+        self._release(scheduler.reclaim())
+
+    def step(self) -> list[Event]:
+        """Take one transition as the only rank."""
+        return self.advance([self.vote()])
+
+    def vote(self) -> Vote:
+        """Settle who is active, and state this rank's facts. `advance` must follow."""
+        scheduler = self.scheduler
+        self._release(scheduler.make_room())
+        scheduler.admit()
+        facts = scheduler.facts()
+        if extra := frozenset(
+            name for name, test in self.machine.table.extra_facts.items() if test(scheduler)
+        ):
+            facts = attrs.evolve(facts, extra=extra)
+        return Vote(self._steps, self.phase, facts)
+
+    def advance(self, votes: Sequence[Vote]) -> list[Event]:
+        """Take the transition that the votes of all ranks enable."""
+        scheduler = self.scheduler
+        row = self.machine.fire(self._cursor, Trigger.STEP, agree(votes))
+        stage = self._stage(row.target)
+        started = scheduler.clock()
+        step = Step(self.rank, self._steps, row, stage.plan(scheduler), started)
+        self._steps += 1
+        step = self._guarded(self._launch, step)
+
+        # The device now has this step to work on while the host waits for the one before and commits it.
+        earlier, self._in_flight, scheduler.in_flight = self._in_flight, None, None
+        if earlier:
+            self._settle(earlier)
+        went_well = step.error is None and step.violation is None
+        if scheduler.config.overlap and went_well and stage.runs_ahead(scheduler, step.plan):
+            self._in_flight, scheduler.in_flight = step, step.plan
+        else:
+            self._settle(step)
+
+        self._release(scheduler.reclaim())
+        events, scheduler.events = scheduler.events, []
+        return events
+
+    def _stage(self, phase: str) -> Stage[Any, Any]:
+        stage = self.machine.table.stages.get(phase) or STAGES.get(phase)
+        if stage is None:
+            raise RuleViolationError(Rule.PHASE_TYPE, phase, "the table has no stage for this phase")
+        return stage
+
+    def _launch(self, step: Step) -> Step:
+        phase, plan = step.row.target, step.plan
+        stage = self._stage(phase)
+        invariants.check_type(phase, plan, stage.plan_type)
+        invariants.check_plan(plan, self.scheduler)
+        outcome = stage.run(self.executor, plan)
+        invariants.check_type(phase, outcome, stage.outcome_type)
+        if isinstance(outcome, TargetOutcome):
+            self.scheduler.carry = outcome.carry
+        return self._guarded(self._check_outcome, attrs.evolve(step, outcome=outcome))
+
+    def _check_outcome(self, step: Step) -> Step:
+        assert step.outcome is not None
+        invariants.check_outcome(step.plan, step.outcome, self.scheduler.capabilities)
+        return step
+
+    def _read(self, step: Step) -> Step:
+        assert isinstance(step.outcome, TargetOutcome)
+        picks = step.outcome.wait()
+        invariants.check_picks(step.plan, picks)
+        return attrs.evolve(step, picks=picks)
+
+    def _guarded(self, action: Callable[[Step], Step], step: Step) -> Step:
+        """Time an action, and note in the step what went wrong."""
+        clock = self.scheduler.clock
+        began = clock() - step.seconds
+        try:
+            step = action(step)
+        except RuleViolationError as violation:
+            step = attrs.evolve(step, violation=violation)
+        except Exception as error:
+            step = attrs.evolve(step, error=f"{type(error).__name__}: {error}")
+        return attrs.evolve(step, seconds=clock() - began)
+
+    def _settle(self, step: Step) -> None:
+        stage = self._stage(step.row.target)
+        if isinstance(step.outcome, TargetOutcome) and step.error is None and step.violation is None:
+            step = self._guarded(self._read, step)
+        if step.error is not None:
+            if any(self.scheduler.live(step.plan)):
+                self.machine.fire(self._cursor, Trigger.FAIL)
+                stage.fail(self.scheduler, step.plan, step.error)
+        elif step.violation is None:
+            stage.commit(self.scheduler, step.plan, step.outcome, step.picks)
+        for observer in self.observers:
+            observer(step)
+        if step.violation:
+            raise step.violation
+
+    def _release(self, requests: Sequence[int]) -> None:
+        for request in requests:
+            self.executor.release(request)

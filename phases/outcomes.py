@@ -1,0 +1,61 @@
+"""One frozen outcome for each phase, the same with and without overlap."""
+
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from phases.plans import Handle, Proposal
+from phases.reports import Report
+from phases.results import TokenLogprob
+
+
+@attrs.frozen
+class Pick:
+    """One request's tokens from one target forward: the accepted drafts, and one more."""
+
+    tokens: tuple[int, ...]
+    path: tuple[int, ...] = ()  # The accepted nodes, from depth 1 down.
+    logprobs: tuple[TokenLogprob, ...] | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Outcome:
+    report: Report = attrs.field(factory=Report)
+
+
+@attrs.frozen(kw_only=True)
+class TargetOutcome(Outcome):
+    # The loop calls this once, maybe a step later, for a pick per entry of `plan.picking`.
+    # It is the only place where the host waits for the device.
+    wait: Callable[[], Sequence[Pick]] = tuple
+    carry: Handle = None  # The picks and features where they lie, for the next plan.
+
+
+@attrs.frozen(kw_only=True)
+class IdleOutcome(Outcome):
+    pass
+
+
+@attrs.frozen(kw_only=True)
+class ExtendOutcome(TargetOutcome):
+    pass
+
+
+@attrs.frozen(kw_only=True)
+class DecodeOutcome(TargetOutcome):
+    pass
+
+
+@attrs.frozen(kw_only=True)
+class VerifyOutcome(TargetOutcome):
+    """The accepted path's KV is in its final slots by the time the next step runs."""
+
+
+@attrs.frozen(kw_only=True)
+class DraftOutcome(Outcome):
+    proposal: Proposal
+
+
+@attrs.frozen(kw_only=True)
+class DraftExtendOutcome(Outcome):
+    pass

@@ -1,0 +1,230 @@
+"""One frozen plan for each phase: what to run, and the shape of every buffer.
+
+Plans hold counts. Contents that may live on a device travel as handles, which only the executor opens.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, overload
+
+import attrs
+
+from phases.params import SamplingParams
+from phases.reports import Shape
+from phases.shapes import DraftShape
+from phases.table import Phase
+
+Handle = object
+
+
+@attrs.frozen(eq=False)
+class Prefix(Sequence[int]):
+    """The first tokens of a list that only grows: a snapshot at no cost."""
+
+    _tokens: Sequence[int]
+    _length: int
+
+    def __len__(self) -> int:
+        return self._length
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[int]: ...
+    def __getitem__(self, index: int | slice) -> int | Sequence[int]:
+        if not isinstance(index, slice):
+            return self._tokens[range(self._length)[index]]
+        start, stop, step = index.indices(self._length)
+        return self._tokens[start:stop:step] if step > 0 else self._tokens[: self._length][index]
+
+
+@attrs.frozen
+class Entry:
+    """One request's share of a step: `rows` rows, the first of which is the token at position `start`."""
+
+    request: int
+    start: int
+    rows: int
+    pages: tuple[int, ...]
+    tokens: Sequence[int]  # The prompt and the committed output.
+    prompt_len: int
+    params: SamplingParams
+    seed: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows
+
+    @property
+    def unread(self) -> bool:
+        """The rows' tokens come from the step in flight, through the plan's `carry`."""
+        return self.start >= len(self.tokens)
+
+
+@attrs.frozen
+class Proposal:
+    """What `DRAFT` made. Tokens and parents are behind the handle."""
+
+    counts: Mapping[int, int]  # Nodes, by request.
+    handle: Handle = None
+    # How many of a request's first nodes form a chain whose drafter KV lies in its final slots.
+    cached: Mapping[int, int] = attrs.field(factory=dict)
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    phase: ClassVar[str]
+    # Each buffer's dimensions, as names of the plan's attributes.
+    buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+
+    entries: tuple[Entry, ...] = ()
+    vocab_size: int = 0
+    feature_size: int = 0  # 0 unless the drafter needs the target's features.
+
+    @property
+    def batch(self) -> int:
+        return len(self.entries)
+
+    @functools.cached_property
+    def rows(self) -> int:
+        return sum(entry.rows for entry in self.entries)
+
+    @property
+    def picking(self) -> tuple[Entry, ...]:
+        """The entries that get tokens from this step."""
+        return ()
+
+    @property
+    def runtime_draft_len(self) -> int:
+        """The most draft nodes, without the root, that this step verifies for one request."""
+        return 0
+
+    def first_pick(self, entry: Entry) -> int:
+        """The position of the first token that this step picks or proposes for the entry."""
+        return max(len(entry.tokens), entry.start + 1)
+
+    @functools.cached_property
+    def buffer_shapes(self) -> Mapping[str, Shape]:
+        """An empty plan has no buffers, and there are no features unless a drafter needs them."""
+        return {
+            name: tuple(getattr(self, size) for size in sizes)
+            for name, sizes in self.buffers.items()
+            if self.entries and (self.feature_size or "feature_size" not in sizes)
+        }
+
+
+@attrs.frozen(kw_only=True)
+class IdlePlan(Plan):
+    phase = Phase.IDLE
+
+
+@attrs.frozen(kw_only=True)
+class ExtendPlan(Plan):
+    """Chunks of prompts. After a preemption, the prompt includes the output so far."""
+
+    phase = Phase.EXTEND
+    buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "tokens": ("rows",),
+        "logits": ("last_chunks", "vocab_size"),
+        "features": ("rows", "feature_size"),
+    }
+
+    @property
+    def picking(self) -> tuple[Entry, ...]:
+        return tuple(entry for entry in self.entries if entry.end == len(entry.tokens))
+
+    @property
+    def last_chunks(self) -> int:
+        return len(self.picking)
+
+
+@attrs.frozen(kw_only=True)
+class DecodePlan(Plan):
+    phase = Phase.DECODE
+    buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "tokens": ("batch",),
+        "logits": ("batch", "vocab_size"),
+        "features": ("batch", "feature_size"),
+    }
+
+    carry: Handle = None  # From the last target forward.
+
+    @property
+    def picking(self) -> tuple[Entry, ...]:
+        return self.entries
+
+
+@attrs.frozen(kw_only=True)
+class DraftPlan(Plan):
+    """An entry's `rows` is its budget: it may propose the first so many nodes of `shape`, or fewer."""
+
+    phase = Phase.DRAFT
+    buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "draft_tokens": ("batch", "budget"),
+        "parents": ("batch", "budget"),
+    }
+
+    shape: DraftShape
+
+    @property
+    def budget(self) -> int:
+        return max((entry.rows for entry in self.entries), default=0)
+
+    def first_pick(self, entry: Entry) -> int:
+        return entry.start
+
+
+@attrs.frozen(kw_only=True)
+class VerifyPlan(Plan):
+    """An entry's rows are its newest token, the root, and then its draft nodes, if it has any."""
+
+    phase = Phase.VERIFY
+    buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "draft_tokens": ("batch", "runtime_draft_len"),
+        "tree_mask": ("batch", "width", "width"),
+        "tokens": ("rows",),
+        "logits": ("rows", "vocab_size"),
+        "features": ("rows", "feature_size"),
+    }
+
+    proposal: Proposal
+    max_draft_len: int
+
+    @property
+    def picking(self) -> tuple[Entry, ...]:
+        return self.entries
+
+    @property
+    def draft_lens(self) -> tuple[int, ...]:
+        """`runtime_draft_len` for each entry."""
+        return tuple(self.proposal.counts.get(entry.request, 0) for entry in self.entries)
+
+    @property
+    def runtime_draft_len(self) -> int:
+        return max(self.draft_lens, default=0)
+
+    @property
+    def width(self) -> int:
+        return 1 + self.runtime_draft_len
+
+
+@attrs.frozen(kw_only=True)
+class DraftExtendPlan(Plan):
+    """Tokens that the drafter has not seen.
+
+    An unread entry has a row for the longest path that could have been accepted; those past the real path
+    hold valid tokens of no meaning. With features, the token at position p pairs with the feature at p - 1.
+    """
+
+    phase = Phase.DRAFT_EXTEND
+    buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "tokens": ("rows",),
+        "features": ("rows", "feature_size"),
+    }
+
+    carry: Handle = None  # From the last target forward.
+
+    @property
+    def shift(self) -> int:
+        """How far a row's KV slot lies before its token's position."""
+        return 1 if self.feature_size else 0

@@ -1,0 +1,62 @@
+"""What the loop needs of an executor."""
+
+from typing import Protocol
+
+import attrs
+
+from phases.kernels import GATE_UP, Kernel
+from phases.outcomes import (
+    DecodeOutcome,
+    DraftExtendOutcome,
+    DraftOutcome,
+    ExtendOutcome,
+    IdleOutcome,
+    VerifyOutcome,
+)
+from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, IdlePlan, VerifyPlan
+
+
+@attrs.frozen(kw_only=True)
+class DrafterCapabilities:
+    supports_trees: bool = False  # Without this, it drafts a chain as deep as the configured tree.
+    keeps_state: bool = False  # It falls behind, and must catch up before it proposes.
+    feature_size: int = 0  # The width of the target features that it takes after every target forward.
+    supports_overlap: bool = False  # It can catch up on tokens that the host has not read.
+    max_context: int | None = None
+
+    @property
+    def needs_target_features(self) -> bool:
+        return self.feature_size > 0
+
+
+@attrs.frozen(kw_only=True)
+class Capabilities:
+    vocab_size: int
+    drafter: DrafterCapabilities | None = None
+    kernels: tuple[Kernel, ...] = ()  # Without any, `kernel-phase` is not checked.
+    weight_layout: str = GATE_UP
+
+
+class Executor(Protocol):
+    """Carries plans out. Work may still be under way when a method returns, but runs in the order given.
+
+    Any plan may be empty. An exception fails that step alone.
+    """
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    def idle(self, plan: IdlePlan) -> IdleOutcome: ...
+
+    def extend(self, plan: ExtendPlan) -> ExtendOutcome: ...
+
+    def decode(self, plan: DecodePlan) -> DecodeOutcome: ...
+
+    def draft(self, plan: DraftPlan) -> DraftOutcome: ...
+
+    def verify(self, plan: VerifyPlan) -> VerifyOutcome: ...
+
+    def draft_extend(self, plan: DraftExtendPlan) -> DraftExtendOutcome: ...
+
+    def release(self, request: int) -> None:
+        """The request's pages are gone: it has ended, or was preempted and will start again from nothing."""

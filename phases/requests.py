@@ -1,0 +1,85 @@
+"""A request, and the table of its lifecycle."""
+
+from enum import StrEnum
+
+import attrs
+
+from phases.machine import Cursor, Machine
+from phases.params import SamplingParams
+from phases.results import TokenLogprob
+from phases.table import Row, Table
+from phases.text import TextStream
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    PREFILLING = "prefilling"
+    RUNNING = "running"
+    PREEMPTED = "preempted"
+    FINISHED = "finished"
+
+
+class Change(StrEnum):
+    ADMIT = "admit"
+    PREFILLED = "prefilled"
+    PREEMPT = "preempt"
+    END = "end"
+    ABORT = "abort"
+    FAIL = "fail"
+
+
+LIFECYCLE = Table(
+    initial=State.WAITING,
+    rows=(
+        Row(State.WAITING, Change.ADMIT, State.PREFILLING),
+        Row(State.PREFILLING, Change.PREFILLED, State.RUNNING),
+        Row(State.PREFILLING, Change.PREEMPT, State.PREEMPTED),
+        Row(State.RUNNING, Change.PREEMPT, State.PREEMPTED),
+        Row(State.PREEMPTED, Change.ADMIT, State.PREFILLING),
+        Row(State.RUNNING, Change.END, State.FINISHED),
+        Row(State.PREFILLING, Change.FAIL, State.FINISHED),
+        Row(State.RUNNING, Change.FAIL, State.FINISHED),
+        *(Row(state, Change.ABORT, State.FINISHED) for state in State if state is not State.FINISHED),
+    ),
+)
+_MACHINE = Machine(LIFECYCLE)
+
+
+@attrs.define(eq=False)
+class Request:
+    id: int
+    tokens: list[int]  # The prompt, then the committed output. It only grows.
+    prompt_len: int
+    params: SamplingParams
+    seed: int
+    limit: int  # The most tokens that it may hold, prompt included.
+    stream: TextStream
+    _cursor: Cursor = attrs.field(factory=lambda: Cursor(LIFECYCLE.initial))
+
+    prefilled: int = 0  # Tokens with target KV, while it is not running.
+    seen: int = 0  # Tokens that the drafter's state covers.
+    drafter_failed: bool = False
+
+    pieces: list[str] = attrs.field(factory=list)
+    logprobs: list[TokenLogprob] = attrs.field(factory=list)
+    drafted: int = 0
+    accepted: int = 0
+    target_passes: int = 0
+    admitted_at: float | None = None
+    first_token_at: float | None = None
+
+    @property
+    def state(self) -> str:
+        return self._cursor.state
+
+    @property
+    def running(self) -> bool:
+        return self._cursor.state is State.RUNNING
+
+    @property
+    def kv_len(self) -> int:
+        """Tokens with target KV. A running request's newest token, the root, has none yet."""
+        return len(self.tokens) - 1 if self.running else self.prefilled
+
+    def change(self, change: Change) -> None:
+        _MACHINE.fire(self._cursor, change)

@@ -1,0 +1,211 @@
+"""What each phase plans, runs and commits. No stage names its successor: the table does."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from phases.commit import commit, cut_short
+from phases.outcomes import (
+    DecodeOutcome,
+    DraftExtendOutcome,
+    DraftOutcome,
+    ExtendOutcome,
+    IdleOutcome,
+    Outcome,
+    Pick,
+    VerifyOutcome,
+)
+from phases.plans import (
+    DecodePlan,
+    DraftExtendPlan,
+    DraftPlan,
+    Entry,
+    ExtendPlan,
+    IdlePlan,
+    Plan,
+    Proposal,
+    VerifyPlan,
+)
+from phases.requests import Change, Request
+from phases.scheduler import Scheduler
+from phases.table import Phase
+
+P = TypeVar("P", bound=Plan)
+O = TypeVar("O", bound=Outcome)  # noqa: E741
+
+_log = logging.getLogger("specphase")
+
+
+class Stage(ABC, Generic[P, O]):
+    plan_type: type[P]
+    outcome_type: type[O]
+
+    @abstractmethod
+    def plan(self, scheduler: Scheduler) -> P: ...
+
+    def run(self, executor: Any, plan: P) -> O:
+        """Call the executor's method that is named after the phase."""
+        outcome: O = getattr(executor, plan.phase.lower())(plan)
+        return outcome
+
+    def runs_ahead(self, scheduler: Scheduler, plan: P) -> bool:
+        """Whether the next step, whichever it is, can be planned before this one's picks are read."""
+        return False
+
+    def commit(self, scheduler: Scheduler, plan: P, outcome: O, picks: Sequence[Pick]) -> None:
+        now = scheduler.clock()
+        for entry, pick in zip(plan.picking, picks, strict=True):
+            if request := scheduler.active.get(entry.request):
+                scheduler.emit(commit(request, pick, scheduler.config.eos_token_ids, now))
+
+    def fail(self, scheduler: Scheduler, plan: P, error: str) -> None:
+        for request, _ in scheduler.live(plan):
+            scheduler.emit(cut_short(request, scheduler.clock(), error))
+
+
+class Idle(Stage[IdlePlan, IdleOutcome]):
+    plan_type, outcome_type = IdlePlan, IdleOutcome
+
+    def plan(self, scheduler: Scheduler) -> IdlePlan:
+        return IdlePlan(**scheduler.sizes)
+
+
+class Extend(Stage[ExtendPlan, ExtendOutcome]):
+    plan_type, outcome_type = ExtendPlan, ExtendOutcome
+
+    def plan(self, scheduler: Scheduler) -> ExtendPlan:
+        scheduler.chunk_ran = True
+        entries = _chunk(scheduler, [(request, request.prefilled) for request in scheduler.prefilling])
+        return ExtendPlan(entries=entries, **scheduler.sizes)
+
+    def commit(
+        self, scheduler: Scheduler, plan: ExtendPlan, outcome: ExtendOutcome, picks: Sequence[Pick]
+    ) -> None:
+        for request, entry in scheduler.live(plan):
+            request.prefilled = entry.end
+            if entry.end == len(request.tokens):
+                request.change(Change.PREFILLED)
+        super().commit(scheduler, plan, outcome, picks)
+
+
+class Decode(Stage[DecodePlan, DecodeOutcome]):
+    plan_type, outcome_type = DecodePlan, DecodeOutcome
+
+    def plan(self, scheduler: Scheduler) -> DecodePlan:
+        scheduler.chunk_ran, scheduler.proposal = False, None
+        unread = 1 if scheduler.in_flight else 0
+        entries = tuple(scheduler.entry(r, r.kv_len + unread, 1) for r in scheduler.running)
+        return DecodePlan(entries=entries, carry=scheduler.carry, **scheduler.sizes)
+
+    def runs_ahead(self, scheduler: Scheduler, plan: DecodePlan) -> bool:
+        """Each request grows by exactly one token, so the next decode's lengths are known. Reserve for it."""
+        requests = [request for request, _ in scheduler.live(plan)]
+        return bool(requests) and all(
+            not scheduler.draft_room(request)
+            and len(request.tokens) + 1 < request.limit
+            and scheduler.ledger.resize(request.id, len(request.tokens) + 1)
+            for request in requests
+        )
+
+
+class Verify(Stage[VerifyPlan, VerifyOutcome]):
+    plan_type, outcome_type = VerifyPlan, VerifyOutcome
+
+    def plan(self, scheduler: Scheduler) -> VerifyPlan:
+        proposal = scheduler.proposal or Proposal({})
+        scheduler.chunk_ran, scheduler.proposal = False, None
+        entries = (scheduler.entry(r, r.kv_len, 1 + proposal.counts.get(r.id, 0)) for r in scheduler.running)
+        depth = scheduler.shape.max_draft_len
+        return VerifyPlan(entries=tuple(entries), proposal=proposal, max_draft_len=depth, **scheduler.sizes)
+
+    def runs_ahead(self, scheduler: Scheduler, plan: VerifyPlan) -> bool:
+        """The accepted tokens then count as features waiting, which leads to `DRAFT_EXTEND`."""
+        drafter = scheduler.capabilities.drafter
+        return drafter is not None and drafter.supports_overlap and plan.runtime_draft_len > 0
+
+    def commit(
+        self, scheduler: Scheduler, plan: VerifyPlan, outcome: VerifyOutcome, picks: Sequence[Pick]
+    ) -> None:
+        for entry, nodes, pick in zip(plan.entries, plan.draft_lens, picks, strict=True):
+            if request := scheduler.active.get(entry.request):
+                request.drafted += nodes
+                # A head's drafts ran on its own features, and must be rewritten from the target's.
+                cached = 0 if plan.feature_size else plan.proposal.cached.get(request.id, 0)
+                request.seen += sum(node == depth for depth, node in enumerate(pick.path[:cached]))
+        super().commit(scheduler, plan, outcome, picks)
+
+
+class _DrafterStage(Stage[P, O]):
+    def fail(self, scheduler: Scheduler, plan: P, error: str) -> None:
+        """Output never depends on the drafter, so the requests carry on without it."""
+        _log.warning("the drafter failed, and %d request(s) go on without it: %s", plan.batch, error)
+        for request, _ in scheduler.live(plan):
+            request.drafter_failed = True
+
+
+class Draft(_DrafterStage[DraftPlan, DraftOutcome]):
+    plan_type, outcome_type = DraftPlan, DraftOutcome
+
+    def plan(self, scheduler: Scheduler) -> DraftPlan:
+        entries = []
+        for request in scheduler.running:
+            if budget := scheduler.draft_budget(request):
+                scheduler.ledger.resize(request.id, len(request.tokens) + budget + 1)
+                entries.append(scheduler.entry(request, len(request.tokens), budget))
+        return DraftPlan(entries=tuple(entries), shape=scheduler.shape, **scheduler.sizes)
+
+    def commit(
+        self, scheduler: Scheduler, plan: DraftPlan, outcome: DraftOutcome, picks: Sequence[Pick]
+    ) -> None:
+        scheduler.proposal = outcome.proposal
+
+
+class DraftExtend(_DrafterStage[DraftExtendPlan, DraftExtendOutcome]):
+    plan_type, outcome_type = DraftExtendPlan, DraftExtendOutcome
+
+    def plan(self, scheduler: Scheduler) -> DraftExtendPlan:
+        if isinstance(scheduler.in_flight, VerifyPlan):
+            entries = _longest_paths(scheduler, scheduler.in_flight)
+        elif scheduler.feature_size:
+            # The first token has no feature before it.
+            starts = ((request, max(request.seen, 1)) for request in scheduler.with_features())
+            entries = tuple(scheduler.entry(r, start, r.kv_len + 1 - start) for r, start in starts)
+        else:
+            entries = _chunk(scheduler, [(r, r.seen) for r in scheduler.running if scheduler.is_behind(r)])
+        return DraftExtendPlan(entries=entries, carry=scheduler.carry, **scheduler.sizes)
+
+    def commit(
+        self, scheduler: Scheduler, plan: DraftExtendPlan, outcome: DraftExtendOutcome, picks: Sequence[Pick]
+    ) -> None:
+        for request, entry in scheduler.live(plan):
+            request.seen = min(entry.end, len(request.tokens))
+
+
+def _chunk(scheduler: Scheduler, starts: Sequence[tuple[Request, int]]) -> tuple[Entry, ...]:
+    """Up to one chunk of the requests' tokens, from each one's start, oldest request first."""
+    entries, room = [], scheduler.config.chunk_tokens
+    for request, start in starts:
+        if rows := min(room, len(request.tokens) - start):
+            entries.append(scheduler.entry(request, start, rows))
+            room -= rows
+    return tuple(entries)
+
+
+def _longest_paths(scheduler: Scheduler, verify: VerifyPlan) -> tuple[Entry, ...]:
+    """Rows for whatever the step in flight accepts, from the lengths before it."""
+    return tuple(
+        scheduler.entry(request, len(request.tokens), min(entry.rows, 1 + verify.max_draft_len))
+        for request, entry in scheduler.live(verify)
+        if entry.rows > 1 or (verify.feature_size and scheduler.draft_room(request))
+    )
+
+
+STAGES: Mapping[str, Stage[Any, Any]] = {
+    Phase.IDLE: Idle(),
+    Phase.EXTEND: Extend(),
+    Phase.DECODE: Decode(),
+    Phase.DRAFT: Draft(),
+    Phase.VERIFY: Verify(),
+    Phase.DRAFT_EXTEND: DraftExtend(),
+}
