@@ -1,0 +1,5 @@
+"""The `cpu` back end: native kernels whose results do not depend on the batch."""
+
+from executor.backends.cpu.backend import CpuBackend, instruction_sets, is_built
+
+__all__ = ["CpuBackend", "instruction_sets", "is_built"]

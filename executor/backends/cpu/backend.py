@@ -1,0 +1,100 @@
+"""Settings, the shared thread pool and the native sampler."""
+
+import importlib.util
+import os
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from executor.backends.base import Backend
+from executor.backends.cpu.cores import usable_cores
+from executor.backends.cpu.model import CpuModel
+from executor.models.description import Description, WeightSource
+from executor.sampling.gumbel import Draws
+from phases.errors import InvalidInputError
+
+ISA_VARIABLE = "SPECPHASE_CPU_ISA"
+KNOWN_INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+MAX_THREADS = 1024
+
+
+def is_built() -> bool:
+    return importlib.util.find_spec("executor.backends.cpu._native") is not None
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """The paths that this machine can run, best last; none when the extension is not built."""
+    if not is_built():
+        return ()
+    from executor.backends.cpu import _native
+
+    return tuple(_native.instruction_sets())
+
+
+def _resolve_isa(isa: str | None) -> str:
+    offered = instruction_sets()
+    if not offered:
+        raise InvalidInputError(
+            "the cpu back end's extension is not built: run `pip install -e .`, or use the reference back end"
+        )
+    setting = "isa"
+    if isa is None:
+        setting, isa = ISA_VARIABLE, os.environ.get(ISA_VARIABLE) or offered[-1]
+    if isa not in KNOWN_INSTRUCTION_SETS:
+        raise InvalidInputError(f"{setting} must be one of {', '.join(KNOWN_INSTRUCTION_SETS)}, not {isa!r}")
+    if isa not in offered:
+        raise InvalidInputError(f"{setting} is {isa}, but this processor runs only {', '.join(offered)}")
+    return isa
+
+
+def _resolve_threads(threads: int | None) -> int:
+    if threads is None:
+        return min(usable_cores(), MAX_THREADS)
+    if isinstance(threads, bool) or not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+        raise InvalidInputError(f"threads must be an integer from 1 to {MAX_THREADS}, not {threads!r}")
+    return threads
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    kv_dtype = torch.bfloat16
+    device = torch.device("cpu")
+
+    def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
+        self.threads = _resolve_threads(threads)
+        self.isa = _resolve_isa(isa)
+        from executor.backends.cpu import _native
+
+        self._context = _native.Context(self.isa, self.threads)
+
+    def load(self, description: Description, weights: WeightSource) -> CpuModel:
+        from executor.backends.cpu.loading import build_program
+
+        return CpuModel(description, build_program(self._context, description, weights))
+
+    def choose(self, logits: Tensor, draws: Draws | None, count: int) -> Tensor:
+        if not 1 <= count <= logits.shape[1]:
+            raise ValueError(f"cannot choose {count} of {logits.shape[1]} tokens")
+        chosen = np.empty((logits.shape[0], count), np.int64)
+        if draws is None:
+            self._context.choose(logits.numpy(), chosen)
+        else:
+            self._context.choose(
+                logits.numpy(),
+                chosen,
+                draws.keys.numpy(),
+                draws.temperature.numpy(),
+                None if draws.min_p is None else draws.min_p.numpy(),
+                None if draws.top_k is None else draws.top_k.numpy(),
+                None if draws.top_p is None else draws.top_p.numpy(),
+            )
+        return torch.from_numpy(chosen)
+
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        normalizers = np.empty(logits.shape[0], np.float32)
+        self._context.log_normalizers(logits.numpy(), normalizers)
+        return torch.from_numpy(normalizers)
+
+    def close(self) -> None:
+        self._context.close()

@@ -1,0 +1,67 @@
+"""Turns a description and its weights into a native program. Needs the extension."""
+
+from typing import assert_never
+
+import torch
+from torch import Tensor
+
+from executor.backends.cpu._native import Context, Program
+from executor.models.description import (
+    AddNorm,
+    Attend,
+    Description,
+    Embed,
+    KeepWanted,
+    Linear,
+    SiluGate,
+    Weight,
+    WeightSource,
+)
+from phases.errors import InvalidInputError
+
+
+def build_program(context: Context, description: Description, source: WeightSource) -> Program:
+    program = Program(
+        context, description.layers, description.heads, description.kv_heads, description.rope_frequencies
+    )
+    matrices: dict[tuple[Weight, ...], int] = {}
+
+    def matrix(*weights: Weight) -> int:
+        if weights not in matrices:
+            matrices[weights] = _pack(program, weights, source)
+        return matrices[weights]
+
+    for operation in description.operations:
+        match operation:
+            case Embed(table):
+                program.embed(matrix(table))
+            case AddNorm(weight, eps):
+                program.add_norm(_read(source, weight).tolist(), eps)
+            case Linear(weights):
+                program.linear(matrix(*weights))
+            case Attend(layer, settings):
+                program.attend(layer, settings.scale, settings.window, settings.soft_cap)
+            case SiluGate():
+                program.silu_gate()
+            case KeepWanted():
+                program.keep_wanted()
+            case _:
+                assert_never(operation)
+    return program
+
+
+def _pack(program: Program, weights: tuple[Weight, ...], source: WeightSource) -> int:
+    matrix = program.new_matrix(sum(weight.shape[0] for weight in weights), weights[0].shape[1])
+    first = 0
+    for weight in weights:
+        # numpy has no bfloat16. Unnamed, each tensor is freed before the next is read.
+        program.pack(matrix, first, _read(source, weight).bfloat16().contiguous().view(torch.uint16).numpy())
+        first += weight.shape[0]
+    return matrix
+
+
+def _read(source: WeightSource, weight: Weight) -> Tensor:
+    tensor = source.read(weight)
+    if tensor.shape != weight.shape:
+        raise InvalidInputError(f"{weight.name} has shape {tuple(tensor.shape)}, not {weight.shape}")
+    return tensor.detach()

@@ -1,0 +1,119 @@
+// The module executor.backends.cpu._native. Arrays are numpy views, and results go into the caller's.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+#include "require.h"
+#include "sampler.h"
+
+namespace specphase {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+template <class Value, size_t kDimensions>
+using Array = nb::ndarray<Value, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
+template <class Value>
+using Column = Array<const Value, 1>;
+template <class Value>
+using OptionalColumn = std::optional<Column<Value>>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Indices are copied, so that no other thread can change them once they are checked.
+Integers copy_of(const Column<std::int64_t>& column) {
+  return {column.data(), column.data() + column.size()};
+}
+
+Logits view_of(const Array<const float, 2>& logits) {
+  return {logits.data(), logits.shape(0), logits.shape(1)};
+}
+
+template <class Value, class Field>
+void fill_draws(std::vector<Draw>& draws, Field Draw::* field, const OptionalColumn<Value>& column) {
+  if (!column) return;
+  require(column->size() == draws.size(), "draws need one value for each row of logits");
+  for (size_t row = 0; row < draws.size(); ++row) draws[row].*field = static_cast<Field>(column->data()[row]);
+}
+
+void choose_into(Context& context, const Array<const float, 2>& logits, const Array<std::int64_t, 2>& chosen,
+                 const OptionalColumn<std::int64_t>& keys, const OptionalColumn<float>& temperature,
+                 const OptionalColumn<float>& min_p, const OptionalColumn<std::int64_t>& top_k,
+                 const OptionalColumn<float>& top_p) {
+  require(chosen.shape(0) == logits.shape(0), "chosen must be [rows, count]");
+  std::vector<Draw> draws(logits.shape(0));
+  fill_draws(draws, &Draw::key, keys);
+  fill_draws(draws, &Draw::temperature, temperature);
+  fill_draws(draws, &Draw::min_p, min_p);
+  fill_draws(draws, &Draw::top_k, top_k);
+  fill_draws(draws, &Draw::top_p, top_p);
+  choose(context, view_of(logits), draws, chosen.shape(1), chosen.data());
+}
+
+void normalize_into(Context& context, const Array<const float, 2>& logits,
+                    const Array<float, 1>& normalizers) {
+  require(normalizers.size() == logits.shape(0), "normalizers must be [rows]");
+  log_normalizers(context, view_of(logits), normalizers.data());
+}
+
+void pack(Program& program, size_t matrix, size_t first, const Array<const std::uint16_t, 2>& weights) {
+  program.pack(matrix, first, weights.data(), weights.shape(0), weights.shape(1));
+}
+
+void move_slots(Program& program, const Column<std::int64_t>& sources,
+                const Column<std::int64_t>& destinations) {
+  program.move(copy_of(sources), copy_of(destinations));
+}
+
+Plan plan(const Program& program, Integers rows, Integers kv_lens, std::vector<Integers> pages,
+          std::optional<Integers> tree_starts) {
+  return program.plan({std::move(rows), std::move(kv_lens), std::move(pages), std::move(tree_starts)});
+}
+
+void run(Program& program, const Plan& plan, const Column<std::int64_t>& tokens,
+         const std::optional<Array<const bool, 2>>& mask, const Column<std::int64_t>& wanted,
+         const Array<float, 2>& logits) {
+  std::optional<Mask> cells;
+  if (mask) cells = Mask{reinterpret_cast<const std::uint8_t*>(mask->data()), mask->shape(0), mask->shape(1)};
+  program.run(plan, copy_of(tokens), cells, copy_of(wanted), {logits.data(), logits.shape(1)},
+              logits.shape(0));
+}
+
+void define(nb::module_& module) {
+  module.def("instruction_sets", instruction_sets);
+
+  nb::class_<Context>(module, "Context")
+      .def(nb::init<const std::string&, size_t>())
+      .def("choose", choose_into, "logits"_a, "chosen"_a.noconvert(), "keys"_a = nb::none(),
+           "temperature"_a = nb::none(), "min_p"_a = nb::none(), "top_k"_a = nb::none(),
+           "top_p"_a = nb::none(), WithoutGil())
+      .def("log_normalizers", normalize_into, "logits"_a, "normalizers"_a.noconvert(), WithoutGil())
+      .def("close", [](Context& context) { context.close(); }, WithoutGil());
+
+  nb::class_<Plan>(module, "Plan");
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<std::shared_ptr<Context>, size_t, size_t, size_t, std::vector<float>>())
+      .def("new_matrix", &Program::new_matrix)
+      .def("pack", pack, "matrix"_a, "first"_a, "weights"_a.noconvert(), WithoutGil())
+      .def("embed", &Program::embed)
+      .def("add_norm", &Program::add_norm)
+      .def("linear", &Program::linear)
+      .def("attend", &Program::attend, "layer"_a, "scale"_a, "window"_a.none(), "soft_cap"_a.none())
+      .def("silu_gate", &Program::silu_gate)
+      .def("keep_wanted", &Program::keep_wanted)
+      .def("allocate", &Program::allocate, WithoutGil())
+      .def("move", move_slots, "sources"_a, "destinations"_a, WithoutGil())
+      .def("plan", plan, "rows"_a, "kv_lens"_a, "pages"_a, "tree_starts"_a.none(), WithoutGil())
+      .def("run", run, "plan"_a, "tokens"_a, "mask"_a.none(), "wanted"_a, "logits"_a.noconvert(),
+           WithoutGil());
+}
+
+}  // namespace
+}  // namespace specphase
+
+NB_MODULE(_native, module) { specphase::define(module); }

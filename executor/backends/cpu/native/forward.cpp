@@ -1,0 +1,234 @@
+#include "forward.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "matrix.h"
+#include "tuning.h"
+
+namespace specphase {
+namespace {
+
+// An odd number of cache lines, so that a tile's rows do not compete for one cache set.
+size_t stride_for(size_t width) { return round_up(width, kPanel) | kPanel; }
+
+// Dimension i turns with dimension i + half. turn: [cosines, sines][half]
+void rotate(float* head, const float* turn, size_t half) {
+  for (size_t i = 0; i < half; ++i) {
+    const float first = head[i], second = head[i + half];
+    head[i] = first * turn[i] - second * turn[i + half];
+    head[i + half] = second * turn[i] + first * turn[i + half];
+  }
+}
+
+class Forward {
+ public:
+  Forward(Context& context, const Architecture& architecture, const Inputs& inputs)
+      : context_(context),
+        kernels_(context.kernels),
+        architecture_(architecture),
+        inputs_(inputs),
+        group_(architecture.heads / architecture.kv_heads),
+        rows_(inputs.plan.rows()) {
+    lay_out_registers();
+    find_turns();
+    cut_spans();
+  }
+
+  void run(Rows logits) {
+    const std::vector<Operation>& operations = architecture_.operations;
+    for (size_t i = 0; i + 1 < operations.size(); ++i) {
+      std::visit([this](const auto& operation) { apply(operation); }, operations[i]);
+    }
+    multiply(std::get<Linear>(operations.back()).matrix, logits);
+  }
+
+ private:
+  // Rows of one request that attend together.
+  struct Span {
+    const Plan::Request* request;
+    size_t begin, rows;
+  };
+
+  void lay_out_registers() {
+    const size_t rows = std::max(rows_, inputs_.wanted.size());
+    const size_t wide = stride_for(architecture_.widest), hidden = stride_for(architecture_.hidden);
+    const size_t head = architecture_.head_dim();
+    float* next = context_.activations.reserve(rows * (3 * wide + 2 * hidden + head));
+    const auto take = [&](size_t stride) { return Rows{std::exchange(next, next + rows * stride), stride}; };
+    x_ = take(wide);
+    spare_ = take(wide);
+    operands_ = take(wide);
+    residual_ = take(hidden);
+    spare_residual_ = take(hidden);
+    turns_ = take(head);
+  }
+
+  void find_turns() {
+    const std::vector<float>& frequencies = architecture_.rope_frequencies;
+    context_.pool.each(rows_, [&](size_t row, size_t) {
+      float* turn = row_of(turns_, row);
+      for (size_t i = 0; i < frequencies.size(); ++i) {
+        const float angle = static_cast<float>(inputs_.sights[row].position) * frequencies[i];
+        turn[i] = std::cos(angle);
+        turn[i + frequencies.size()] = std::sin(angle);
+      }
+    });
+  }
+
+  void cut_spans() {
+    const size_t most_rows = std::max<size_t>(1, tuning::kAttentionQueries / group_);
+    for (const Plan::Request& request : inputs_.plan.requests) {
+      for (size_t begin = 0; begin < request.rows; begin += most_rows) {
+        const size_t rows = std::min(most_rows, request.rows - begin);
+        spans_.push_back({&request, begin, rows});
+        const size_t floats = kernels_.attention_scratch_floats(rows * group_, architecture_.head_dim(),
+                                                                request.first_slot + begin + rows);
+        attention_scratch_ = std::max(attention_scratch_, floats);
+      }
+    }
+  }
+
+  // Lets `body` rewrite each row of x, and encodes the row for the next Linear while it is in cache.
+  template <class Body>
+  void rewrite_rows(size_t width, const Body& body) {
+    width_ = width;
+    operands_.stride = stride_for(width);
+    const size_t task_rows = divide_up(tuning::kTaskValues, width);
+    context_.pool.each(divide_up(rows_, task_rows), [&](size_t task, size_t) {
+      for (size_t row = task * task_rows; row < std::min(rows_, (task + 1) * task_rows); ++row) {
+        body(row, row_of(x_, row));
+        kernels_.encode(row_of(x_, row), width, row_of(operands_, row));
+      }
+    });
+    encoded_ = true;
+  }
+
+  // Returns the rows that x was, and makes x the spare register at a new width.
+  Rows replace_x(size_t width) {
+    std::swap(x_, spare_);
+    x_.stride = stride_for(width);
+    width_ = width;
+    encoded_ = false;
+    return spare_;
+  }
+
+  void multiply(const Matrix& matrix, Rows outputs) {
+    if (rows_ == 0) return;
+    if (!encoded_) rewrite_rows(width_, [](size_t, float*) {});
+    // Blocks of equal size: a short last one would read all the weights again for little work.
+    const size_t blocks = divide_up(rows_, tuning::kBlockRows);
+    context_.pool.each(blocks * matrix.groups, [&](size_t task, size_t) {
+      const size_t block = task / matrix.groups;
+      const size_t begin = rows_ * block / blocks, end = rows_ * (block + 1) / blocks;
+      kernels_.multiply(matrix, task % matrix.groups, {row_of(operands_, begin), operands_.stride},
+                        end - begin, {row_of(outputs, begin), outputs.stride});
+    });
+  }
+
+  void apply(const Embed& embed) {
+    rewrite_rows(architecture_.hidden, [&](size_t row, float* x) {
+      unpack_row(embed.table, inputs_.tokens[row], x);
+      std::fill_n(row_of(residual_, row), architecture_.hidden, 0.f);
+    });
+  }
+
+  void apply(const AddNorm& norm) {
+    rewrite_rows(width_, [&](size_t row, float* x) {
+      kernels_.add_norm(x, row_of(residual_, row), norm.weight.data(), width_, norm.eps);
+    });
+  }
+
+  void apply(const Linear& linear) {
+    multiply(linear.matrix, {spare_.data, stride_for(linear.matrix.outputs)});
+    replace_x(linear.matrix.outputs);
+  }
+
+  void apply(const SiluGate&) {
+    const size_t half = width_ / 2;
+    rewrite_rows(half, [&](size_t, float* x) { kernels_.silu_gate(x, half); });
+  }
+
+  void apply(const KeepWanted&) {
+    const Rows all = replace_x(width_);
+    std::swap(residual_, spare_residual_);
+    rows_ = inputs_.wanted.size();
+    rewrite_rows(width_, [&](size_t row, float* x) {
+      const size_t source = inputs_.wanted[row];
+      std::copy_n(row_of(all, source), width_, x);
+      std::copy_n(row_of(spare_residual_, source), architecture_.hidden, row_of(residual_, row));
+    });
+  }
+
+  void apply(const Attend& attend) {
+    const size_t kv_heads = architecture_.kv_heads, head_dim = architecture_.head_dim();
+    const size_t first_head = attend.layer * kv_heads;
+    rotate_and_append(first_head);
+    const Rows queries = replace_x(architecture_.heads * head_dim);
+    const Rows scratch = context_.thread_scratch(attention_scratch_);
+    const KvPool& kv_pool = *inputs_.plan.kv_pool;
+    // A thread's neighbouring tasks share a head, whose keys and values are then in its cache.
+    context_.pool.each(kv_heads * spans_.size(), [&](size_t task, size_t thread) {
+      const size_t head = task / spans_.size(), column = head * group_ * head_dim;
+      const auto [request, begin, rows] = spans_[task % spans_.size()];
+      const size_t row = request->first_row + begin;
+      AttentionTask work;
+      work.queries = {row_of(queries, row) + column, queries.stride};
+      work.outputs = {row_of(x_, row) + column, x_.stride};
+      work.sights = &inputs_.sights[row];
+      work.rows = rows;
+      work.group = group_;
+      work.head_dim = head_dim;
+      work.slots = request->first_slot + begin + rows;
+      work.keys = kv_pool.keys(first_head + head);
+      work.values = kv_pool.values(first_head + head);
+      work.runs = request->runs.data();
+      work.run_count = request->runs.size();
+      work.value_offsets = request->value_offsets.data();
+      work.settings = attend.settings;
+      kernels_.attend(work, row_of(scratch, thread));
+    });
+  }
+
+  void rotate_and_append(size_t first_head) {
+    const size_t heads = architecture_.heads, kv_heads = architecture_.kv_heads;
+    const size_t head_dim = architecture_.head_dim(), blocks = divide_up(rows_, kPanel);
+    // Neighbouring rows write to the same lines of a key panel, so they stay on one thread.
+    context_.pool.each(kv_heads * blocks, [&](size_t task, size_t) {
+      const size_t head = task / blocks, begin = task % blocks * kPanel;
+      for (size_t row = begin; row < std::min(rows_, begin + kPanel); ++row) {
+        float* const x = row_of(x_, row);
+        float* const key = x + (heads + head) * head_dim;
+        const float* const turn = row_of(turns_, row);
+        for (size_t query = head * group_; query < (head + 1) * group_; ++query) {
+          rotate(x + query * head_dim, turn, head_dim / 2);
+        }
+        rotate(key, turn, head_dim / 2);
+        inputs_.plan.kv_pool->write(first_head + head, inputs_.plan.pool_slots[row], key,
+                                    key + kv_heads * head_dim);
+      }
+    });
+  }
+
+  Context& context_;
+  const Kernels& kernels_;
+  const Architecture& architecture_;
+  const Inputs& inputs_;
+  const size_t group_;  // Query heads per KV head.
+  size_t rows_, width_ = 0;
+  Rows x_, spare_, residual_, spare_residual_;
+  Rows operands_;  // x as the matrix kernel reads it, while `encoded_`.
+  bool encoded_ = false;
+  Rows turns_;  // [rows][cosines, sines][head_dim / 2]
+  std::vector<Span> spans_;
+  size_t attention_scratch_ = 0;  // Floats per thread.
+};
+
+}  // namespace
+
+void forward(Context& context, const Architecture& architecture, const Inputs& inputs, Rows logits) {
+  Forward(context, architecture, inputs).run(logits);
+}
+
+}  // namespace specphase

@@ -1,0 +1,19 @@
+// Packing weights into panels, and reading them back.
+#pragma once
+
+#include "kernels.h"
+#include "memory.h"
+#include "thread_pool.h"
+
+namespace specphase {
+
+Matrix allocate_matrix(Arena& arena, size_t outputs, size_t inputs);
+
+// source: [count][matrix.inputs] bfloat16, which become the outputs from `first` on.
+void pack_rows(const Matrix& matrix, size_t first, const std::uint16_t* source, size_t count,
+               ThreadPool& pool);
+
+// row: [matrix.inputs]
+void unpack_row(const Matrix& matrix, size_t output, float* row);
+
+}  // namespace specphase

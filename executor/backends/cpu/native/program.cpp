@@ -1,0 +1,114 @@
+#include "program.h"
+
+#include <algorithm>
+
+#include "forward.h"
+#include "matrix.h"
+#include "require.h"
+
+namespace specphase {
+
+Program::Program(std::shared_ptr<Context> context, size_t layers, size_t heads, size_t kv_heads,
+                 std::vector<float> rope_frequencies)
+    : context_(std::move(context)), architecture_{layers, heads, kv_heads, std::move(rope_frequencies)} {
+  require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, "heads must be a multiple of KV heads");
+  require(architecture_.head_dim() > 0, "a head needs rope frequencies");
+}
+
+size_t Program::new_matrix(size_t outputs, size_t inputs) {
+  matrices_.push_back(allocate_matrix(weights_, outputs, inputs));
+  return matrices_.size() - 1;
+}
+
+const Matrix& Program::matrix_at(size_t matrix) const {
+  return matrices_[checked_index(matrix, matrices_.size(), "matrix")];
+}
+
+void Program::pack(size_t matrix, size_t first, const std::uint16_t* weights, size_t outputs, size_t inputs) {
+  const auto held = context_->pool.lock();
+  const Matrix& packed = matrix_at(matrix);
+  require(inputs == packed.inputs && first <= packed.outputs && outputs <= packed.outputs - first,
+          "the weights do not fit their matrix");
+  pack_rows(packed, first, weights, outputs, context_->pool);
+}
+
+void Program::append(Operation operation, size_t width) {
+  require(architecture_.operations.empty() == std::holds_alternative<Embed>(operation),
+          "Embed must be the first operation, and only that");
+  architecture_.operations.push_back(std::move(operation));
+  architecture_.widest = std::max(architecture_.widest, width_);
+  width_ = width;
+}
+
+void Program::embed(size_t matrix) {
+  const Matrix& table = matrix_at(matrix);
+  append(Embed{table}, table.inputs);
+  architecture_.vocab_size = table.outputs;
+  architecture_.hidden = table.inputs;
+}
+
+void Program::add_norm(std::vector<float> weight, float eps) {
+  require(width_ == architecture_.hidden && weight.size() == width_, "AddNorm needs the hidden width");
+  append(AddNorm{std::move(weight), eps}, width_);
+}
+
+void Program::linear(size_t matrix) {
+  const Matrix& weights = matrix_at(matrix);
+  require(weights.inputs == width_, "a Linear's inputs differ from the width before it");
+  append(Linear{weights}, weights.outputs);
+}
+
+void Program::attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap) {
+  const size_t heads = architecture_.heads, head_dim = architecture_.head_dim();
+  checked_index(layer, architecture_.layers, "layer");
+  require(width_ == (heads + 2 * architecture_.kv_heads) * head_dim, "Attend needs queries, keys and values");
+  require(!keeps_wanted_, "Attend needs every row, so it cannot follow KeepWanted");
+  require(window.value_or(1) > 0 && soft_cap.value_or(1) > 0, "a window or soft cap must be positive");
+  append(Attend{layer, {scale, window.value_or(0), soft_cap.value_or(0)}}, heads * head_dim);
+}
+
+void Program::silu_gate() {
+  require(width_ % 2 == 0, "SiluGate needs an even width");
+  append(SiluGate{}, width_ / 2);
+}
+
+void Program::keep_wanted() {
+  require(!keeps_wanted_, "KeepWanted may come only once");
+  append(KeepWanted{}, width_);
+  keeps_wanted_ = true;
+}
+
+void Program::allocate(size_t pages, size_t page_size, size_t max_context) {
+  const auto held = context_->pool.lock();
+  const size_t heads = checked_product(architecture_.layers, architecture_.kv_heads);
+  kv_pool_ = std::make_shared<KvPool>(heads, architecture_.head_dim(), pages, page_size);
+  max_context_ = max_context;
+}
+
+void Program::move(const Integers& sources, const Integers& destinations) {
+  const auto held = context_->pool.lock();
+  require(kv_pool_ != nullptr, "the KV pool is not allocated");
+  kv_pool_->move(sources, destinations, context_->pool);
+}
+
+Plan Program::plan(const Batch& batch) const {
+  const auto held = context_->pool.lock();
+  require(kv_pool_ != nullptr, "the KV pool is not allocated");
+  return Plan(kv_pool_, batch);
+}
+
+void Program::run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask,
+                  const Integers& wanted, Rows logits, size_t logit_rows) {
+  const auto held = context_->pool.lock();
+  require(keeps_wanted_ && std::holds_alternative<Linear>(architecture_.operations.back()),
+          "the operations must include KeepWanted and end with a Linear");
+  require(plan.kv_pool == kv_pool_, "the plan was made for another KV pool");
+  require(tokens.size() == plan.rows(), "the batch needs one token for each row");
+  require(logit_rows == wanted.size() && logits.stride == width_, "logits must be [wanted, vocabulary]");
+  for (const std::int64_t token : tokens) checked_index(token, architecture_.vocab_size, "token");
+  for (const std::int64_t row : wanted) checked_index(row, plan.rows(), "wanted row");
+  const Sights sights(plan, mask, max_context_);
+  forward(*context_, architecture_, {plan, sights, tokens, wanted}, logits);
+}
+
+}  // namespace specphase

@@ -1,0 +1,54 @@
+// One model: its operations, weights and KV pool. Everything is checked here, so that kernels need not.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "context.h"
+#include "operations.h"
+#include "plan.h"
+
+namespace specphase {
+
+class Program {
+ public:
+  Program(std::shared_ptr<Context> context, size_t layers, size_t heads, size_t kv_heads,
+          std::vector<float> rope_frequencies);
+  Program(const Program&) = delete;
+
+  // Returns the number by which `pack`, `embed` and `linear` name the matrix.
+  size_t new_matrix(size_t outputs, size_t inputs);
+  // weights: [outputs][inputs] bfloat16, which become the matrix's outputs from `first` on.
+  void pack(size_t matrix, size_t first, const std::uint16_t* weights, size_t outputs, size_t inputs);
+
+  // Each appends one operation.
+  void embed(size_t matrix);
+  void add_norm(std::vector<float> weight, float eps);
+  void linear(size_t matrix);
+  void attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap);
+  void silu_gate();
+  void keep_wanted();
+
+  void allocate(size_t pages, size_t page_size, size_t max_context);
+  void move(const Integers& sources, const Integers& destinations);
+  Plan plan(const Batch& batch) const;
+  // logits: [logit_rows][logits.stride]
+  void run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask, const Integers& wanted,
+           Rows logits, size_t logit_rows);
+
+ private:
+  const Matrix& matrix_at(size_t matrix) const;
+  void append(Operation operation, size_t width);
+
+  std::shared_ptr<Context> context_;
+  Architecture architecture_;
+  Arena weights_;
+  std::vector<Matrix> matrices_;
+  size_t width_ = 0;  // Of x, after the last operation.
+  bool keeps_wanted_ = false;
+  std::shared_ptr<KvPool> kv_pool_;
+  size_t max_context_ = 0;
+};
+
+}  // namespace specphase

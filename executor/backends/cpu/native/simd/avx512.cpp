@@ -1,0 +1,47 @@
+// Sixteen lanes. Operands are rounded to bfloat16, so one instruction takes a panel's whole line.
+#include <immintrin.h>
+
+#include "../kernels.h"
+#include "../tuning.h"
+
+namespace specphase {
+namespace {
+
+using Floats = float __attribute__((vector_size(64)));
+constexpr tuning::Tile kTile = tuning::kAvx512Tile;
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+inline bool any_above(Floats values, Floats bar) { return _mm512_cmp_ps_mask(values, bar, _CMP_GT_OQ); }
+
+}  // namespace
+}  // namespace specphase
+
+#include "vectors.h"
+
+namespace specphase {
+namespace {
+
+// Each float of an operand is the storage of one Pair.
+inline void store_operand(float* operand, size_t input, Floats values) {
+  const __m256bh rounded = _mm512_cvtneps_pbh(values);
+  __builtin_memcpy(operand + input / 2, &rounded, sizeof rounded);
+}
+
+template <size_t kRows>
+ALWAYS_INLINE void multiply_line(const Pair* panel, size_t line, const float* const (&operands)[kRows],
+                                 Floats (&sums)[kRows][1]) {
+  const Pairs weights = load(panel + line * kPanel);
+  UNROLLED for (size_t row = 0; row < kRows; ++row) {
+    int inputs;
+    __builtin_memcpy(&inputs, operands[row] + line, sizeof inputs);
+    sums[row][0] = _mm512_dpbf16_ps(sums[row][0], (__m512bh)weights, (__m512bh)_mm512_set1_epi32(inputs));
+  }
+}
+
+}  // namespace
+}  // namespace specphase
+
+#include "table.h"
+
+constexpr specphase::Kernels specphase::kAvx512Kernels = kernel_table("avx512");

@@ -1,0 +1,108 @@
+// Rows times panels. Each output is one chain of multiply-adds over the inputs in order; a chain that is
+// parked in memory between turns loses nothing, so no tiling changes a result.
+#pragma once
+
+#include "vectors.h"
+
+namespace specphase {
+namespace {
+
+using tuning::kStreams;
+constexpr size_t kGroupOutputs = kStreams * kPanel;
+constexpr size_t kLineBytes = kPanel * sizeof(Pair);
+
+void encode(const float* row, size_t count, float* operand) {
+  for (size_t i = 0; i < count; i += kLanes) store_operand(operand, i, load_up_to(row + i, count - i));
+}
+
+// The lines that a tile takes, and the bytes of each panel that it prefetches meanwhile.
+struct Turn {
+  size_t begin, end;
+  std::uintptr_t prefetch_from, prefetch_step;
+};
+
+// Not inlined, so that the loop has every register to itself. sums: [kRows][kGroupOutputs].
+template <size_t kRows, size_t kPanels>
+__attribute__((noinline)) void multiply_tile(const Pair* const* panels, const Turn& turn, Rows operands,
+                                             float* sums) {
+  const float* rows[kRows];
+  UNROLLED for (size_t row = 0; row < kRows; ++row) {
+    rows[row] = operands.data + row * operands.stride;
+    asm("" : "+r"(rows[row]));  // Hides the stride, or GCC derives every row's address again for each line.
+  }
+  const Pair* streams[kPanels];
+  Floats tile[kPanels][kRows][kPanelVectors];
+  UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) {
+    streams[panel] = panels[panel];
+    UNROLLED for (size_t row = 0; row < kRows; ++row) {
+      UNROLLED for (size_t vector = 0; vector < kPanelVectors; ++vector) {
+        tile[panel][row][vector] = load(sums + row * kGroupOutputs + panel * kPanel + vector * kLanes);
+      }
+    }
+  }
+  const std::uintptr_t step = turn.prefetch_step;
+  std::uintptr_t ahead = turn.prefetch_from;
+  size_t line = turn.begin;
+  const size_t end = turn.end;
+  do {
+    UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) {
+      prefetch(streams[panel], ahead);
+      multiply_line<kRows>(streams[panel], line, rows, tile[panel]);
+    }
+    ahead += step;
+  } while (++line < end);
+  UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) {
+    UNROLLED for (size_t row = 0; row < kRows; ++row) {
+      UNROLLED for (size_t vector = 0; vector < kPanelVectors; ++vector) {
+        store(sums + row * kGroupOutputs + panel * kPanel + vector * kLanes, tile[panel][row][vector]);
+      }
+    }
+  }
+}
+
+// sums[rows][kGroupOutputs] = operands @ panels.T, prefetching `distance` bytes ahead in each panel.
+void multiply_panels(const Pair* const (&panels)[kStreams], size_t lines, size_t turn_lines,
+                     std::uintptr_t distance, Rows operands, size_t rows, float* sums) {
+  __builtin_memset(sums, 0, rows * kGroupOutputs * sizeof(float));
+  const Tiling tiling(rows);
+  // The row tiles share out a turn's prefetches, so that memory is busy while every one of them computes.
+  const size_t step = (kLineBytes + tiling.tiles - 1) / tiling.tiles;
+  for (size_t begin = 0; begin < lines; begin += turn_lines) {
+    Turn turn{begin, lesser(begin + turn_lines, lines), begin * kLineBytes + distance, step};
+    tiling.each([&](size_t first, auto count) {
+      constexpr size_t kRows = decltype(count)::value;
+      constexpr size_t kPanels = fitting(kStreams, kRows * kPanelVectors);
+      const Rows tile_operands{operands.data + first * operands.stride, operands.stride};
+      for (size_t panel = 0; panel < kStreams; panel += kPanels) {
+        multiply_tile<kRows, kPanels>(panels + panel, turn, tile_operands,
+                                      sums + first * kGroupOutputs + panel * kPanel);
+      }
+      turn.prefetch_from += (turn.end - turn.begin) * step;
+    });
+  }
+}
+
+void multiply(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs) {
+  const Pair* panels[kStreams];
+  for (size_t stream = 0; stream < kStreams; ++stream) {
+    panels[stream] = matrix.panels + (stream * matrix.groups + group) * matrix.lines * kPanel;
+  }
+  const size_t turn_lines =
+      rows <= tuning::kStreamingRows ? tuning::kStreamingTurnLines : tuning::kBlockedTurnLines;
+  const size_t distance = greater(tuning::kPrefetchBytes, lesser(turn_lines, matrix.lines) * kLineBytes);
+  alignas(64) float sums[tuning::kBlockRows * kGroupOutputs];
+  multiply_panels(panels, matrix.lines, turn_lines, distance, operands, rows, sums);
+
+  for (size_t stream = 0; stream < kStreams; ++stream) {
+    const size_t first = (stream * matrix.groups + group) * kPanel;
+    for (size_t lane = 0; lane < kPanel && first + lane < matrix.outputs; lane += kLanes) {
+      for (size_t row = 0; row < rows; ++row) {
+        store_up_to(outputs.data + row * outputs.stride + first + lane, matrix.outputs - first - lane,
+                    load(sums + row * kGroupOutputs + stream * kPanel + lane));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace specphase

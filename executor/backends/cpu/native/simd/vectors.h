@@ -1,0 +1,126 @@
+// Vector helpers over the including unit's `Floats` and `multiply_add`.
+//
+// Everything in this directory has internal linkage and uses no template of the standard library, so code
+// that was compiled for a wide instruction set is never shared with another unit.
+#pragma once
+
+// Accumulator arrays only become registers when every loop over them is unrolled and inlined.
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace specphase {
+namespace {
+
+using Pairs = Pair __attribute__((vector_size(sizeof(Floats))));
+using Ints = std::int32_t __attribute__((vector_size(sizeof(Floats))));
+
+constexpr size_t kLanes = sizeof(Floats) / sizeof(float);
+constexpr size_t kPanelVectors = kPanel / kLanes;
+constexpr float kInfinity = __builtin_inff();
+
+constexpr size_t lesser(size_t a, size_t b) { return a < b ? a : b; }
+constexpr size_t greater(size_t a, size_t b) { return a < b ? b : a; }
+constexpr size_t whole_lines(size_t floats) { return (floats + kPanel - 1) / kPanel * kPanel; }
+
+inline Floats splat(float value) { return value - Floats{}; }
+
+inline Floats load(const float* source) {
+  Floats values;
+  __builtin_memcpy(&values, source, sizeof values);
+  return values;
+}
+
+inline Pairs load(const Pair* source) {
+  Pairs pairs;
+  __builtin_memcpy(&pairs, source, sizeof pairs);
+  return pairs;
+}
+
+inline void store(float* destination, Floats values) {
+  __builtin_memcpy(destination, &values, sizeof values);
+}
+
+// A row's tail goes through the same vector arithmetic as the rest of it.
+inline Floats load_up_to(const float* source, size_t count, float filler = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(source);
+  float lanes[kLanes];
+  for (size_t lane = 0; lane < kLanes; ++lane) lanes[lane] = lane < count ? source[lane] : filler;
+  return load(lanes);
+}
+
+inline void store_up_to(float* destination, size_t count, Floats values) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(destination, values);
+  float lanes[kLanes];
+  store(lanes, values);
+  for (size_t lane = 0; lane < count; ++lane) destination[lane] = lanes[lane];
+}
+
+inline Floats firsts(Pairs pairs) { return (Floats)(pairs << 16); }
+inline Floats seconds(Pairs pairs) { return (Floats)(pairs & 0xFFFF0000u); }
+
+// The address may lie outside every allocation, hence the integer arithmetic.
+ALWAYS_INLINE void prefetch(const Pair* base, std::uintptr_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes), 0,
+                     tuning::kPrefetchLocality);
+}
+
+inline float sum_lanes(Floats values) {
+  float sum = 0;
+  UNROLLED for (size_t lane = 0; lane < kLanes; ++lane) sum += values[lane];
+  return sum;
+}
+
+// exp(x) = 2^n * exp(r), with |r| <= ln(2) / 2. Saturates above 88, is zero below -87 and keeps NaN.
+inline Floats exponential(Floats x) {
+  x = x > 88.f ? splat(88.f) : x;
+  const Floats rounder = splat(0x1.8p23f);  // Adding it leaves the nearest integer in the lowest bits.
+  const Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
+  const Floats n = shifted - rounder;
+  Floats r = multiply_add(n, splat(-0.693145751953125f), x);  // ln(2) in two parts; this product is exact.
+  r = multiply_add(n, splat(-1.42860682e-6f), r);
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+  Floats series = splat(1.f / 5040);
+  UNROLLED for (size_t term = 0; term < 7; ++term) series = multiply_add(series, r, splat(kTaylor[term]));
+  const Floats power = (Floats)(((Pairs)shifted + 127u) << 23);
+  return x < -87.f ? Floats{} : series * power;
+}
+
+template <size_t kValue>
+struct Count {
+  static constexpr size_t value = kValue;
+};
+
+template <size_t kMost, class Body>
+ALWAYS_INLINE void with_constant(size_t count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  }
+  body(Count<kMost>{});
+}
+
+// Rows cut into register tiles of nearly equal size: a tile of one or two rows would wait on latency.
+struct Tiling {
+  explicit Tiling(size_t rows)
+      : tiles((rows + kTile.rows - 1) / kTile.rows), least(rows / tiles), larger(rows % tiles) {}
+
+  // Calls body(first row, Count<rows>).
+  template <class Body>
+  ALWAYS_INLINE void each(const Body& body) const {
+    for (size_t tile = 0, first = 0; tile < tiles; ++tile) {
+      const size_t rows = least + (tile < larger);
+      with_constant<kTile.rows>(rows, [&](auto count) { body(first, count); });
+      first += rows;
+    }
+  }
+
+  size_t tiles, least, larger;
+};
+
+// The largest power of two, up to `most`, of items that the tile's accumulators can hold.
+constexpr size_t fitting(size_t most, size_t accumulators_each) {
+  while (most > 1 && most * accumulators_each > kTile.accumulators) most /= 2;
+  return most;
+}
+
+}  // namespace
+}  // namespace specphase

@@ -1,0 +1,43 @@
+// Every constant that affects speed. None of them affects a result.
+#pragma once
+
+#include <cstddef>
+
+namespace specphase::tuning {
+
+// A register tile: at most `rows` rows, and as many panels as `accumulators` vectors can hold.
+struct Tile {
+  std::size_t rows, accumulators;
+};
+constexpr Tile kPortableTile{2, 8};
+constexpr Tile kAvx2Tile{6, 12};
+constexpr Tile kAvx512Tile{6, 24};
+
+// Panels that a thread reads side by side, each a memory stream of its own. A power of two.
+constexpr std::size_t kStreams = 4;
+// How far each stream is prefetched; never less than one turn.
+constexpr std::size_t kPrefetchBytes = 2048;
+// As for __builtin_prefetch: 3 fetches into every cache level, 2 skips the first.
+constexpr int kPrefetchLocality = 3;
+// Up to this many rows memory is the limit, so the streams take short turns and all stay busy.
+constexpr std::size_t kStreamingRows = 18;
+constexpr std::size_t kStreamingTurnLines = 32;
+// With more rows arithmetic is the limit, and long turns reload the accumulators less often.
+constexpr std::size_t kBlockedTurnLines = 256;
+// Rows per pass over a matrix. Their inputs should fit the last-level cache.
+constexpr std::size_t kBlockRows = 192;
+
+// Queries (rows times grouped heads) that share one pass over a head's keys and values.
+constexpr std::size_t kAttentionQueries = 24;
+// Values that stay in the first-level cache while every query takes them.
+constexpr std::size_t kValueBlockKeys = 32;
+
+// A row-wise task smaller than this is not worth handing to another thread.
+constexpr std::size_t kTaskValues = 8192;
+// A thread claims 1 / (kClaimDivisor * threads) of the tasks that are left.
+constexpr std::size_t kClaimDivisor = 2;
+// A waiting thread spins this often, then yields between looks, then sleeps if it is a worker.
+constexpr int kSpins = 512;
+constexpr int kAwakeMicroseconds = 2000;
+
+}  // namespace specphase::tuning
