@@ -1,0 +1,11 @@
+"""An exact toy model behind the executor protocol, for tools and tests that must not load torch."""
+
+from phases.toy.drafters import Aim, HeadDrafter, ModelDrafter, ToyDrafter
+from phases.toy.executor import InjectedFaultError, Script, ToyExecutor
+from phases.toy.model import EOS, VOCAB_SIZE, ToyModel, decode
+from phases.toy.oracle import Output, plain_output
+
+__all__ = [
+    "EOS", "VOCAB_SIZE", "Aim", "HeadDrafter", "InjectedFaultError", "ModelDrafter", "Output", "Script",
+    "ToyDrafter", "ToyExecutor", "ToyModel", "decode", "plain_output",
+]  # fmt: skip

@@ -1,0 +1,213 @@
+"""The toy's arithmetic: what each phase does to memory once its turn in the queue has come."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from phases.config import Config
+from phases.outcomes import Pick
+from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, Entry, Plan, VerifyPlan
+from phases.reports import Report, SeedKey
+from phases.shapes import ROOT, DraftShape, accepted_path, lineage
+from phases.toy.drafters import ToyDrafter
+from phases.toy.memory import POISON, Memory
+from phases.toy.model import EOS, ToyModel
+from phases.toy.sampling import process, ranked, token_logprob, with_noise
+
+
+@attrs.frozen
+class Draft:
+    tokens: tuple[int, ...] = ()
+    parents: tuple[int, ...] = ()
+
+
+@attrs.define
+class Results:
+    """What a step leaves on the device, by request. It is the handle in carries and proposals."""
+
+    picks: dict[int, Pick] = attrs.field(factory=dict)
+    features: dict[int, dict[int, int]] = attrs.field(factory=dict)  # Then by position.
+    drafts: dict[int, Draft] = attrs.field(factory=dict)
+
+
+@attrs.frozen
+class Job:
+    """A launched step. It runs as its report says: with those filler pages and those seed keys."""
+
+    plan: Plan
+    report: Report
+    counts: Mapping[int, int]  # Nodes to propose, by request.
+    accept: Mapping[int, int]  # As in `Script`.
+    endings: Mapping[int, int]
+    results: Results = attrs.field(factory=Results)
+
+    def seed_key(self, entry: Entry) -> SeedKey:
+        return next(key for key in self.report.seed_keys if key.request == entry.request)
+
+
+@attrs.define
+class ToyDevice:
+    config: Config
+    drafter: ToyDrafter | None = None
+    model: ToyModel = attrs.field(factory=ToyModel)
+    kv: Memory = attrs.field(init=False)
+    draft_kv: Memory = attrs.field(init=False)
+    tables: dict[int, tuple[int, ...]] = attrs.field(init=False, factory=dict)  # As last seen, by request.
+
+    @kv.default
+    @draft_kv.default
+    def _empty_memory(self) -> Memory:
+        return Memory(self.config.page_size)
+
+    def run(self, job: Job) -> None:
+        plan = job.plan
+        for entry in plan.entries:
+            self.map_pages(entry.request, entry.pages)
+        for entry in plan.entries:
+            if isinstance(plan, DraftPlan):
+                self.run_draft(job, entry, plan.shape)
+            elif isinstance(plan, DraftExtendPlan):
+                self.run_draft_extend(plan, entry)
+            elif isinstance(plan, VerifyPlan):
+                self.run_verify(job, entry, _opened(plan.proposal.handle).drafts.get(entry.request, Draft()))
+            else:
+                self.run_causal(job, entry)
+        for forward in job.report.forwards:
+            for page in forward.filler_pages:
+                (self.draft_kv if isinstance(plan, DraftPlan | DraftExtendPlan) else self.kv).poison_page(
+                    page
+                )
+
+    def map_pages(self, request: int, pages: tuple[int, ...]) -> None:
+        """Poison every page that has joined, left or moved within the request's table."""
+        changed = {page for _, page in set(enumerate(self.tables.pop(request, ()))) ^ set(enumerate(pages))}
+        for other, table in self.tables.items():
+            # A page that another request gave back may be in use again before that request's next step.
+            kept = next((index for index, page in enumerate(table) if page in changed), None)
+            self.tables[other] = table[:kept]
+        for page in changed:
+            self.kv.poison_page(page)
+            self.draft_kv.poison_page(page)
+        if pages:
+            self.tables[request] = pages
+
+    def run_release(self, request: int) -> None:
+        self.map_pages(request, ())
+        if self.drafter:
+            self.drafter.release(request)
+
+    def run_causal(self, job: Job, entry: Entry) -> None:
+        """A chunk of a prompt, or one decoded token."""
+        history = self.known_tokens(job.plan, entry)
+        features = job.results.features[entry.request] = {}
+        for position in range(entry.start, entry.end):
+            features[position] = self.forward_row(entry, history[position], position, range(position + 1))
+        if entry.end == len(history):
+            feature = features[entry.end - 1]
+            token = self.ranking(job, entry, feature, history, 0)[0]
+            job.results.picks[entry.request] = self.pick(entry, [token], (), [feature])
+
+    def run_verify(self, job: Job, entry: Entry, draft: Draft) -> None:
+        features, picks = [], []  # By row, root first.
+        for node in range(ROOT, entry.rows - 1):
+            line = lineage(draft.parents, node)
+            history = [*entry.tokens[:], *(draft.tokens[ancestor] for ancestor in line)]
+            position, slots = self.node_position(entry, line), self.visible_slots(entry, line)
+            features.append(self.forward_row(entry, history[-1], position, slots))
+            picks.append(self.ranking(job, entry, features[-1], history, len(line))[0])
+        path = self.accept(draft, picks)
+        self.settle_kv(entry, path)
+        rows = [0, *(1 + node for node in path)]
+        kept = [features[row] for row in rows]
+        job.results.features[entry.request] = dict(enumerate(kept, entry.start))
+        job.results.picks[entry.request] = self.pick(entry, [picks[row] for row in rows], path, kept)
+
+    def run_draft(self, job: Job, entry: Entry, shape: DraftShape) -> None:
+        assert self.drafter is not None
+        paths, parents = shape.paths[: job.counts[entry.request]], shape.parents[: job.counts[entry.request]]
+        right = lineage(shape.parents, job.accept[entry.request]) if entry.request in job.accept else None
+        states = {ROOT: (list(entry.tokens[:]), self.drafter.context(self.model, self.draft_kv, entry))}
+        tokens = []
+        for node, (path, parent) in enumerate(zip(paths, parents, strict=True)):
+            history, cells = states[parent]
+            feature = self.model.attend(cells)
+            ranking = self.ranking(job, entry, feature, history, len(path) - 1)
+            if right is None:
+                tokens.append(self.drafter.guess(ranking, path[-1], history))
+            else:
+                tokens.append(ranking[0 if node in right else 1])
+            if node in parents:
+                cell = self.model.cell(tokens[-1], len(history), feature)
+                states[node] = [*history, tokens[-1]], [*cells, cell]
+                self.drafter.keep(self.draft_kv, entry, node, cell)
+        job.results.drafts[entry.request] = Draft(tuple(tokens), parents)
+
+    def run_draft_extend(self, plan: DraftExtendPlan, entry: Entry) -> None:
+        assert self.drafter is not None
+        tokens = [*self.known_tokens(plan, entry), *[EOS] * entry.rows][entry.start : entry.end]
+        self.drafter.catch_up(self.model, self.draft_kv, entry, tokens, self.features_before(plan, entry))
+
+    def features_before(self, plan: DraftExtendPlan, entry: Entry) -> list[int]:
+        features = _opened(plan.carry).features.get(entry.request, {}) if plan.feature_size else {}
+        return [features.get(position - 1, POISON) for position in range(entry.start, entry.end)]
+
+    def known_tokens(self, plan: Plan, entry: Entry) -> list[int]:
+        """The committed tokens, and those that the host had not read when it made the plan."""
+        if entry.unread and isinstance(plan, DecodePlan | DraftExtendPlan):
+            return [*entry.tokens[:], *_opened(plan.carry).picks[entry.request].tokens]
+        return list(entry.tokens[:])
+
+    def forward_row(self, entry: Entry, token: int, position: int, slots: Sequence[int]) -> int:
+        """Write the row's KV to the last of the slots that it sees, and return its feature."""
+        if position >= self.config.max_context:
+            raise IndexError(f"position {position} is past a context of {self.config.max_context}")
+        cells = self.kv.read(entry, slots[:-1])
+        cell = self.model.cell(token, position, self.model.attend(cells))
+        self.kv.write(entry, slots[-1], cell)
+        return self.model.attend([*cells, cell])
+
+    def node_position(self, entry: Entry, line: Sequence[int]) -> int:
+        return entry.start + len(line)
+
+    def visible_slots(self, entry: Entry, line: Sequence[int]) -> list[int]:
+        """The committed tokens, the root, and the node's own lineage."""
+        return [*range(entry.start + 1), *(entry.start + 1 + node for node in line)]
+
+    def accept(self, draft: Draft, picks: Sequence[int]) -> tuple[int, ...]:
+        return accepted_path(draft.parents, draft.tokens, picks)
+
+    def settle_kv(self, entry: Entry, path: Sequence[int]) -> None:
+        """Move the accepted nodes' KV to their final slots, and poison the rest."""
+        first = entry.start + 1
+        for slot, cell in enumerate(self.kv.read(entry, [first + node for node in path]), first):
+            self.kv.write(entry, slot, cell)
+        self.kv.poison(entry, range(first + len(path), entry.end))
+
+    def ranking(self, job: Job, entry: Entry, feature: int, history: Sequence[int], depth: int) -> list[int]:
+        """The candidates for the token after `history`, which lies `depth` past the step's first pick."""
+        scores = self.scores(job.plan, entry, self.model.logits(feature), history)
+        if not entry.params.greedy:
+            scores = self.add_noise(job.plan, scores, job.seed_key(entry), depth)
+        ranking = ranked(scores)
+        if job.endings.get(entry.request) == len(history):
+            ranking.sort(key=lambda token: token != EOS)
+        return ranking
+
+    def scores(self, plan: Plan, entry: Entry, logits: list[float], history: Sequence[int]) -> list[float]:
+        return process(logits, entry.params, history, entry.prompt_len, self.config.eos_token_ids)
+
+    def add_noise(self, plan: Plan, scores: list[float], key: SeedKey, depth: int) -> list[float]:
+        return with_noise(scores, key.seed, key.position + depth)
+
+    def pick(
+        self, entry: Entry, tokens: Sequence[int], path: tuple[int, ...], features: Sequence[int]
+    ) -> Pick:
+        if (alternatives := entry.params.logprobs) is None:
+            return Pick(tuple(tokens), path)
+        rows = zip(map(self.model.logits, features), tokens, strict=True)
+        return Pick(tuple(tokens), path, tuple(token_logprob(*row, alternatives) for row in rows))
+
+
+def _opened(handle: object) -> Results:
+    """A rank that failed to draft has no handle."""
+    return handle if isinstance(handle, Results) else Results()

@@ -1,0 +1,119 @@
+"""Toy drafters. Each holds a copy of the target, so with a perfect aim only wrong state makes it miss."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+import attrs
+
+from phases.plans import Entry
+from phases.protocol import DrafterCapabilities
+from phases.shapes import DraftShape
+from phases.toy.memory import POISON, Memory
+from phases.toy.model import ToyModel, mix
+
+
+class Aim(StrEnum):
+    PERFECT = "perfect"
+    NOISY = "noisy"  # The target's pick is one of its first three candidates.
+    HOSTILE = "hostile"  # Any number of nodes, with endings and equal siblings among them.
+    SILENT = "silent"
+
+
+@attrs.frozen
+class ToyDrafter:
+    """A drafter with no state, like n-gram lookup. Subclass it to plug in your own."""
+
+    aim: Aim = Aim.PERFECT
+    supports_trees: bool = True
+    supports_overlap: bool = True
+    max_context: int | None = None
+
+    @property
+    def capabilities(self) -> DrafterCapabilities:
+        return DrafterCapabilities(
+            supports_trees=self.supports_trees,
+            supports_overlap=self.supports_overlap,
+            max_context=self.max_context,
+        )
+
+    def count(self, entry: Entry) -> int:
+        """How many nodes it will propose. The host needs this before the work has run."""
+        if self.aim is Aim.HOSTILE:
+            return mix(entry.start, entry.tokens[-1]) % (entry.rows + 1)
+        return 0 if self.aim is Aim.SILENT else entry.rows
+
+    def guess(self, ranking: Sequence[int], rank: int, history: Sequence[int]) -> int:
+        """The child with this rank after `history`. `ranking` is its own model's, best first."""
+        if self.aim is Aim.NOISY:
+            rank -= (0, 0, 0, 1, 2)[mix(*history) % 5]
+        if self.aim is Aim.HOSTILE:
+            return (ranking[0], 0, history[-1], ranking[-1])[mix(rank, *history) % 4]
+        return ranking[rank % len(ranking)]
+
+    def catch_up(
+        self, model: ToyModel, memory: Memory, entry: Entry, tokens: Sequence[int], features: Sequence[int]
+    ) -> None:
+        """Take the entry's rows: their tokens, and for each the target's feature one position earlier."""
+
+    def context(self, model: ToyModel, memory: Memory, entry: Entry) -> list[int]:
+        """The KV cells of the committed tokens, as its state has them."""
+        return model.prefill(entry.tokens[:])
+
+    def keep(self, memory: Memory, entry: Entry, node: int, cell: int) -> None:
+        """Store the KV of a draft node that has children."""
+
+    def cached(self, shape: DraftShape) -> int:
+        """How many of the first nodes form a chain whose KV `keep` has left in its final slots."""
+        return 0
+
+    def release(self, request: int) -> None:
+        """Forget whatever it holds for the request outside `memory`."""
+
+
+@attrs.frozen
+class ModelDrafter(ToyDrafter):
+    """A separate model with paged KV, which keeps the KV of accepted drafts."""
+
+    @property
+    def capabilities(self) -> DrafterCapabilities:
+        return attrs.evolve(super().capabilities, keeps_state=True)
+
+    def catch_up(
+        self, model: ToyModel, memory: Memory, entry: Entry, tokens: Sequence[int], features: Sequence[int]
+    ) -> None:
+        cells = memory.read(entry, range(entry.start))
+        for position, token in enumerate(tokens, entry.start):
+            cells.append(model.cell(token, position, model.attend(cells)))
+            memory.write(entry, position, cells[-1])
+
+    def context(self, model: ToyModel, memory: Memory, entry: Entry) -> list[int]:
+        return memory.read(entry, range(entry.start))
+
+    def keep(self, memory: Memory, entry: Entry, node: int, cell: int) -> None:
+        memory.write(entry, entry.start + node, cell)
+
+    def cached(self, shape: DraftShape) -> int:
+        parents = shape.parents
+        return next(node for node, parent in enumerate(parents) if parent != node - 1 or node not in parents)
+
+
+@attrs.frozen
+class HeadDrafter(ToyDrafter):
+    """An EAGLE-style head. Slot p - 1 holds the token at p, paired with the target's feature at p - 1."""
+
+    @property
+    def capabilities(self) -> DrafterCapabilities:
+        return attrs.evolve(super().capabilities, keeps_state=True, feature_size=2)
+
+    def catch_up(
+        self, model: ToyModel, memory: Memory, entry: Entry, tokens: Sequence[int], features: Sequence[int]
+    ) -> None:
+        for position, (token, feature) in enumerate(zip(tokens, features, strict=True), entry.start):
+            memory.write(entry, position - 1, model.cell(token, position, feature))
+
+    def context(self, model: ToyModel, memory: Memory, entry: Entry) -> list[int]:
+        return model.prefill(entry.tokens[:1]) + memory.read(entry, range(entry.start - 1))
+
+    def keep(self, memory: Memory, entry: Entry, node: int, cell: int) -> None:
+        """Drafts run on the head's own features, so their KV is worthless until it is rewritten."""
+        memory.write(entry, entry.start - 1 + node, POISON)

@@ -1,0 +1,241 @@
+"""The toy's host side. A step is reported at launch, and runs only when something later is waited for."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Literal
+
+import attrs
+
+from phases.buckets import Buckets
+from phases.kernels import GATE_UP, Kernel, choose_kernel
+from phases.outcomes import (
+    DecodeOutcome,
+    DraftExtendOutcome,
+    DraftOutcome,
+    ExtendOutcome,
+    IdleOutcome,
+    Pick,
+    VerifyOutcome,
+)
+from phases.pages import RESERVED_PAGE
+from phases.plans import (
+    DecodePlan,
+    DraftExtendPlan,
+    DraftPlan,
+    Entry,
+    ExtendPlan,
+    IdlePlan,
+    Plan,
+    Proposal,
+    VerifyPlan,
+)
+from phases.protocol import Capabilities
+from phases.reports import Attention, Forward, Report, SeedKey, Shape
+from phases.shapes import Chain
+from phases.table import Phase
+from phases.toy.device import Job, ToyDevice
+from phases.toy.model import VOCAB_SIZE
+
+KERNELS = (
+    Kernel("toy-prefill", frozenset({Phase.EXTEND, Phase.DRAFT_EXTEND})),
+    Kernel("toy-decode", frozenset({Phase.DECODE})),
+    Kernel("toy-tree", frozenset({Phase.DRAFT, Phase.VERIFY})),
+)
+
+
+class InjectedFaultError(RuntimeError):
+    """A failure that a script or the fuzzer asked for."""
+
+
+@attrs.frozen(kw_only=True)
+class Script:
+    """Choices for the next step alone, by request. What does not apply to its phase is ignored."""
+
+    # `DRAFT`: the node at which the accepted path will end, or -1 to have every node rejected.
+    accept: Mapping[int, int] = attrs.field(factory=dict)
+    silent: frozenset[int] = frozenset()  # `DRAFT`: nothing is proposed for these.
+    # EOS comes this many tokens after the step's first pick. Given to `DRAFT`, it can fall inside a run.
+    end: Mapping[int, int] = attrs.field(factory=dict)
+    fault: Literal["launch", "wait"] | None = None
+
+
+@attrs.define
+class ToyExecutor(ToyDevice):
+    """`ToyExecutor(config, drafter, model, batch_sizes)`. All its state is plain data."""
+
+    batch_sizes: tuple[int, ...] = ()  # The buckets to pad to.
+    script: Script = attrs.field(init=False, factory=Script)
+    endings: dict[int, int] = attrs.field(init=False, factory=dict)  # Positions of scripted EOS, by request.
+    queue: list[Job | int] = attrs.field(init=False, factory=list)  # Steps, and requests to release.
+
+    @property
+    def capabilities(self) -> Capabilities:
+        drafter = self.drafter.capabilities if self.drafter else None
+        return Capabilities(vocab_size=VOCAB_SIZE, drafter=drafter, kernels=KERNELS)
+
+    def idle(self, plan: IdlePlan) -> IdleOutcome:
+        self.drain(self.launch(plan))
+        return IdleOutcome()
+
+    def extend(self, plan: ExtendPlan) -> ExtendOutcome:
+        wait = self.launch_target(plan)
+        return ExtendOutcome(report=wait.job.report, wait=wait, carry=wait.job.results)
+
+    def decode(self, plan: DecodePlan) -> DecodeOutcome:
+        wait = self.launch_target(plan)
+        return DecodeOutcome(report=wait.job.report, wait=wait, carry=wait.job.results)
+
+    def verify(self, plan: VerifyPlan) -> VerifyOutcome:
+        wait = self.launch_target(plan)
+        return VerifyOutcome(report=wait.job.report, wait=wait, carry=wait.job.results)
+
+    def draft(self, plan: DraftPlan) -> DraftOutcome:
+        job = self.launch(plan)
+        assert self.drafter is not None or not plan.entries
+        cached = {
+            request: self.drafter.cached(plan.shape.first(nodes))
+            for request, nodes in job.counts.items()
+            if nodes and self.drafter
+        }
+        return DraftOutcome(report=job.report, proposal=Proposal(job.counts, job.results, cached))
+
+    def draft_extend(self, plan: DraftExtendPlan) -> DraftExtendOutcome:
+        return DraftExtendOutcome(report=self.launch(plan).report)
+
+    def release(self, request: int) -> None:
+        if self.queue:
+            self.queue.append(request)
+        else:
+            self.run_release(request)
+
+    def fingerprint(self) -> Hashable:
+        """Memory, scripted endings and queued work, for telling states apart."""
+        queue = tuple(
+            work if isinstance(work, int) else (work.plan.phase, _spans(work.plan), *_choices(work))
+            for work in self.queue
+        )
+        tables = (self.kv.cells, self.draft_kv.cells, self.tables, self.endings)
+        return queue, tuple(frozenset(table.items()) for table in tables)
+
+    def launch_target(self, plan: Plan) -> "Wait":
+        fails = self.script.fault == "wait"
+        return Wait(self, self.launch(plan), fails)
+
+    def launch(self, plan: Plan) -> Job:
+        script, self.script = self.script, Script()
+        if script.fault == "launch":
+            raise InjectedFaultError("at launch")
+        self.check_drafter_context(plan)
+        drafting = plan.entries if isinstance(plan, DraftPlan) else ()
+        keys = tuple(self.seed_key(plan, entry) for entry in drafting or plan.picking)
+        for key in keys:
+            if key.request in script.end:
+                self.endings.setdefault(key.request, key.position + script.end[key.request])
+        counts = {e.request: 0 if e.request in script.silent else self.count(e) for e in drafting}
+        report = Report(self.buffers(plan), self.forwards(plan, counts), keys) if plan.entries else Report()
+        job = Job(plan, report, counts, script.accept if drafting else {}, dict(self.endings))
+        self.queue.append(job)
+        return job
+
+    def drain(self, last: Job) -> None:
+        """Run the queue through `last`, and the releases right behind it."""
+        while any(work is last for work in self.queue) or (self.queue and isinstance(self.queue[0], int)):
+            work = self.queue.pop(0)
+            if isinstance(work, int):
+                self.run_release(work)
+            else:
+                self.run(work)
+
+    def read(self, job: Job) -> Sequence[Pick]:
+        self.drain(job)
+        return list(job.results.picks.values())
+
+    def count(self, entry: Entry) -> int:
+        assert self.drafter is not None
+        return self.drafter.count(entry)
+
+    def check_drafter_context(self, plan: Plan) -> None:
+        limit = self.drafter and self.drafter.max_context
+        for entry in plan.entries if isinstance(plan, DraftPlan | DraftExtendPlan) else ():
+            if limit and entry.end > limit:
+                raise IndexError(f"position {entry.end - 1} is past the drafter's context of {limit}")
+
+    def seed_key(self, plan: Plan, entry: Entry) -> SeedKey:
+        position = {Phase.DRAFT: entry.start, Phase.VERIFY: entry.start + 1}.get(Phase(plan.phase), entry.end)
+        return SeedKey(entry.request, entry.seed, position)
+
+    def buffers(self, plan: Plan) -> dict[str, Shape]:
+        """Worked out from the rows that will run, not copied from the plan's declaration."""
+        rows = [entry.rows for entry in plan.entries]
+        batch, widest = len(rows), max(rows)
+        if isinstance(plan, DraftPlan):
+            return {"draft_tokens": (batch, widest), "parents": (batch, widest)}
+        buffers: dict[str, Shape] = {"tokens": (sum(rows),)}
+        if self.drafter and (feature_size := self.drafter.capabilities.feature_size):
+            buffers["features"] = (sum(rows), feature_size)
+        if isinstance(plan, VerifyPlan):
+            buffers |= {"draft_tokens": (batch, widest - 1), "tree_mask": (batch, widest, widest)}
+            buffers["logits"] = (sum(rows), VOCAB_SIZE)
+        elif not isinstance(plan, DraftExtendPlan):
+            buffers["logits"] = (sum(entry.end >= len(entry.tokens) for entry in plan.entries), VOCAB_SIZE)
+        return buffers
+
+    def forwards(self, plan: Plan, counts: Mapping[int, int]) -> tuple[Forward, ...]:
+        drafts = isinstance(plan, DraftPlan | DraftExtendPlan)
+        if drafts and not (self.drafter and self.drafter.capabilities.keeps_state):
+            return ()
+        shift = 1 if drafts and plan.feature_size else 0
+        if not isinstance(plan, DraftPlan):
+            return (self.forward(plan, [(entry.rows, entry.end - shift) for entry in plan.entries]),)
+        levels: dict[int, list[tuple[int, int]]] = {}
+        for entry in plan.entries:
+            nodes = counts[entry.request]
+            for depth, frontier in enumerate(plan.shape.first(nodes).frontiers if nodes else ()):
+                levels.setdefault(depth, []).append((len(frontier), entry.start + frontier[-1] + 1 - shift))
+        return tuple(self.forward(plan, spans) for spans in levels.values())
+
+    def forward(self, plan: Plan, spans: Sequence[tuple[int, int]]) -> Forward:
+        """One pass over these (rows, KV length), padded to a bucket if one fits."""
+        rows, kv_lens = zip(*spans, strict=True)
+        real = ran = Attention(rows, kv_lens, (self.model.attention,))
+        if bucket := self.buckets().fit(plan.phase, rows):
+            fillers = (bucket.width,) * (bucket.requests - len(rows))
+            ran = attrs.evolve(real, rows=(bucket.width,) * bucket.requests, kv_lens=kv_lens + fillers)
+        filler_rows = sum(ran.rows) - sum(rows)
+        pages = frozenset({self.filler_page(plan)} if filler_rows else ())
+        return Forward(self.kernel(plan), self.plan_attention(plan, real, ran), ran, filler_rows, pages)
+
+    def buckets(self) -> Buckets:
+        shape = self.config.shape
+        if self.drafter and not self.drafter.supports_trees:
+            shape = Chain(shape.max_draft_len)
+        return Buckets.covering(self.batch_sizes, shape if self.drafter else None)
+
+    def plan_attention(self, plan: Plan, unpadded: Attention, padded: Attention) -> Attention | None:
+        return padded
+
+    def filler_page(self, plan: Plan) -> int:
+        return RESERVED_PAGE
+
+    def kernel(self, plan: Plan) -> str:
+        return choose_kernel(KERNELS, plan.phase, GATE_UP).name
+
+
+@attrs.frozen
+class Wait:
+    executor: ToyExecutor = attrs.field(eq=False, repr=False)
+    job: Job
+    fails: bool
+
+    def __call__(self) -> Sequence[Pick]:
+        picks = self.executor.read(self.job)
+        if self.fails:
+            raise InjectedFaultError("at wait")
+        return picks
+
+
+def _spans(plan: Plan) -> Hashable:
+    return tuple((entry.request, entry.start, entry.rows, entry.pages) for entry in plan.entries)
+
+
+def _choices(job: Job) -> tuple[Hashable, ...]:
+    return tuple(frozenset(choice.items()) for choice in (job.counts, job.accept, job.endings))
