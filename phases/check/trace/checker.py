@@ -1,0 +1,154 @@
+"""Holds a trace to the rules, a line at a time."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from phases.check.trace.history import HISTORY_CHECKS, LOCKSTEP, LOCKSTEP_WINDOW, History
+from phases.check.trace.reader import TraceReader, printable
+from phases.check.trace.rules import STEP_CHECKS, Check
+from phases.check.trace.schema import Record, schema
+from phases.errors import Rule
+
+FINDINGS_PER_RULE = 5
+_MAX_UNKNOWN_FIELDS = 10
+_OTHER_RULES = "other rules"
+
+
+@attrs.frozen
+class Finding:
+    rule: str
+    line: int
+    rank: int
+    phase: str
+    detail: str
+
+    def __str__(self) -> str:
+        where = f"{self.phase:.60} on rank {self.rank}"
+        return printable(f"line {self.line}: {self.rule:.60} broken in {where}: {self.detail:.500}")
+
+
+@attrs.frozen
+class TraceReport:
+    path: str
+    steps: int
+    ranks: int
+    findings: tuple[Finding, ...]  # The first few for each rule.
+    broken: Mapping[str, int]  # How many findings each rule has in all.
+    checked: tuple[str, ...]  # The rules of which some part was checked.
+    not_checked: Mapping[str, str]  # The rules, or parts of rules, that were not, and what each needs.
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.broken
+
+    def __str__(self) -> str:
+        broken = ", ".join(f"{rule} ({count:,})" for rule, count in self.broken.items())
+        verdict = f"broken: {broken}" if broken else "no rule broken"
+        lines = [printable(f"{self.path}: {self.steps:,} step(s) on {self.ranks} rank(s); {verdict}")]
+        lines += (f"  {finding}" for finding in self.findings)
+        if hidden := sum(self.broken.values()) - len(self.findings):
+            lines.append(f"  and {hidden:,} more")
+        lines += (f"Note: {note}" for note in self.notes)
+        lines.append(f"Checked: {', '.join(self.checked) or 'nothing'}")
+        if self.not_checked:
+            width = max(map(len, self.not_checked))
+            lines.append("Not checked:")
+            lines += (f"  {name:{width}}  needs {needs}" for name, needs in self.not_checked.items())
+        return "\n".join(lines)
+
+
+class TraceChecker:
+    """Iterates once over (line number, step, the step's findings); `report` then sums up."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._reader = TraceReader(path)
+        self.dialect = self._reader.dialect
+        self._history = History(self.dialect)
+        self._made: set[Check] = set()
+        self._findings: list[Finding] = []
+        self._broken: Counter[str] = Counter()
+        self._unknown: set[str] = set()
+        self._halted = False
+        self._note_unknown("header", self.dialect.header)
+
+    def __iter__(self) -> Iterator[tuple[int, Record, list[Finding]]]:
+        for line, step in self._reader:
+            self._note_unknown("step", step)
+            problems: dict[str, str] = {}
+            if violation := step.get("violation"):
+                problems[violation["rule"]] = violation["detail"]
+                self._halted = True
+            for check, problem in self._verdicts(line, step):
+                self._made.add(check)
+                if problem:
+                    problems.setdefault(check.rule, problem)
+            rank, phase = step.get("rank", 0), step["phase"]
+            yield line, step, [self._keep(Finding(r, line, rank, phase, d)) for r, d in problems.items()]
+        # A run that was cut off leaves its ranks at different steps through no fault of theirs.
+        if not self._halted and self._reader.truncated_line is None:
+            for number, detail in self._history.stragglers():
+                last = self._history.ranks[number]
+                self._made.add(LOCKSTEP)
+                self._keep(Finding(Rule.LOCKSTEP, last.line or 1, number, last.phase or "no phase", detail))
+
+    def report(self) -> TraceReport:
+        checked = [rule for rule in Rule if any(check.rule is rule for check in self._made)]
+        checks = (*HISTORY_CHECKS, *STEP_CHECKS)
+        return TraceReport(
+            path=self._reader.path,
+            steps=sum(rank.steps for rank in self._history.ranks.values()),
+            ranks=len(self._history.ranks),
+            findings=tuple(self._findings),
+            broken=dict(self._broken),
+            checked=tuple(checked),
+            not_checked={
+                f"{rule} ({check.subject})" if check.subject else rule: check.needs
+                for rule in Rule
+                for check in checks
+                if check.rule is rule and check not in self._made
+            },
+            notes=tuple(self._notes()),
+        )
+
+    def _verdicts(self, line: int, step: Record) -> Iterator[tuple[Check, str | None]]:
+        yield from self._history.add(line, step)
+        for check, function in STEP_CHECKS.items():
+            for problem in function(step, self.dialect):
+                yield check, problem
+
+    def _keep(self, finding: Finding) -> Finding:
+        # An engine may name rules of its own, but not without end.
+        known = finding.rule in self._broken or len(self._broken) < 2 * len(Rule)
+        rule = finding.rule if known else _OTHER_RULES
+        self._broken[rule] += 1
+        if self._broken[rule] <= FINDINGS_PER_RULE:
+            self._findings.append(finding)
+        return finding
+
+    def _note_unknown(self, definition: str, record: Record) -> None:
+        if len(self._unknown) < _MAX_UNKNOWN_FIELDS:
+            self._unknown |= record.keys() - schema()["$defs"][definition]["properties"].keys()
+
+    def _notes(self) -> Iterator[str]:
+        if line := self._reader.truncated_line:
+            yield f"line {line}, the last, is truncated and was left out; the run was probably killed"
+        if count := self._history.too_far_apart:
+            yield (
+                f"lockstep was not checked on {count:,} step(s) that came over {LOCKSTEP_WINDOW:,} steps "
+                "after another rank's; interleave the ranks' lines"
+            )
+        if self._unknown:
+            names = ", ".join(f"{name:.40}" for name in sorted(self._unknown)[:_MAX_UNKNOWN_FIELDS])
+            yield printable(f"unknown fields were ignored: {names}")
+
+
+def check_trace(path: str | os.PathLike[str]) -> TraceReport:
+    """Raises `InvalidInputError` for a file that is not a trace. Broken rules are in the report."""
+    checker = TraceChecker(path)
+    for _ in checker:
+        pass
+    return checker.report()

@@ -1,0 +1,135 @@
+"""The rules that span lines. What they remember does not grow with the length of the trace."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from phases.check.trace.dialect import Dialect
+from phases.check.trace.rules import Check, per_request
+from phases.check.trace.schema import Record
+from phases.errors import Rule
+from phases.table import Phase
+
+LOCKSTEP_WINDOW = 4096  # How many steps one rank's lines may run ahead of another's.
+
+TRANSITION = Check(Rule.LEGAL_TRANSITION, "", "two steps on one rank")
+TYPES = Check(Rule.PHASE_TYPE, "", "plan_type or outcome_type")
+LOCKSTEP = Check(Rule.LOCKSTEP, "", "two ranks")
+SEEDS = Check(Rule.SEED_STREAM, "seeds", "seed in the seed_keys of two rounds")
+GROWTH = Check(Rule.ONE_COMMIT, "growth", "requests, starts and picked in two rounds")
+HISTORY_CHECKS = (TRANSITION, TYPES, LOCKSTEP, SEEDS, GROWTH)
+
+Verdicts = Iterator[tuple[Check, str | None]]
+
+
+@attrs.define
+class _Rank:
+    steps: int = 0
+    phase: str | None = None
+    line: int = 0
+    in_step: bool = True  # Once a rank is out of step, every later line would say so again.
+    # By request, as of the last round.
+    lengths: dict[Any, int] = attrs.field(factory=dict)
+    seeds: dict[Any, int] = attrs.field(factory=dict)
+
+
+@attrs.frozen
+class _Lead:
+    """The first line that reached a step number."""
+
+    work: str
+    rank: int
+    line: int
+
+
+class History:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self.ranks = {rank: _Rank() for rank in range(dialect.header.get("ranks", 0))}
+        self.too_far_apart = 0
+        self._leads: dict[int, _Lead] = {}
+        self._longest = 0
+        self._types: dict[str, dict[str, tuple[str, int]]] = {"plan_type": {}, "outcome_type": {}}
+        self._phases = {*dialect.transitions, *(p for ps in dialect.transitions.values() for p in ps)}
+
+    def add(self, line: int, step: Record) -> Verdicts:
+        number = step.get("rank", 0)
+        rank = self.ranks.get(number) or self.ranks.setdefault(number, _Rank())
+        yield from self._transition(step, rank)
+        yield from self._phase_types(line, step)
+        yield from self._lockstep(line, step, rank)
+        yield from self._rounds(step, rank)
+        rank.steps, rank.phase, rank.line = rank.steps + 1, step["phase"], line
+
+    def stragglers(self) -> Iterator[tuple[int, str]]:
+        """At the end: each rank that stopped before the others, and what to say of it."""
+        in_flight = 1 if self._dialect.header.get("overlap") else 0
+        for number, rank in sorted(self.ranks.items()):
+            if rank.in_step and rank.steps + in_flight < self._longest:
+                yield number, f"rank {number} stopped after {rank.steps} of {self._longest} steps"
+
+    def _transition(self, step: Record, rank: _Rank) -> Verdicts:
+        source, target = rank.phase, step["phase"]
+        if target not in self._phases:
+            yield TRANSITION, f"no such phase; the table has {', '.join(self._dialect.transitions)}"
+        elif source in self._phases:
+            targets = self._dialect.transitions.get(source, [])
+            # With a line per forward, one draft spans several lines.
+            legal = target in targets or (source == target == Phase.DRAFT and "model" in step)
+            yield TRANSITION, None if legal else f"{source} leads to {', '.join(targets)}, not to {target}"
+
+    def _phase_types(self, line: int, step: Record) -> Verdicts:
+        phase = step["phase"]
+        if phase not in self._phases or (self._dialect.sglang and phase == Phase.IDLE):
+            return
+        for field, types in self._types.items():
+            if (name := step.get(field)) is None:
+                continue
+            problem = None
+            for other, (known, since) in types.items():
+                if (other == phase) != (known == name):
+                    problem = f"its {field} is {name}, but that of {other} is {known} (line {since})"
+            if problem is None:
+                types.setdefault(phase, (name, line))
+            yield TYPES, problem
+
+    def _lockstep(self, line: int, step: Record, rank: _Rank) -> Verdicts:
+        work = step["phase"]
+        if self._dialect.sglang:
+            # Its ranks may be in different modes, IDLE included, so long as they run the same model.
+            model = step.get("model", "draft" if work in (Phase.DRAFT, Phase.DRAFT_EXTEND) else "target")
+            work = f"the {model} model"
+        if rank.steps == self._longest:
+            self._leads[rank.steps] = _Lead(work, step.get("rank", 0), line)
+            self._leads.pop(rank.steps - LOCKSTEP_WINDOW, None)
+            self._longest += 1
+        elif (lead := self._leads.get(rank.steps)) is None:
+            self.too_far_apart += 1
+        elif rank.in_step:
+            rank.in_step = lead.work == work
+            detail = (
+                f"ran {work} as step {rank.steps}, but rank {lead.rank} ran {lead.work} (line {lead.line})"
+            )
+            yield LOCKSTEP, None if rank.in_step else detail
+
+    def _rounds(self, step: Record, rank: _Rank) -> Verdicts:
+        if step["phase"] in (Phase.DRAFT, Phase.DRAFT_EXTEND):
+            return
+        if step["phase"] not in (Phase.DECODE, Phase.VERIFY):
+            # A preempted request starts again here, and so does a new one with an old id.
+            for request in step.get("requests", [*rank.lengths, *rank.seeds]):
+                rank.lengths.pop(request, None)
+                rank.seeds.pop(request, None)
+            return
+        seeds = {key["request"]: key["seed"] for key in step.get("seed_keys", ()) if "seed" in key}
+        for request, seed in seeds.items():
+            if (before := rank.seeds.get(request)) is not None:
+                yield SEEDS, None if seed == before else f"request {request} had seed {before}, now {seed}"
+        rank.seeds = seeds
+        if "requests" in step:
+            for request, start in per_request(step, "starts"):
+                if (due := rank.lengths.get(request)) is not None:
+                    detail = f"request {request} starts at {start}, but its last round ended at {due}"
+                    yield GROWTH, None if start == due else detail
+        rank.lengths = {request: at + picked for request, at, picked in per_request(step, "starts", "picked")}

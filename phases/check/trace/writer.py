@@ -1,0 +1,148 @@
+"""Writes the production loop's steps as a trace."""
+
+import json
+from typing import TextIO
+
+import attrs
+
+from phases.check.trace.dialect import buffers_of, transitions_of
+from phases.check.trace.rules import derived_sizes
+from phases.check.trace.schema import VERSION, VERSION_FIELD, Record
+from phases.loop import Loop, Step
+from phases.outcomes import DraftOutcome
+from phases.pages import RESERVED_PAGE
+from phases.plans import DraftPlan, ExtendPlan, VerifyPlan
+from phases.reports import Report
+from phases.scheduler import Scheduler
+
+
+class TraceWriter:
+    """An observer of one loop, or of one for each rank. Token ids stay out unless `include_tokens`.
+
+    `attach` adds the loop's settings, table and pages to the trace. A plain observer writes the steps alone.
+    """
+
+    def __init__(self, file: TextIO, *, include_tokens: bool = False) -> None:
+        self._file = file
+        self._include_tokens = include_tokens
+        self._header: Record | None = None
+        self._schedulers: dict[int, Scheduler] = {}
+
+    def attach(self, loop: Loop) -> None:
+        self._begin(_settings(loop))
+        self._schedulers[loop.rank] = loop.scheduler
+        loop.observers.append(self)
+
+    def __call__(self, step: Step) -> None:
+        header = self._begin({})
+        record = _planned(step)
+        known = header.get("sizes", {}) | derived_sizes(record)
+        dimensions = (name for names in step.plan.buffers.values() for name in names)
+        if sizes := {n: getattr(step.plan, n) for n in dimensions if known.get(n) != getattr(step.plan, n)}:
+            record["sizes"] = sizes
+        if step.outcome is not None:
+            record["outcome_type"] = type(step.outcome).__name__
+            record |= _reported(step.outcome.report)
+        if isinstance(step.outcome, DraftOutcome):
+            record["draft_lens"] = [step.outcome.proposal.counts.get(r, 0) for r in record["requests"]]
+        if scheduler := self._schedulers.get(step.rank):
+            record |= _scheduled(step, scheduler)
+        record |= self._picks(step)
+        if self._include_tokens and isinstance(step.plan, ExtendPlan):
+            record["inputs"] = [list(entry.tokens[entry.start : entry.end]) for entry in step.plan.entries]
+        if step.error is not None:
+            # After the exception's type comes a message, which may quote a prompt.
+            record["error"] = step.error if self._include_tokens else step.error.partition(":")[0]
+        if step.violation is not None:
+            record["violation"] = {"rule": step.violation.rule, "detail": step.violation.detail}
+        self._write(record)
+
+    def _picks(self, step: Step) -> Record:
+        if not step.picks:
+            return {}
+        by_request = {e.request: pick for e, pick in zip(step.plan.picking, step.picks, strict=True)}
+        picks = [by_request.get(entry.request) for entry in step.plan.entries]
+        record: Record = {"picked": [len(pick.tokens) if pick else 0 for pick in picks]}
+        if isinstance(step.plan, VerifyPlan):
+            record["accepted"] = [pick.path for pick in step.picks]
+        if self._include_tokens:
+            record["tokens"] = [pick.tokens if pick else () for pick in picks]
+        return record
+
+    def _begin(self, settings: Record) -> Record:
+        if self._header is None:
+            self._header = {VERSION_FIELD: VERSION, "engine": "specphase", **settings}
+            self._write(self._header)
+        return self._header
+
+    def _write(self, record: Record) -> None:
+        self._file.write(json.dumps(record, separators=(",", ":"), default=sorted) + "\n")
+        self._file.flush()  # The last steps before a crash or a hang matter most.
+
+
+def _settings(loop: Loop) -> Record:
+    scheduler, table = loop.scheduler, loop.machine.table
+    config, capabilities = scheduler.config, scheduler.capabilities
+    settings: Record = {
+        "overlap": config.overlap,
+        "transitions": transitions_of(table),
+        "buffers": buffers_of(table),
+        "sizes": {"vocab_size": capabilities.vocab_size, "feature_size": scheduler.feature_size},
+        "max_context": config.max_context,
+        "pages": config.pages,
+        "reserved_page": RESERVED_PAGE,
+        "kernels": {k.name: {"phases": k.phases, "layout": k.layout} for k in capabilities.kernels},
+        "weight_layout": capabilities.weight_layout,
+    }
+    if capabilities.drafter:
+        settings |= {
+            "max_draft_len": config.shape.max_draft_len,
+            "max_total_draft_tokens": config.shape.max_total_draft_tokens,
+            "supports_trees": capabilities.drafter.supports_trees,
+            "parents": scheduler.shape.parents,
+        }
+    return settings
+
+
+def _planned(step: Step) -> Record:
+    plan = step.plan
+    record: Record = {
+        "rank": step.rank,
+        "phase": step.row.target,
+        "guard": step.row.guard.__name__,
+        "time": round(step.started, 6),
+        "seconds": round(step.seconds, 6),
+        "requests": [entry.request for entry in plan.entries],
+        "starts": [entry.start for entry in plan.entries],
+        "rows": [entry.rows for entry in plan.entries],
+        "runtime_draft_len": plan.runtime_draft_len,
+        "plan_type": type(plan).__name__,
+    }
+    if isinstance(plan, VerifyPlan):
+        record["draft_lens"] = plan.draft_lens
+    if isinstance(plan, DraftPlan):
+        record["tree"] = not plan.shape.is_chain
+    return record
+
+
+def _reported(report: Report) -> Record:
+    fields = {
+        "buffers": dict(report.buffers),
+        "forwards": [attrs.asdict(forward) for forward in report.forwards],
+        "seed_keys": [attrs.asdict(key) for key in report.seed_keys],
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def _scheduled(step: Step, scheduler: Scheduler) -> Record:
+    ledger, drafter = scheduler.ledger, scheduler.capabilities.drafter
+    record: Record = {"pages": {"free": len(ledger.free), "held": sum(map(len, ledger.held.values()))}}
+    if (
+        isinstance(step.plan, DraftPlan)
+        and drafter
+        and (drafter.keeps_state or drafter.needs_target_features)
+    ):
+        seen = [request.seen for request, _ in scheduler.live(step.plan)]
+        if len(seen) == step.plan.batch:
+            record["drafter_lens"] = seen
+    return record
