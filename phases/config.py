@@ -1,5 +1,7 @@
 """The loop's settings."""
 
+from collections.abc import Iterable
+
 import attrs
 
 from phases.errors import InvalidInputError
@@ -7,6 +9,10 @@ from phases.shapes import Chain, DraftShape
 from phases.validation import whole_number
 
 DEFAULT_SHAPE = Chain(5)
+
+
+def _token_set(ids: Iterable[int]) -> frozenset[int]:
+    return frozenset(ids)
 
 
 @attrs.frozen(kw_only=True)
@@ -18,7 +24,7 @@ class Config:
     chunk_tokens: int = 256  # The most prompt tokens in one forward.
     shape: DraftShape = DEFAULT_SHAPE
     overlap: bool = False
-    eos_token_ids: frozenset[int] = attrs.field(default=frozenset(), converter=lambda ids: frozenset(ids))
+    eos_token_ids: frozenset[int] = attrs.field(default=frozenset(), converter=_token_set)
 
     def __attrs_post_init__(self) -> None:
         whole_number("max_context", self.max_context, 2)

@@ -74,11 +74,13 @@ class Loop:
         return self._cursor.state
 
     @property
+    def has_requests(self) -> bool:
+        return bool(self.scheduler.active or self.scheduler.waiting)
+
+    @property
     def busy(self) -> bool:
         """Whether another step would do or report anything."""
-        scheduler = self.scheduler
-        settled = self.phase == self.machine.table.initial
-        return bool(scheduler.active or scheduler.waiting or scheduler.events or not settled)
+        return self.has_requests or bool(self.scheduler.events) or self.phase != self.machine.table.initial
 
     def submit(self, prompt: Sequence[int], params: SamplingParams) -> int:
         return self.submit_all([(prompt, params)])[0]

@@ -14,6 +14,7 @@ from phases.outcomes import (
     VerifyOutcome,
 )
 from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, IdlePlan, VerifyPlan
+from phases.shapes import Chain, DraftShape
 
 
 @attrs.frozen(kw_only=True)
@@ -27,6 +28,9 @@ class DrafterCapabilities:
     @property
     def needs_target_features(self) -> bool:
         return self.feature_size > 0
+
+    def drafted_shape(self, shape: DraftShape) -> DraftShape:
+        return shape if self.supports_trees else Chain(shape.max_draft_len)
 
 
 @attrs.frozen(kw_only=True)

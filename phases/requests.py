@@ -55,6 +55,7 @@ class Request:
     limit: int  # The most tokens that it may hold, prompt included.
     stream: TextStream
     _cursor: Cursor = attrs.field(factory=lambda: Cursor(LIFECYCLE.initial))
+    lifecycle: Machine = _MACHINE
 
     prefilled: int = 0  # Tokens with target KV, while it is not running.
     seen: int = 0  # Tokens that the drafter's state covers.
@@ -82,4 +83,4 @@ class Request:
         return len(self.tokens) - 1 if self.running else self.prefilled
 
     def change(self, change: Change) -> None:
-        _MACHINE.fire(self._cursor, change)
+        self.lifecycle.fire(self._cursor, change)

@@ -13,7 +13,7 @@ from phases.plans import Entry, Handle, Plan, Prefix, Proposal, VerifyPlan
 from phases.protocol import Capabilities
 from phases.requests import Change, Request, State
 from phases.results import Event
-from phases.shapes import Chain, DraftShape
+from phases.shapes import DraftShape
 
 
 @attrs.define
@@ -41,7 +41,7 @@ class Scheduler:
     @shape.default
     def _drafted_shape(self) -> DraftShape:
         drafter, shape = self.capabilities.drafter, self.config.shape
-        return shape if drafter and drafter.supports_trees else Chain(shape.max_draft_len)
+        return drafter.drafted_shape(shape) if drafter else shape
 
     @property
     def running(self) -> list[Request]:

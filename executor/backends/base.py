@@ -1,7 +1,8 @@
 """What every back end provides."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -11,8 +12,11 @@ from executor.backends.batch import Batch
 from executor.models.description import Description, WeightSource
 from executor.sampling import gumbel
 from executor.sampling.gumbel import Draws
-from phases.invariants import check_planned
+from phases.errors import InvalidInputError, Rule, RuleViolationError
 from phases.reports import Attention, Forward
+from phases.shapes import DraftShape
+
+HOST_POOL_BYTES = 4 << 30
 
 Metadata = TypeVar("Metadata")
 
@@ -23,14 +27,14 @@ class Model(ABC, Generic[Metadata]):
     As in FlashInfer, `plan` takes host lengths and `run` takes device contents. A plan serves one run.
     """
 
-    kernel: ClassVar[str]
+    kernel: str
 
     def __init__(self, description: Description) -> None:
         self.description = description
-        self._held: tuple[Attention, Metadata] | None = None
+        self._held: tuple[Batch, Metadata] | None = None
 
     def plan(self, batch: Batch) -> None:
-        self._held = self._attention(batch), self._plan(batch)
+        self._held = batch, self._plan(batch)
 
     def run(
         self, batch: Batch, tokens: Tensor, mask: Tensor | None = None, wanted: Tensor | None = None
@@ -41,16 +45,15 @@ class Model(ABC, Generic[Metadata]):
         wanted: [any number] int64 row indices, or None for every row.
         """
         held, self._held = self._held, None
-        forward = self._forward(batch, held[0] if held else None)
-        check_planned(batch.phase, forward)
-        assert held is not None
-        return self._run(held[1], tokens, mask, wanted), forward
+        if held is None or held[0] != batch:
+            detail = f"planned {held[0] if held else 'nothing'}, but ran {batch}"
+            raise RuleViolationError(Rule.PLAN_BEFORE_RUN, batch.phase, detail)
+        return self._run(held[1], tokens, mask, wanted), self._report(batch, held[1])
 
-    def _attention(self, batch: Batch) -> Attention:
-        return Attention(batch.rows, batch.kv_lens, self.description.attention_groups)
-
-    def _forward(self, batch: Batch, planned: Attention | None) -> Forward:
-        return Forward(self.kernel, planned, self._attention(batch))
+    def _report(self, batch: Batch, metadata: Metadata) -> Forward:
+        """For a back end that does not pad."""
+        attention = Attention(batch.rows, batch.kv_lens, self.description.attention_groups)
+        return Forward(self.kernel, attention, attention)
 
     @abstractmethod
     def allocate(self, pages: int, page_size: int, max_context: int) -> None:
@@ -76,9 +79,42 @@ class Backend(ABC):
     name: ClassVar[str]
     kv_dtype: ClassVar[torch.dtype]
     device: torch.device
+    quantizations: ClassVar[tuple[str, ...]] = ()
+    draft_quantization: ClassVar[str | None] = None  # What `draft_quantize="auto"` stands for.
+    default_max_batch: ClassVar[int] = 32
+    default_chunk_tokens: ClassVar[int] = 128
+    is_asynchronous: ClassVar[bool] = False  # Kernels run while the host goes on, so overlap pays.
+
+    def prepare(self, descriptions: Sequence[Description]) -> None:  # noqa: B027
+        """Refuse a model that this back end cannot run, before any weights load."""
 
     @abstractmethod
     def load(self, description: Description, weights: WeightSource) -> Model[Any]: ...
+
+    def load_quantized(self, description: Description, weights: WeightSource, quantize: str) -> Model[Any]:
+        """`quantize` is one of `quantizations`."""
+        raise InvalidInputError(f"the {self.name} back end has no quantised weights")
+
+    def default_kv_tokens(self, bytes_per_token: int, max_context: int, max_batch: int) -> int:
+        """The pool's size, asked once the weights are loaded. Host memory is committed only as it is used."""
+        return min(max_batch * max_context, max(max_context, HOST_POOL_BYTES // bytes_per_token))
+
+    @contextlib.contextmanager
+    def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
+        """The batch sizes to run through the table before the first request, in order."""
+        yield ()
+
+    @contextlib.contextmanager
+    def allocating(self, what: str) -> Iterator[None]:
+        """Turn a lack of memory at start-up into a message."""
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            # Torch's host allocator raises a plain RuntimeError.
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+                advice = "lower kv_tokens or max_batch, or use a smaller model"
+                raise InvalidInputError(f"out of memory on {self.device} for {what}: {advice}") from error
+            raise
 
     def choose(self, logits: Tensor, draws: Draws | None, count: int) -> Tensor:
         """[rows, count] int64: each row's best tokens, best first, after noise unless `draws` is None."""

@@ -1,8 +1,10 @@
 """The host's view of one forward: lengths and pages, never contents."""
 
+from collections.abc import Sequence
+
 import attrs
 
-from phases.table import Phase
+from phases.plans import Plan
 
 
 @attrs.frozen
@@ -17,9 +19,26 @@ class Batch:
     set. Its own column is its last. The slots that it sees take consecutive positions, its own last.
     """
 
-    phase: Phase
+    phase: str
     rows: tuple[int, ...]
     kv_lens: tuple[int, ...]
     pages: tuple[tuple[int, ...], ...]
     tree_starts: tuple[int, ...] | None = None
     level: int = 0  # Which forward of its step this is; a draft takes several.
+
+    @classmethod
+    def of(cls, plan: Plan, *, tree: bool = False) -> "Batch":
+        """One forward over all of a plan's rows."""
+        entries = plan.entries
+        return cls(
+            phase=plan.phase,
+            rows=tuple(entry.rows for entry in entries),
+            kv_lens=tuple(entry.end for entry in entries),
+            pages=tuple(entry.pages for entry in entries),
+            tree_starts=tuple(entry.start for entry in entries) if tree else None,
+        )
+
+
+def pool_slots(pages: Sequence[int], page_size: int, start: int, end: int) -> list[int]:
+    """Where a request's slots from `start` to `end` lie in a pool whose pages are laid end to end."""
+    return [pages[slot // page_size] * page_size + slot % page_size for slot in range(start, end)]

@@ -1,0 +1,150 @@
+"""Puts an executor together: checks first, then weights, then the KV pool, then warm-up."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+import attrs
+from torch import Tensor
+
+from executor.backends.base import Backend, Model
+from executor.drafters.base import Drafter
+from executor.drafters.lookup import LookupDrafter
+from executor.drafters.model import ModelDrafter
+from executor.models.checkpoint import Checkpoint
+from executor.models.description import Weight, WeightSource
+from executor.runner import Runner
+from executor.sampling.sampler import Sampler
+from executor.warm_up import warm_up
+from phases import Config, InvalidInputError
+from phases.config import DEFAULT_SHAPE
+from phases.shapes import DraftShape
+from phases.validation import whole_number
+
+Draft = Checkpoint | Drafter | str | None
+Progress = Callable[[str, int, int], None]  # A model's name, tensors read, tensors in all.
+
+MAX_PAGE_SIZE = 4096
+MAX_PAGES = 1 << 24
+
+
+class Options(TypedDict, total=False):
+    """Leaving one out, or None for a size, lets the model and the back end decide."""
+
+    shape: DraftShape | None
+    max_context: int | None
+    max_batch: int | None
+    kv_tokens: int | None
+    page_size: int | None
+    chunk_tokens: int | None
+    overlap: bool | None
+    quantize: str | None
+    draft_quantize: str | None
+    progress: Progress | None
+
+
+def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
+    """Everything but the default size of the pool, which is known only once the weights are loaded."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise InvalidInputError(
+            f"unknown option {min(unknown)!r}; known: {', '.join(Options.__annotations__)}"
+        )
+
+    def number(name: str, default: int, low: int = 1, high: int | None = None) -> int:
+        value = options.get(name)
+        return default if value is None else whole_number(name, value, low, high)
+
+    context, shape, overlap = target.description.max_context, options.get("shape"), options.get("overlap")
+    page_size = number("page_size", 16, high=MAX_PAGE_SIZE)
+    config = Config(
+        max_context=number("max_context", context, 2, context),
+        pages=-(-number("kv_tokens", 2, 2, MAX_PAGES * page_size) // page_size),
+        page_size=page_size,
+        max_batch=number("max_batch", backend.default_max_batch),
+        chunk_tokens=number("chunk_tokens", backend.default_chunk_tokens),
+        shape=DEFAULT_SHAPE if shape is None else shape,
+        overlap=backend.is_asynchronous if overlap is None else overlap,
+        eos_token_ids=target.eos_token_ids,
+    )
+    if max(map(max, config.shape.paths)) >= target.description.vocab_size:
+        raise InvalidInputError("the tree ranks more candidates than the vocabulary has tokens")
+    return config
+
+
+def assemble(target: Checkpoint, draft: Draft, backend: Backend, options: Options) -> tuple[Runner, Config]:
+    config = configure(target, backend, options)
+    checkpoints = [target, draft] if isinstance(draft, Checkpoint) else [target]
+    drafter = None if isinstance(draft, Checkpoint) else _drafter_without_weights(draft)
+    formats = [_quantization(backend, "quantize", options.get("quantize"))]
+    formats += [_quantization(backend, "draft_quantize", options.get("draft_quantize", "auto"))]
+    backend.prepare([checkpoint.description for checkpoint in checkpoints])
+    sources = [_Counted(c, c.open_weights(), options.get("progress")) for c in checkpoints]
+
+    with backend.allocating("the weights"):
+        models = [source.load(backend, quantize) for source, quantize in zip(sources, formats, strict=False)]
+    if options.get("kv_tokens") is None:
+        config = attrs.evolve(config, pages=_default_pages(checkpoints, backend, config))
+    with backend.allocating(f"a KV pool of {config.kv_tokens} tokens"):
+        for model in models:
+            model.allocate(1 + config.pages, config.page_size, config.max_context)
+
+    sampler = Sampler(backend, target.description.vocab_size, config.eos_token_ids)
+    if isinstance(draft, Checkpoint):
+        drafter = ModelDrafter(models[1], sampler)
+    runner = Runner(models[0], drafter, sampler, config.page_size)
+    shape = None if drafter is None else drafter.capabilities.drafted_shape(config.shape)
+    with backend.warming_up(shape, config.max_batch) as batch_sizes:
+        for batch_size in batch_sizes:
+            warm_up(runner, config, batch_size)
+    return runner, config
+
+
+def _quantization(backend: Backend, option: str, value: str | None) -> str | None:
+    if (option, value) == ("draft_quantize", "auto"):
+        return backend.draft_quantization
+    if value is not None and value not in backend.quantizations:
+        offered = " or ".join([*map(repr, backend.quantizations), "None"])
+        raise InvalidInputError(
+            f"on the {backend.name} back end, {option} must be {offered}, not {value!r:.40}"
+        )
+    return value
+
+
+def _drafter_without_weights(draft: Drafter | str | None) -> Drafter | None:
+    if draft == "lookup":
+        return LookupDrafter()
+    if draft is not None and not isinstance(draft, Drafter):
+        raise InvalidInputError(f"draft must be one model, 'lookup', a Drafter or None, not {draft!r:.60}")
+    if draft is not None and draft.capabilities.needs_target_features:
+        raise InvalidInputError("the drafter needs target features, which these back ends do not give")
+    return draft
+
+
+def _default_pages(checkpoints: Sequence[Checkpoint], backend: Backend, config: Config) -> int:
+    values = sum(checkpoint.description.kv_values_per_token for checkpoint in checkpoints)
+    context = -(-config.max_context // config.page_size) * config.page_size
+    tokens = backend.default_kv_tokens(values * backend.kv_dtype.itemsize, context, config.max_batch)
+    return max(1, min(tokens // config.page_size, MAX_PAGES))
+
+
+@attrs.define
+class _Counted:
+    """Reports progress as a back end reads the weights."""
+
+    checkpoint: Checkpoint
+    _source: WeightSource
+    _progress: Progress | None
+    _read: int = 0
+
+    def load(self, backend: Backend, quantize: str | None) -> Model[Any]:
+        description = self.checkpoint.description
+        return (
+            backend.load_quantized(description, self, quantize)
+            if quantize
+            else backend.load(description, self)
+        )
+
+    def read(self, weight: Weight) -> Tensor:
+        self._read += 1
+        if self._progress:
+            self._progress(self.checkpoint.name, self._read, len(self.checkpoint.description.weights))
+        return self._source.read(weight)

@@ -1,0 +1,89 @@
+"""FlashInfer's kernels, replayed from CUDA graphs. This imports without FlashInfer or a GPU."""
+
+import contextlib
+import importlib.util
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from executor.backends.base import Backend
+from executor.backends.cuda import kernels
+from executor.backends.cuda.gpu import Gpu
+from executor.backends.cuda.graphs import Graphs
+from executor.backends.cuda.model import CudaModel
+from executor.models.description import Description, WeightSource
+from phases.errors import InvalidInputError
+from phases.shapes import DraftShape
+
+POOL_SHARE = 0.85  # Of the free memory; the rest is for activations, graphs and the sampler.
+RESERVED_BYTES = 1 << 30
+
+
+def is_usable() -> bool:
+    return torch.cuda.is_available() and importlib.util.find_spec("flashinfer") is not None
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    kv_dtype = kernels.DTYPE
+    default_max_batch = 64
+    default_chunk_tokens = 2048
+    is_asynchronous = True
+
+    def __init__(self, *, graphs: bool = True, gpu: Gpu | None = None) -> None:
+        self.gpu = gpu or Gpu()
+        if importlib.util.find_spec("flashinfer") is None:
+            raise InvalidInputError(
+                "the cuda back end needs FlashInfer: install the extra, `pip install '.[cuda]'`"
+            )
+        self.device = self.gpu.device
+        self._use_graphs = graphs
+        self._graphs = Graphs()
+
+    @property
+    def replayed(self) -> Counter[str]:
+        """Forwards since warm-up that ran from a graph, by phase."""
+        return self._graphs.replayed
+
+    @property
+    def eager(self) -> Counter[str]:
+        """Forwards since warm-up that had no graph, by phase. `EXTEND` never has one."""
+        return self._graphs.eager
+
+    def prepare(self, descriptions: Sequence[Description]) -> None:
+        kernels.compile_for(descriptions)
+
+    def load(self, description: Description, weights: WeightSource) -> CudaModel:
+        return CudaModel(description, weights, self.gpu, self._graphs)
+
+    def default_kv_tokens(self, bytes_per_token: int, max_context: int, max_batch: int) -> int:
+        free = self.gpu.free_bytes()
+        tokens = int(free * POOL_SHARE - RESERVED_BYTES) // bytes_per_token
+        if tokens < min(max_context, 256):
+            raise InvalidInputError(
+                f"out of memory on {self.device}: the weights leave {free >> 20} MiB, too little for a KV pool"
+            )
+        return min(tokens, max_batch * max_context)
+
+    @contextlib.contextmanager
+    def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
+        with self._graphs.capturing(shape, max_batch if self._use_graphs else 0) as batch_sizes:
+            yield batch_sizes
+
+    def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
+        return self.gpu.pinned(values, dtype).to(self.device, non_blocking=True)
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
+        copies, wait = self.gpu.download(tensors)
+
+        def read() -> list[Any]:
+            wait()
+            return [copy.tolist() for copy in copies]
+
+        return read
+
+    def close(self) -> None:
+        self.gpu.release_memory()

@@ -1,0 +1,59 @@
+"""Every use of `torch.cuda`, so that tests can put a stand-in for the device under the real back end."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phases.errors import InvalidInputError
+
+Replay = Callable[[], None]
+
+
+class Gpu:
+    """The current CUDA device. All work goes to the caller's stream."""
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            build = "this torch was built without CUDA" if torch.version.cuda is None else "torch sees none"
+            raise InvalidInputError(f"the cuda back end needs an NVIDIA GPU, and {build}")
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.get_device_capability(self.device) < (8, 0):
+            raise InvalidInputError("the cuda back end needs bfloat16: compute capability 8.0 or later")
+        self._capture_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        self._graph_memory = torch.cuda.graph_pool_handle()
+
+    def pinned(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
+        """A host tensor that can be copied without waiting. Torch reuses it only after the copy."""
+        return torch.tensor(values, dtype=dtype, pin_memory=True)
+
+    def download(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[], None]]:
+        """Host copies, valid once the function returns. It waits for nothing that was queued later."""
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        return copies, torch.cuda.current_stream(self.device).record_event().synchronize
+
+    def matmul_to_float(self, left: Tensor, right: Tensor) -> Tensor:
+        """Logits rounded to bfloat16 would often tie."""
+        return torch.mm(left, right, out_dtype=torch.float32)
+
+    def capture(self, forward: Callable[[], Tensor]) -> tuple[Replay, Tensor]:
+        """`forward` must be safe to repeat. Graphs share memory: read the output before replaying another."""
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        self._capture_stream.wait_stream(current)
+        with torch.cuda.stream(self._capture_stream):
+            forward()  # Loading kernels and making cuBLAS workspaces are not allowed during capture.
+            graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
+            try:
+                output = forward()
+            finally:
+                graph.capture_end()
+        current.wait_stream(self._capture_stream)
+        return graph.replay, output
+
+    def free_bytes(self) -> int:
+        self.release_memory()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()

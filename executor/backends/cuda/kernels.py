@@ -1,0 +1,45 @@
+"""Which FlashInfer modules a model needs, and building them."""
+
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from executor.models.description import Description
+from phases.errors import InvalidInputError
+
+DTYPE = torch.bfloat16
+FAMILY = "fa2"  # The only one that takes tree masks; one family means one build.
+HEAD_SIZES = (64, 128, 256)
+
+
+def compile_for(descriptions: Sequence[Description]) -> None:
+    """FlashInfer would build the modules one after another, on first use. It caches them on disk."""
+    for description in descriptions:
+        if description.head_dim not in HEAD_SIZES:
+            raise InvalidInputError(
+                f"the cuda back end needs a head size of 64, 128 or 256, not {description.head_dim}"
+            )
+    import flashinfer
+
+    # Tree forwards plan no window.
+    variants = {
+        (description.head_dim, windowed, bool(settings.soft_cap))
+        for description in descriptions
+        for settings in description.attention_groups
+        for windowed in (False, settings.window is not None)
+    }
+    attention = functools.partial(
+        flashinfer.prefill.get_batch_prefill_module, FAMILY, DTYPE, DTYPE, DTYPE, torch.int32
+    )
+    builds = [
+        *(functools.partial(attention, n, n, 0, window, cap, False, False) for n, window, cap in variants),
+        flashinfer.norm.get_norm_module,
+        flashinfer.rope.get_rope_module,
+        flashinfer.page.get_page_module,
+        functools.partial(flashinfer.activation.get_act_and_mul_module, "silu"),
+    ]
+    with ThreadPoolExecutor(len(builds)) as pool:
+        for built in [pool.submit(build) for build in builds]:
+            built.result()

@@ -1,0 +1,158 @@
+"""The two ways through the layers: ragged and eager, or padded to a bucket and fit for a graph."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from executor.backends.batch import Batch, pool_slots
+from executor.backends.cuda.attention import PagedAttention
+from executor.backends.cuda.gpu import Replay
+from executor.backends.cuda.graphs import Graphs
+from executor.backends.cuda.layers import Inputs, Layers
+from executor.backends.cuda.masks import PackedMask
+from phases.buckets import Bucket
+from phases.pages import RESERVED_PAGE
+
+
+class RaggedLane:
+    """Causal forwards of any shape."""
+
+    filler_pages: frozenset[int] = frozenset()
+
+    def __init__(self, layers: Layers, graphs: Graphs) -> None:
+        self._layers, self._graphs = layers, graphs
+        self._attentions = [PagedAttention(layers, group) for group in layers.description.attention_groups]
+
+    def pad(self, batch: Batch) -> Batch:
+        return batch
+
+    def plan(self, batch: Batch) -> None:
+        self.planned, layers = batch, self._layers
+        for attention in self._attentions:
+            attention.plan(batch)
+        positions: list[int] = []
+        slots: list[int] = []
+        for rows, kv_len, pages in zip(batch.rows, batch.kv_lens, batch.pages, strict=True):
+            positions += range(kv_len - rows, kv_len)
+            slots += pool_slots(pages, layers.page_size, kv_len - rows, kv_len)
+        layout = layers.gpu.pinned([positions, slots], torch.int32)
+        self._positions, self._slots = layout.to(layers.gpu.device, non_blocking=True)
+
+    def run(self, tokens: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Tensor:
+        self._graphs.eager[self.planned.phase] += 1
+        wrappers = {attention.settings: attention.wrapper for attention in self._attentions}
+        return self._layers.forward(Inputs(tokens, self._positions, self._slots, wanted, wrappers))
+
+
+class PaddedLane:
+    """Forwards of one bucket, on buffers that never move. `columns` is the mask's width, 0 for causal.
+
+    A request's filler rows come before its own, since attention aligns the last row with the last key.
+    """
+
+    def __init__(self, layers: Layers, graphs: Graphs, bucket: Bucket, columns: int) -> None:
+        self._layers, self._graphs, self._bucket = layers, graphs, bucket
+        self._captured: dict[int, tuple[Replay, Tensor]] = {}  # By the number of rows that get logits.
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=layers.gpu.device)
+
+        # Callers' tensors are copied to the front of these, unpadded. What lies behind is stale but in range.
+        self._tokens, self._wanted = zeros(2, bucket.rows, dtype=torch.int64)
+        self._mask = zeros(bucket.rows, columns, dtype=torch.bool)
+        self._layout = zeros(5, bucket.rows)
+
+        page_size = layers.page_size
+        filler_pages = bucket.requests * -(-bucket.width // page_size)
+        max_pages = min(bucket.requests * -(-layers.max_context // page_size), layers.pages) + filler_pages
+        self._groups: list[tuple[PagedAttention, PackedMask | None]] = []
+        for settings in layers.description.attention_groups:
+            packed = PackedMask(layers, bucket, max_pages * page_size, settings.window) if columns else None
+            attention = PagedAttention(
+                layers,
+                settings,
+                qo_indptr_buf=zeros(bucket.requests + 1),
+                paged_kv_indptr_buf=zeros(bucket.requests + 1),
+                paged_kv_indices_buf=zeros(max_pages),
+                paged_kv_last_page_len_buf=zeros(bucket.requests),
+                **({"custom_mask_buf": packed.bits, "mask_indptr_buf": packed.offsets} if packed else {}),
+            )
+            self._groups.append((attention, packed))
+
+    def pad(self, batch: Batch) -> Batch:
+        """Filler requests have as many keys as rows, all in the reserved page."""
+        width, fillers = self._bucket.width, self._bucket.requests - len(batch.rows)
+        return attrs.evolve(
+            batch,
+            rows=(width,) * self._bucket.requests,
+            kv_lens=batch.kv_lens + (width,) * fillers,
+            pages=batch.pages + ((RESERVED_PAGE,) * -(-width // self._layers.page_size),) * fillers,
+            tree_starts=batch.tree_starts and batch.tree_starts + (0,) * fillers,
+        )
+
+    def plan(self, batch: Batch) -> None:
+        self.planned = self.pad(batch)
+        for attention, packed in self._groups:
+            attention.plan(self.planned, packed.plan(self.planned) if packed else None)
+
+        page_size, width, size = self._layers.page_size, self._bucket.width, self._bucket.rows
+        # For each padded row: the real row that it shows, its position or its tree's start, and so on.
+        sources, starts, tree_lens = [0] * size, [0] * size, [0] * size
+        slots = [RESERVED_PAGE * page_size] * size
+        places: list[int] = []  # For each real row, its padded row.
+        for index, (rows, kv_len, pages) in enumerate(
+            zip(batch.rows, batch.kv_lens, batch.pages, strict=True)
+        ):
+            end = (index + 1) * width
+            own = slice(end - rows, end)
+            sources[own] = range(len(places), len(places) + rows)
+            places += range(end - rows, end)
+            slots[own] = pool_slots(pages, page_size, kv_len - rows, kv_len)
+            if batch.tree_starts is None:
+                starts[own] = range(kv_len - rows, kv_len)
+            else:
+                starts[own] = [batch.tree_starts[index]] * rows
+                tree_lens[own] = [kv_len - batch.tree_starts[index]] * rows
+        self.filler_pages = frozenset(slots[row] // page_size for row in set(range(size)).difference(places))
+        layout = [sources, starts, tree_lens, slots, places + [0] * (size - len(places))]
+        self._layout.copy_(self._layers.gpu.pinned(layout, torch.int32), non_blocking=True)
+
+    def run(self, tokens: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Tensor:
+        self._stage(tokens, mask, wanted)
+        few = wanted is not None and len(wanted) <= self._bucket.requests
+        outputs = 0 if wanted is None else self._bucket.requests if few else self._bucket.rows
+        if self._graphs.may_capture and outputs not in self._captured:
+            self._captured[outputs] = self._layers.gpu.capture(lambda: self._forward(outputs))
+        real = len(tokens if wanted is None else wanted)
+        if outputs not in self._captured:
+            self._graphs.eager[self.planned.phase] += 1
+            return self._forward(outputs)[:real]
+        self._graphs.replayed[self.planned.phase] += 1
+        replay, logits = self._captured[outputs]
+        replay()
+        return logits[:real].clone()
+
+    def _stage(self, tokens: Tensor, mask: Tensor | None, wanted: Tensor | None) -> None:
+        self._tokens[: len(tokens)] = tokens
+        if wanted is not None:
+            self._wanted[: len(wanted)] = wanted
+        if mask is not None:
+            mask = mask[:, : self._mask.shape[1]]
+            self._mask[: len(mask), : mask.shape[1]] = mask
+
+    def _forward(self, outputs: int) -> Tensor:
+        """Logits for the first `outputs` wanted rows, or with 0 for all, real rows first."""
+        sources, starts, tree_lens, slots, places = self._layout
+        positions = starts
+        if columns := self._mask.shape[1]:
+            in_tree = torch.arange(columns, device=starts.device) < tree_lens[:, None]
+            visible = self._mask.index_select(0, sources) & in_tree
+            positions = (starts + visible.sum(1, dtype=torch.int32) - 1).clamp_(min=0)
+            for _, packed in self._groups:
+                assert packed is not None
+                packed.write(starts, positions, in_tree, visible)
+        kept = places.index_select(0, self._wanted[:outputs]) if outputs else places
+        wrappers = {attention.settings: attention.wrapper for attention, _ in self._groups}
+        return self._layers.forward(
+            Inputs(self._tokens.index_select(0, sources), positions, slots, kept, wrappers)
+        )

@@ -1,0 +1,74 @@
+"""Routes each forward to a lane."""
+
+import operator
+
+from torch import Tensor
+
+from executor.backends.base import Model
+from executor.backends.batch import Batch
+from executor.backends.cuda.gpu import Gpu
+from executor.backends.cuda.graphs import Graphs
+from executor.backends.cuda.lanes import PaddedLane, RaggedLane
+from executor.backends.cuda.layers import Layers
+from executor.models.description import Description, WeightSource
+from phases.buckets import Bucket
+from phases.reports import Attention, Forward
+from phases.table import Phase
+
+Lane = RaggedLane | PaddedLane
+
+
+class CudaModel(Model[Lane]):
+    kernel = "flashinfer-fa2"
+
+    def __init__(self, description: Description, weights: WeightSource, gpu: Gpu, graphs: Graphs) -> None:
+        super().__init__(description)
+        self._layers = Layers(description, weights, gpu)
+        self._graphs = graphs
+
+    def allocate(self, pages: int, page_size: int, max_context: int) -> None:
+        self._layers.allocate(pages, page_size, max_context)
+        self._ragged = RaggedLane(self._layers, self._graphs)
+        self._padded: dict[tuple[str, int, Bucket, int], PaddedLane] = {}
+
+    def move(self, source: Tensor, destination: Tensor) -> None:
+        self._layers.move(source, destination)
+
+    def _plan(self, batch: Batch) -> Lane:
+        lane = self._lane(batch)
+        lane.plan(batch)
+        return lane
+
+    def _run(self, metadata: Lane, tokens: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Tensor:
+        return metadata.run(tokens, mask, wanted)
+
+    def _report(self, batch: Batch, metadata: Lane) -> Forward:
+        groups, planned, ran = self.description.attention_groups, metadata.planned, metadata.pad(batch)
+        return Forward(
+            self.kernel,
+            Attention(planned.rows, planned.kv_lens, groups),
+            Attention(ran.rows, ran.kv_lens, groups),
+            filler_rows=sum(ran.rows) - sum(batch.rows),
+            filler_pages=metadata.filler_pages,
+        )
+
+    def _lane(self, batch: Batch) -> Lane:
+        buckets = self._graphs.buckets
+        bucket, columns = buckets.fit(batch.phase, batch.rows), 0
+        if batch.tree_starts is not None:
+            # Only a graph-mode wrapper takes a mask without a wait, so a tree is padded even with no graph.
+            bucket = bucket or Bucket(_round_up(len(batch.rows)), _round_up(max(batch.rows)))
+            tree_len = max(map(operator.sub, batch.kv_lens, batch.tree_starts))
+            columns = _round_up(max(tree_len, buckets.widths.get(Phase.VERIFY, 1)))
+        elif bucket is None or min(batch.kv_lens) < bucket.width:  # A causal row needs a key of its own.
+            return self._ragged
+        # A wrapper waits for its upload from two plans ago, so each level of a draft has its own.
+        key = (batch.phase, batch.level, bucket, columns)
+        if key not in self._padded:
+            self._padded[key] = PaddedLane(self._layers, self._graphs, bucket, columns)
+        return self._padded[key]
+
+
+def _round_up(count: int) -> int:
+    """To a power of two, so that there are few lanes."""
+    return 1 << (count - 1).bit_length()

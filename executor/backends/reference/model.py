@@ -1,0 +1,112 @@
+"""Interprets a description one request at a time."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from executor.backends.base import Model
+from executor.backends.batch import Batch, pool_slots
+from executor.models.description import (
+    AddNorm,
+    Attend,
+    Description,
+    Embed,
+    KeepWanted,
+    Linear,
+    SiluGate,
+    WeightSource,
+)
+
+
+@attrs.frozen
+class _Request:
+    rows: int
+    slots: Tensor  # [kv_len] places in the pool; this forward fills the last `rows` of them.
+    tree_start: int | None
+
+    def visible(self, mask: Tensor | None) -> Tensor:
+        """[rows, kv_len]: which slots each row sees."""
+        kv_len = len(self.slots)
+        everything = torch.ones(self.rows, kv_len, dtype=torch.bool, device=self.slots.device)
+        if self.tree_start is None or mask is None:
+            return everything.tril(kv_len - self.rows)
+        return torch.cat([everything[:, : self.tree_start], mask[:, : kv_len - self.tree_start]], 1)
+
+
+class ReferenceModel(Model[list[_Request]]):
+    kernel = "torch-float32"
+
+    def __init__(self, description: Description, weights: WeightSource, device: torch.device) -> None:
+        super().__init__(description)
+        self._device = device
+        self._weights = {w: weights.read(w).to(device, torch.float32) for w in description.weights}
+        self._frequencies = torch.tensor(description.rope_frequencies, dtype=torch.float32, device=device)
+
+    def allocate(self, pages: int, page_size: int, max_context: int) -> None:
+        d = self.description
+        self._page_size = page_size
+        shape = (d.layers, 2, pages * page_size, d.kv_heads, d.head_dim)
+        self._pool = torch.empty(shape, dtype=torch.float32, device=self._device)
+
+    def move(self, source: Tensor, destination: Tensor) -> None:
+        self._pool[:, :, destination] = self._pool[:, :, source]
+
+    def _plan(self, batch: Batch) -> list[_Request]:
+        starts = batch.tree_starts or [None] * len(batch.rows)
+        return [
+            _Request(
+                rows, torch.tensor(pool_slots(pages, self._page_size, 0, kv_len)).to(self._device), start
+            )
+            for rows, kv_len, pages, start in zip(batch.rows, batch.kv_lens, batch.pages, starts, strict=True)
+        ]
+
+    def _run(
+        self, metadata: list[_Request], tokens: Tensor, mask: Tensor | None, wanted: Tensor | None
+    ) -> Tensor:
+        rows = [request.rows for request in metadata]
+        masks = [None] * len(rows) if mask is None else mask.split(rows)
+        visible = [request.visible(part) for request, part in zip(metadata, masks, strict=True)]
+        for operation in self.description.operations:
+            match operation:
+                case Embed(table):
+                    x = self._weights[table][tokens]
+                    residual = torch.zeros_like(x)
+                case AddNorm(weight, eps):
+                    residual = residual + x
+                    x = residual * (residual.square().mean(-1, keepdim=True) + eps).rsqrt()
+                    x = x * self._weights[weight]
+                case Linear(weights):
+                    x = torch.cat([x @ self._weights[weight].T for weight in weights], -1)
+                case Attend():
+                    parts = zip(metadata, visible, x.split(rows), strict=True)
+                    x = torch.cat([self._attend(operation, *part) for part in parts])
+                case SiluGate():
+                    gate, up = x.chunk(2, -1)
+                    x = torch.nn.functional.silu(gate) * up
+                case KeepWanted():
+                    x = x if wanted is None else x[wanted]
+        return x
+
+    def _attend(self, attend: Attend, request: _Request, visible: Tensor, x: Tensor) -> Tensor:
+        d, settings = self.description, attend.settings
+        key_positions = visible.cumsum(1) - 1  # [rows, kv_len]; a row's own key is the last that it sees.
+        positions = key_positions[:, -1]
+        if settings.window is not None:
+            visible = visible & (positions[:, None] - key_positions < settings.window)
+
+        queries, keys, values = x.unflatten(1, (-1, d.head_dim)).split([d.heads, d.kv_heads, d.kv_heads], 1)
+        pool = self._pool[attend.layer]
+        pool[:, request.slots[-request.rows :]] = torch.stack([self._rotate(keys, positions), values])
+        keys, values = pool[:, request.slots].repeat_interleave(d.heads // d.kv_heads, 2)
+
+        scores = torch.einsum("rhd,khd->hrk", self._rotate(queries, positions), keys) * settings.scale
+        if settings.soft_cap:
+            scores = settings.soft_cap * (scores / settings.soft_cap).tanh()
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        return torch.einsum("hrk,khd->rhd", weights, values).flatten(1)
+
+    def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
+        angles = (positions[:, None] * self._frequencies)[:, None]  # [rows, 1, head_dim / 2]
+        first, second = heads.chunk(2, -1)
+        cos, sin = angles.cos(), angles.sin()
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

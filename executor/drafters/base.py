@@ -1,0 +1,54 @@
+"""The drafter protocol. A drafter can change the speed, and never the output."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+import attrs
+from torch import Tensor
+
+from phases.plans import DraftExtendPlan, DraftPlan
+from phases.protocol import DrafterCapabilities
+from phases.reports import Forward
+
+
+@attrs.frozen(eq=False)
+class Backlog:
+    """The contents of a `DraftExtendPlan`'s rows, on the back end's device."""
+
+    tokens: Tensor  # [rows]
+    last_rows: Tensor  # [batch]: each entry's newest real token. Under overlap, rows after it mean nothing.
+    features: Tensor | None = None  # [rows, feature_size], for a drafter that needs the target's features.
+
+
+@attrs.frozen(eq=False)
+class Drafts:
+    """A draft for each entry of a `DraftPlan`, as lists or as int64 [batch, budget] tensors.
+
+    Nodes past an entry's budget are dropped. A tensor is never read on the host: it gives each entry its
+    whole budget, and values out of range are clamped, which can only make a guess wrong.
+    """
+
+    tokens: Sequence[Sequence[int]] | Tensor
+    # Each node's parent: an earlier node, or -1 for the root. None stands for chains.
+    parents: Sequence[Sequence[int]] | Tensor | None = None
+    cached: Sequence[int] | None = None  # See `phases.Proposal.cached`.
+    forwards: Sequence[Forward] = ()
+
+
+@runtime_checkable
+class Drafter(Protocol):
+    """Subclass this and write `propose`; the rest suits a drafter that proposes chains and keeps no state."""
+
+    capabilities: DrafterCapabilities = DrafterCapabilities()
+
+    def propose(self, plan: DraftPlan) -> Drafts:
+        """Guess what follows each entry's `tokens`, in at most `rows` nodes."""
+        ...
+
+    def catch_up(self, plan: DraftExtendPlan, backlog: Backlog) -> Sequence[Forward]:
+        """Take committed tokens, replacing whatever it held from each entry's `start` on."""
+        return ()
+
+    def release(self, request: int) -> None:
+        """Forget a request, whether or not it was ever seen. After a preemption it comes back."""
+        return

@@ -1,0 +1,148 @@
+"""The engine: prompts in, results out."""
+
+import functools
+import os
+import time
+from collections.abc import Sequence
+from typing import Self, Unpack
+
+import torch
+
+from executor.assembly import Draft, Options, assemble
+from executor.backends import open_backend
+from executor.backends.base import Backend
+from executor.models.checkpoint import Checkpoint
+from executor.tokenization import Prompt, Tokenizer, check_same_tokens, encode, load_tokenizer
+from phases import Event, InvalidInputError, Loop, Result, SamplingParams
+
+_DEFAULT_PARAMS = SamplingParams()
+
+
+class Engine:
+    """Built from parts, it needs no download; without a tokenizer it takes token ids and gives no text.
+
+    One thread at a time may use it.
+    """
+
+    def __init__(
+        self,
+        target: Checkpoint,
+        *,
+        draft: Draft = None,
+        backend: str | Backend = "auto",
+        tokenizer: Tokenizer | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        if not isinstance(target, Checkpoint):
+            raise InvalidInputError("Engine takes a Checkpoint; for a hub id use Engine.from_pretrained")
+        self.tokenizer = tokenizer
+        self.backend = backend if isinstance(backend, Backend) else open_backend(backend)
+        try:
+            with torch.inference_mode():
+                runner, config = assemble(target, draft, self.backend, options)
+        except BaseException:
+            self.backend.close()
+            raise
+        decode = None if tokenizer is None else functools.partial(_decode, tokenizer)
+        self._loop: Loop | None = Loop(runner, config, decode=decode, clock=time.perf_counter)
+        self._undelivered: list[Event] = []  # Those of `submit`'s requests that arose during `generate`.
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        draft: Draft | os.PathLike[str] = None,
+        backend: str | Backend = "auto",
+        **options: Unpack[Options],
+    ) -> Self:
+        """`model`, and `draft` unless it is "lookup", name a hub id or a directory."""
+        if not isinstance(model, str | os.PathLike):
+            raise InvalidInputError(f"model must be a hub id or a directory, not {model!r:.60}")
+        target = Checkpoint.open(model)
+        tokenizer = load_tokenizer(target.name)
+        if isinstance(draft, os.PathLike) or (isinstance(draft, str) and draft != "lookup"):
+            draft = Checkpoint.open(draft)
+            if tokenizer is not None and (theirs := load_tokenizer(draft.name)) is not None:
+                check_same_tokens(tokenizer, theirs, draft.name)
+        return cls(target, draft=draft, backend=backend, tokenizer=tokenizer, **options)
+
+    @property
+    def loop(self) -> Loop:
+        """The state machine, for observers such as `TraceWriter`."""
+        if self._loop is None:
+            raise InvalidInputError("the engine is closed")
+        return self._loop
+
+    @property
+    def phase(self) -> str:
+        """The phase of the last step."""
+        return self.loop.phase
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything left to do or report."""
+        return self.loop.busy or bool(self._undelivered)
+
+    def generate(
+        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] = _DEFAULT_PARAMS
+    ) -> list[Result]:
+        """Results in the prompts' order. If any prompt is refused, none runs."""
+        if not isinstance(prompts, list | tuple):
+            raise InvalidInputError(f"generate takes a list of prompts, not {type(prompts).__name__}")
+        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidInputError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+        requests = self.loop.submit_all(
+            [(self._encode(p), own) for p, own in zip(prompts, each, strict=True)]
+        )
+        ours = set(requests)
+        results: dict[int, Result] = {}
+        try:
+            while len(results) < len(requests) or (self.loop.busy and not self.loop.has_requests):
+                for event in self._step():
+                    if event.request_id not in ours:
+                        self._undelivered.append(event)
+                    elif event.result is not None:
+                        results[event.request_id] = event.result
+        finally:
+            for request in requests:
+                if request not in results:
+                    self.abort(request)
+        return [results[request] for request in requests]
+
+    def submit(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> int:
+        return self.loop.submit(self._encode(prompt), params)
+
+    def step(self) -> list[Event]:
+        """Take one transition. Some phases give no events."""
+        events = self._undelivered + self._step()
+        self._undelivered = []
+        return events
+
+    def abort(self, request_id: int) -> None:
+        """The next step reports the result. A request that has ended already is left alone."""
+        self.loop.abort(request_id)
+
+    def close(self) -> None:
+        """Drop the requests, and give back the weights, the KV pool and the threads."""
+        if self._loop is not None:
+            self._loop = None
+            self.backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _step(self) -> list[Event]:
+        with torch.inference_mode():
+            return self.loop.step()
+
+    def _encode(self, prompt: Prompt) -> Sequence[int]:
+        return encode(prompt, self.tokenizer, self.loop.scheduler.config.max_context)
+
+
+def _decode(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
+    return str(tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))

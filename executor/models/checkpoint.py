@@ -1,0 +1,47 @@
+"""A model before any back end has loaded it."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from executor.models import llama
+from executor.models.description import Description, WeightSource
+from executor.models.files import SafetensorsWeights, read_json
+from executor.models.random import RandomWeights
+from phases.errors import InvalidInputError
+from phases.validation import whole_number
+
+
+@attrs.frozen
+class Checkpoint:
+    name: str
+    description: Description
+    open_weights: Callable[[], WeightSource]  # May download. Called after every cheaper check.
+    eos_token_ids: frozenset[int] = frozenset()
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
+        """From a hub id or a directory. Only the configs are read here."""
+        name = os.fspath(model)
+        if (config := read_json(name, "config.json")) is None:
+            raise InvalidInputError(f"found no model at {name!r}: there is no config.json")
+        description = llama.describe(config)
+        generation = read_json(name, "generation_config.json") or {}
+        eos = _eos_token_ids(generation, description) or _eos_token_ids(config, description)
+        return cls(name, description, functools.partial(SafetensorsWeights, name, description.weights), eos)
+
+    @classmethod
+    def random(cls, config: Mapping[str, Any], *, seed: int = 0, device: str = "cpu") -> "Checkpoint":
+        """Seeded random weights for the keys of a `config.json`; `model_type` defaults to Llama."""
+        description = llama.describe({"model_type": "llama", **config})
+        weights = functools.partial(RandomWeights, seed, device)
+        return cls("a random model", description, weights, _eos_token_ids(config, description))
+
+
+def _eos_token_ids(config: Mapping[str, Any], description: Description) -> frozenset[int]:
+    listed = config.get("eos_token_id")
+    ids = [] if listed is None else listed if isinstance(listed, list) else [listed]
+    return frozenset(whole_number("eos_token_id", token, 0, description.vocab_size - 1) for token in ids)

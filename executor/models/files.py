@@ -1,0 +1,87 @@
+"""A checkpoint's files, in a directory or on the Hugging Face hub."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors
+from huggingface_hub import errors as hub_errors
+from torch import Tensor
+
+from executor.models.description import Weight
+from phases.errors import InvalidInputError
+
+_FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+def find(model: str, filename: str) -> Path | None:
+    """The file, downloaded if need be; None if the model has none of that name."""
+    if Path(model).is_dir():
+        path = Path(model, filename)
+        return path if path.is_file() else None
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, filename))
+    except hub_errors.EntryNotFoundError:
+        return None
+    except (OSError, hub_errors.HFValidationError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InvalidInputError(
+            f"{model!r} is no directory, and the hub did not give it: {reason}"
+        ) from error
+
+
+def read_json(model: str, filename: str) -> dict[str, Any] | None:
+    if (path := find(model, filename)) is None:
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise InvalidInputError(f"{path} must hold a JSON object")
+    return content
+
+
+class SafetensorsWeights:
+    """Checks every header against `weights` first, so that a bad checkpoint fails before any of it loads."""
+
+    def __init__(self, model: str, weights: Sequence[Weight]) -> None:
+        self._paths: dict[str, Path] = {}
+        expected = {weight.name: weight.shape for weight in weights}
+        for filename in _shard_names(model):
+            if (path := find(model, filename)) is None:
+                raise InvalidInputError(f"{model} has no {filename}; only safetensors weights are read")
+            self._check_shard(path, expected)
+        if missing := [name for name in expected if name not in self._paths]:
+            raise InvalidInputError(f"{model} lacks {len(missing)} tensor(s), such as {missing[0]}")
+
+    def read(self, weight: Weight) -> Tensor:
+        # A file that stayed mapped would count as a second copy of the model in memory.
+        with safetensors.safe_open(self._paths[weight.name], "pt") as file:
+            tensor: Tensor = file.get_tensor(weight.name)
+            return tensor
+
+    def _check_shard(self, path: Path, expected: dict[str, tuple[int, ...]]) -> None:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                for name in expected.keys() & file.keys():
+                    stored = file.get_slice(name)
+                    shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
+                    if shape != expected[name] or dtype not in _FLOATS:
+                        raise InvalidInputError(
+                            f"{name} in {path} is {dtype} {shape}; the config needs floats {expected[name]}"
+                        )
+                    self._paths[name] = path
+        except (safetensors.SafetensorError, OSError) as error:
+            raise InvalidInputError(f"{path} is truncated or damaged: {error}") from error
+
+
+def _shard_names(model: str) -> list[str]:
+    if find(model, "model.safetensors") or not (index := read_json(model, "model.safetensors.index.json")):
+        return ["model.safetensors"]
+    shards = index.get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise InvalidInputError(f"the safetensors index of {model} has no weight_map of file names")
+    return sorted(set(shards.values()))

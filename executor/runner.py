@@ -1,0 +1,212 @@
+"""The executor: one method for each phase, the same on every back end."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from executor import trees
+from executor.backends.base import Model
+from executor.backends.batch import Batch, pool_slots
+from executor.drafters.base import Backlog, Drafter
+from executor.drafters.proposals import Proposed, to_proposal
+from executor.readback import read_back
+from executor.sampling.rows import Tail
+from executor.sampling.sampler import Sampler
+from phases import (
+    Capabilities,
+    DecodeOutcome,
+    DecodePlan,
+    DraftExtendOutcome,
+    DraftExtendPlan,
+    DraftOutcome,
+    DraftPlan,
+    Entry,
+    ExtendOutcome,
+    ExtendPlan,
+    Forward,
+    IdleOutcome,
+    IdlePlan,
+    Proposal,
+    Report,
+    SeedKey,
+    VerifyOutcome,
+    VerifyPlan,
+)
+from phases.kernels import Kernel
+from phases.plans import Handle, Plan
+
+
+@attrs.frozen(eq=False)
+class Carry:
+    """A round's picks on the device, for the step that is launched before the host reads them."""
+
+    entries: Sequence[Entry]
+    tokens: Tensor  # [batch, 1 + depth]; past a request's accepted path, valid ids of no meaning.
+    lengths: Tensor | None = None  # [batch] accepted nodes, after `VERIFY`.
+
+    @property
+    def rows(self) -> Mapping[int, int]:
+        return {entry.request: row for row, entry in enumerate(self.entries)}
+
+
+class Runner:
+    def __init__(self, target: Model[Any], drafter: Drafter | None, sampler: Sampler, page_size: int) -> None:
+        self._target, self._drafter, self._sampler = target, drafter, sampler
+        self._backend = sampler.backend
+        self._page_size = page_size
+        self.capabilities = Capabilities(
+            vocab_size=target.description.vocab_size,
+            drafter=None if drafter is None else drafter.capabilities,
+            kernels=(Kernel(target.kernel),),
+        )
+
+    def idle(self, plan: IdlePlan) -> IdleOutcome:
+        return IdleOutcome()
+
+    def extend(self, plan: ExtendPlan) -> ExtendOutcome:
+        if not plan.entries:
+            return ExtendOutcome()
+        tokens, picking = self._committed_tokens(plan), plan.picking
+        last_rows = dict(zip((entry.request for entry in plan.entries), _last_rows(plan), strict=True))
+        wanted = self._backend.upload([last_rows[entry.request] for entry in picking])
+        logits, forward = self._forward(Batch.of(plan), tokens, wanted=wanted)
+        report = _report([forward], picking, tokens=tokens, logits=logits)
+        if not picking:
+            return ExtendOutcome(report=report)
+        ones = [1] * len(picking)
+        picked = self._sampler.choose(logits, picking, ones)[:, 0]
+        return ExtendOutcome(report=report, wait=read_back(self._backend, picking, ones, logits, picked))
+
+    def decode(self, plan: DecodePlan) -> DecodeOutcome:
+        if not plan.entries:
+            return DecodeOutcome()
+        entries, ones = plan.entries, [1] * plan.batch
+        if entries[0].unread:
+            tokens = self._carried_tokens(plan, plan.carry)
+            tail = Tail(tokens[:, None], torch.ones_like(tokens[:, None], dtype=torch.bool))
+        else:
+            tokens, tail = self._committed_tokens(plan), None
+        logits, forward = self._forward(Batch.of(plan), tokens)
+        picked = self._sampler.choose(logits, entries, ones, tail)
+        return DecodeOutcome(
+            report=_report([forward], entries, unread=tail is not None, tokens=tokens, logits=logits),
+            wait=read_back(self._backend, entries, ones, logits, picked[:, 0]),
+            carry=Carry(entries, picked),
+        )
+
+    def draft(self, plan: DraftPlan) -> DraftOutcome:
+        if self._drafter is None or not plan.entries:
+            return DraftOutcome(proposal=Proposal({}))
+        drafts = self._drafter.propose(plan)
+        supports_trees = self._drafter.capabilities.supports_trees
+        proposal = to_proposal(drafts, plan, self._backend, supports_trees=supports_trees)
+        proposed = proposal.handle
+        assert isinstance(proposed, Proposed)
+        report = _report(drafts.forwards, (), draft_tokens=proposed.tokens, parents=proposed.parents)
+        return DraftOutcome(report=report, proposal=proposal)
+
+    def verify(self, plan: VerifyPlan) -> VerifyOutcome:
+        if not plan.entries:
+            return VerifyOutcome()
+        entries, width, depth = plan.entries, plan.width, min(plan.max_draft_len, plan.runtime_draft_len)
+        drafts, parents, may_branch = self._proposed(plan)
+        roots = self._backend.upload([[entry.tokens[-1]] for entry in entries])
+        grid, above = torch.cat([roots, drafts], 1), trees.parent_cells(parents)
+        mask = trees.ancestry(above, depth)
+
+        # Requests with fewer nodes leave cells of the grid empty, and those get no rows.
+        batch = Batch.of(plan, tree=may_branch)
+        cells = self._cells(range(plan.batch), batch.rows, width)
+        tokens, row_mask = grid.flatten()[cells], mask.flatten(0, 1)[cells]
+        logits, forward = self._forward(batch, tokens, mask=row_mask if may_branch else None)
+        picked = self._sampler.choose(logits, entries, batch.rows, Tail(drafts, row_mask[:, 1:]))[:, 0]
+
+        picks = torch.full_like(grid, -1).put_(cells, picked)
+        accepted = trees.accept(grid, picks, above, mask, depth)
+        wait = read_back(self._backend, entries, batch.rows, logits, picked, accepted)
+        if may_branch:
+            self._move_path(plan, accepted)
+        buffers = {"draft_tokens": drafts, "tree_mask": mask, "tokens": tokens, "logits": logits}
+        return VerifyOutcome(
+            report=_report([forward], entries, unread=False, **buffers),
+            wait=wait,
+            carry=Carry(entries, picks.gather(1, accepted.rows).clamp_(min=0), accepted.lengths),
+        )
+
+    def draft_extend(self, plan: DraftExtendPlan) -> DraftExtendOutcome:
+        if self._drafter is None or not plan.entries:
+            return DraftExtendOutcome()
+        last_rows = _last_rows(plan)
+        if plan.entries[0].unread:
+            carry = plan.carry
+            assert isinstance(carry, Carry)
+            assert carry.lengths is not None
+            rows, pairs = carry.rows, zip(plan.entries, last_rows, strict=True)
+            sources, firsts = self._backend.upload(
+                [(rows[e.request], last + 1 - e.rows) for e, last in pairs]
+            ).T
+            backlog = Backlog(self._carried_tokens(plan, carry), firsts + carry.lengths[sources])
+        else:
+            backlog = Backlog(self._committed_tokens(plan), self._backend.upload(last_rows))
+        forwards = self._drafter.catch_up(plan, backlog)
+        return DraftExtendOutcome(report=_report(forwards or (), (), tokens=backlog.tokens))
+
+    def release(self, request: int) -> None:
+        if self._drafter is not None:
+            self._drafter.release(request)
+
+    def _forward(
+        self, batch: Batch, tokens: Tensor, mask: Tensor | None = None, wanted: Tensor | None = None
+    ) -> tuple[Tensor, Forward]:
+        self._target.plan(batch)
+        return self._target.run(batch, tokens, mask, wanted)
+
+    def _committed_tokens(self, plan: Plan) -> Tensor:
+        return self._backend.upload([token for e in plan.entries for token in e.tokens[e.start : e.end]])
+
+    def _carried_tokens(self, plan: Plan, carry: Handle) -> Tensor:
+        assert isinstance(carry, Carry)
+        rows = carry.rows
+        sources, counts = [rows[e.request] for e in plan.entries], [e.rows for e in plan.entries]
+        return carry.tokens.take(self._cells(sources, counts, carry.tokens.shape[1]))
+
+    def _cells(self, rows: Sequence[int], counts: Sequence[int], width: int) -> Tensor:
+        """Flat indices of the first `counts[i]` cells in row `rows[i]` of a grid."""
+        pairs = zip(rows, counts, strict=True)
+        return self._backend.upload([row * width + cell for row, count in pairs for cell in range(count)])
+
+    def _proposed(self, plan: VerifyPlan) -> tuple[Tensor, Tensor, bool]:
+        """Tokens and parents in the planned shape. A request with no nodes borrows a row that it ignores."""
+        proposed, shape = plan.proposal.handle, plan.buffer_shapes["draft_tokens"]
+        if not isinstance(proposed, Proposed):  # Only other ranks drafted.
+            nothing = torch.zeros(shape, dtype=torch.int64, device=self._backend.device)
+            return nothing, nothing, False
+        rows = self._backend.upload([proposed.rows.get(entry.request, 0) for entry in plan.entries])
+        return proposed.tokens[rows, : shape[1]], proposed.parents[rows, : shape[1]], proposed.may_branch
+
+    def _move_path(self, plan: VerifyPlan, accepted: trees.Accepted) -> None:
+        """Put the accepted nodes' KV into consecutive slots. Empty cells stand for the reserved page."""
+        own = (pool_slots(entry.pages, self._page_size, entry.start, entry.end) for entry in plan.entries)
+        slots = self._backend.upload([row + [0] * (plan.width - len(row)) for row in own])
+        destination = slots[:, 1 : accepted.rows.shape[1]]
+        self._target.move(slots.gather(1, accepted.rows[:, 1:]).flatten(), destination.flatten())
+
+
+def _last_rows(plan: Plan) -> list[int]:
+    return [end - 1 for end in itertools.accumulate(entry.rows for entry in plan.entries)]
+
+
+def _report(
+    forwards: Sequence[Forward], picking: Sequence[Entry], unread: bool = False, **buffers: Tensor
+) -> Report:
+    return Report(
+        buffers={name: tuple(tensor.shape) for name, tensor in buffers.items()},
+        forwards=tuple(forwards),
+        seed_keys=tuple(
+            SeedKey(e.request, e.seed, len(e.tokens) + unread) for e in picking if not e.params.greedy
+        ),
+    )

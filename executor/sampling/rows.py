@@ -1,0 +1,42 @@
+"""Whose rows a tensor of logits has, and what each row follows."""
+
+import functools
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from executor.backends.base import Backend
+from phases.plans import Entry
+
+
+@attrs.frozen(eq=False)
+class Tail:
+    """Tokens past the committed ones, which only the device knows: a row's ancestors in a draft, say."""
+
+    tokens: Tensor  # [requests, columns]
+    visible: Tensor  # [rows, columns] bool: those of its request's tokens that the row follows.
+
+
+@attrs.frozen(eq=False)
+class Rows:
+    backend: Backend
+    entries: Sequence[Entry]
+    counts: Sequence[int]  # Rows for each entry.
+    tail: Tail | None = None
+
+    @functools.cached_property
+    def owners(self) -> Tensor:
+        """[rows]: each row's index into `entries`."""
+        return self.spread(range(len(self.entries)), torch.int64)
+
+    @functools.cached_property
+    def depths(self) -> Tensor:
+        """[rows]: how many tokens lie between the committed ones and the row's pick."""
+        return torch.zeros_like(self.owners) if self.tail is None else self.tail.visible.sum(1)
+
+    def spread(self, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+        """[rows], from a value for each entry."""
+        pairs = zip(values, self.counts, strict=True)
+        return self.backend.upload([value for value, count in pairs for _ in range(count)], dtype)

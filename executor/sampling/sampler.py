@@ -1,0 +1,53 @@
+"""The one sampler: target and drafter both pick through it, in every phase."""
+
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from executor.backends.base import Backend
+from executor.sampling.gumbel import Draws
+from executor.sampling.processors import process
+from executor.sampling.rows import Rows, Tail
+from phases.noise import noise_key
+from phases.plans import Entry
+
+
+@attrs.frozen
+class Sampler:
+    backend: Backend
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+
+    def choose(
+        self,
+        logits: Tensor,
+        entries: Sequence[Entry],
+        counts: Sequence[int],
+        tail: Tail | None = None,
+        candidates: int = 1,
+    ) -> Tensor:
+        """[rows, candidates] token ids, best first, for logits that have `counts[i]` rows of entry i."""
+        rows = Rows(self.backend, entries, counts, tail)
+        return self.backend.choose(process(logits, rows, self.eos_token_ids), self._draws(rows), candidates)
+
+    def _draws(self, rows: Rows) -> Draws | None:
+        params = [entry.params for entry in rows.entries]
+        if all(p.greedy for p in params):
+            return None
+        # A row's depth is known only on the device, so each request gets a key for every depth.
+        depths = range(1 + (0 if rows.tail is None else rows.tail.visible.shape[1]))
+        keys = [[noise_key(e.seed, len(e.tokens) + depth) for depth in depths] for e in rows.entries]
+
+        def option(values: Sequence[float], off: float, dtype: torch.dtype = torch.float32) -> Tensor | None:
+            return None if all(value == off for value in values) else rows.spread(values, dtype)
+
+        top_k = [p.top_k if 0 < p.top_k < self.vocab_size else self.vocab_size for p in params]
+        return Draws(
+            keys=self.backend.upload(keys)[rows.owners, rows.depths],
+            temperature=rows.spread([0.0 if p.greedy else p.temperature for p in params]),
+            min_p=option([p.min_p for p in params], 0),
+            top_k=option(top_k, self.vocab_size, torch.int64),
+            top_p=option([p.top_p for p in params], 1),
+        )

@@ -1,0 +1,1 @@
+"""Tools for holding a back end against another."""

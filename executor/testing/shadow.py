@@ -1,0 +1,90 @@
+"""Runs every forward of an engine on a second back end too, and records how far the logits differ."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from executor.backends.base import Backend, Model
+from executor.backends.batch import Batch
+from executor.models.description import Description, WeightSource
+from executor.sampling.gumbel import Draws
+from phases.reports import Forward
+from phases.shapes import DraftShape
+
+
+class ShadowedBackend(Backend):
+    """The engine sees `primary` alone. Both back ends must be on one device."""
+
+    name = "shadowed"
+    kv_dtype = torch.float32
+
+    def __init__(self, primary: Backend, oracle: Backend) -> None:
+        self.primary, self.oracle, self.device = primary, oracle, primary.device
+        # By phase, the worst row's |logits - oracle's| / |oracle's|; infinite after a NaN.
+        self.errors: dict[str, float] = {}
+
+    def prepare(self, descriptions: Sequence[Description]) -> None:
+        self.primary.prepare(descriptions)
+
+    def load(self, description: Description, weights: WeightSource) -> Model[None]:
+        models = self.primary.load(description, weights), self.oracle.load(description, weights)
+        return _ShadowedModel(*models, self.errors)
+
+    @contextlib.contextmanager
+    def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
+        with self.primary.warming_up(shape, max_batch) as batch_sizes:
+            yield batch_sizes
+        self.errors.clear()
+
+    def choose(self, logits: Tensor, draws: Draws | None, count: int) -> Tensor:
+        return self.primary.choose(logits, draws, count)
+
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        return self.primary.log_normalizers(logits)
+
+    def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
+        return self.primary.upload(values, dtype)
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
+        return self.primary.download(*tensors)
+
+    def close(self) -> None:
+        self.primary.close()
+        self.oracle.close()
+
+
+class _ShadowedModel(Model[None]):
+    def __init__(self, primary: Model[Any], oracle: Model[Any], errors: dict[str, float]) -> None:
+        super().__init__(primary.description)
+        self.kernel = primary.kernel
+        self._models, self._errors = (primary, oracle), errors
+
+    def allocate(self, pages: int, page_size: int, max_context: int) -> None:
+        for model in self._models:
+            model.allocate(pages, page_size, max_context)
+
+    def move(self, source: Tensor, destination: Tensor) -> None:
+        for model in self._models:
+            model.move(source, destination)
+
+    def _plan(self, batch: Batch) -> None:
+        self._batch = batch
+        for model in self._models:
+            model.plan(batch)
+
+    def _run(self, metadata: None, tokens: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Tensor:
+        (logits, self._forward), (expected, _) = (
+            m.run(self._batch, tokens, mask, wanted) for m in self._models
+        )
+        if len(logits):
+            error = (
+                ((logits - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(torch.inf).max().item()
+            )
+            self._errors[self._batch.phase] = max(error, self._errors.get(self._batch.phase, 0.0))
+        return logits
+
+    def _report(self, batch: Batch, metadata: None) -> Forward:
+        return self._forward

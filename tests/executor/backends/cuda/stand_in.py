@@ -1,0 +1,97 @@
+"""The real `cuda` back end on CPU tensors: FlashInfer's own Python, over stand-in kernels and a stand-in GPU."""
+
+import contextlib
+import functools
+import types
+from unittest import mock
+
+import torch
+
+from executor.backends.cuda import CudaBackend, layers
+from executor.backends.cuda.gpu import Gpu
+from tests.executor.backends.cuda import recorded_graph, stand_in_kernels
+
+
+class StandInGpu(Gpu):
+    def __init__(self, free=8 << 30):
+        self.device = torch.device("cpu")
+        self.free, self.waits, self.captures = free, 0, 0
+
+    def pinned(self, values, dtype):
+        return torch.tensor(values, dtype=dtype)
+
+    def download(self, tensors):
+        """The copies hold nonsense until the host has waited."""
+        values, copies = [t.clone() for t in tensors], [torch.full_like(t, -7) for t in tensors]
+
+        def wait():
+            self.waits += 1
+            for copy, value in zip(copies, values, strict=True):
+                copy.copy_(value)
+
+        return copies, wait
+
+    def matmul_to_float(self, left, right):
+        return left.float() @ right.float()
+
+    def capture(self, forward):
+        self.captures += 1
+        forward()
+        return recorded_graph.capture(forward)
+
+    def free_bytes(self):
+        return self.free
+
+    def release_memory(self):
+        pass
+
+
+class FinishedEvent:
+    def __init__(self, enable_timing=False):
+        pass
+
+    def query(self):
+        return True
+
+    def record(self, stream):
+        pass
+
+
+class TorchWithoutCuda:
+    """What FlashInfer's attention wrapper sees as `torch`."""
+
+    cuda = types.SimpleNamespace(
+        device=lambda device: contextlib.nullcontext(),
+        Event=FinishedEvent,
+        current_stream=lambda device: None,
+    )
+
+    @staticmethod
+    def empty(*shape, pin_memory=False, **options):
+        return torch.empty(*shape, **options)
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+
+@functools.cache
+def install():
+    """Once for the process; nothing else in the tests uses FlashInfer's kernels."""
+    import flashinfer
+
+    for module, name, value in (
+        (flashinfer.prefill, "torch", TorchWithoutCuda()),
+        (flashinfer.prefill, "get_batch_prefill_module", stand_in_kernels.Attention),
+        (flashinfer.page, "get_page_module", lambda: stand_in_kernels),
+        (flashinfer.rope, "get_rope_module", lambda: stand_in_kernels),
+        (flashinfer.norm, "get_norm_module", lambda: stand_in_kernels),
+        (flashinfer.norm, "_USE_CUDA_NORM", True),
+        (flashinfer.activation, "get_act_and_mul_module", lambda name: stand_in_kernels),
+        (layers, "WORKSPACE_BYTES", 1024),
+    ):
+        mock.patch.object(module, name, value).start()
+
+
+def stand_in_backend(graphs=True, **gpu):
+    install()
+    return CudaBackend(graphs=graphs, gpu=StandInGpu(**gpu))
