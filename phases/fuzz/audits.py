@@ -1,0 +1,112 @@
+"""Audits of a plan and of the ledger. They work from the events seen, and share no formula with the loop."""
+
+from collections.abc import Mapping
+
+from phases.config import Config
+from phases.errors import Rule
+from phases.fuzz.failures import BrokenError, Property
+from phases.fuzz.outputs import Expectation
+from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, Plan, VerifyPlan
+from phases.protocol import Capabilities, DrafterCapabilities
+from phases.reports import Shape
+from phases.scheduler import Scheduler
+
+Requests = Mapping[int, Expectation]
+
+
+def audit_entries(plan: Plan, requests: Requests, config: Config) -> None:
+    for entry in plan.entries:
+        request = requests[entry.request]
+        if request.ended or request.aborted:
+            raise BrokenError(Property.ENDS_ONCE, f"request {entry.request} is in {plan.phase} after its end")
+        if list(entry.tokens[:]) != [*request.prompt, *request.tokens]:
+            detail = f"request {entry.request} holds {entry.tokens[:]}, but has emitted {request.tokens}"
+            raise BrokenError(Rule.ONE_COMMIT, detail)
+    if isinstance(plan, ExtendPlan) and plan.rows > config.chunk_tokens:
+        raise BrokenError(Property.NO_STALL, f"a chunk has {plan.rows} rows, not {config.chunk_tokens}")
+
+
+def audit_draft_len(
+    plan: Plan, proposed: Mapping[int, int], requests: Requests, config: Config, capabilities: Capabilities
+) -> None:
+    """`proposed` is what the step before this one put forward, by request."""
+    nodes = {e.request: proposed.get(e.request, 0) for e in plan.entries if isinstance(plan, VerifyPlan)}
+    if plan.runtime_draft_len != max(nodes.values(), default=0):
+        detail = f"runtime_draft_len is {plan.runtime_draft_len} in {plan.phase}, for drafts of {nodes}"
+        raise BrokenError(Rule.DRAFT_LEN, detail)
+    drafter = capabilities.drafter or DrafterCapabilities()
+    for number, count in nodes.items():
+        request = requests[number]
+        most_tokens = len(request.prompt) + (request.params.max_tokens or config.max_context)
+        limit = min(most_tokens, config.max_context, drafter.max_context or config.max_context)
+        room = min(config.shape.max_total_draft_tokens, limit - request.length - 1)
+        if count > (max(room, 0) if request.params.speculate else 0):
+            raise BrokenError(Rule.DRAFT_LEN, f"request {number} has {count} draft nodes, past its limits")
+
+
+def audit_capability(plan: Plan, config: Config, capabilities: Capabilities) -> None:
+    if isinstance(plan, DraftPlan) and (drafter := capabilities.drafter):
+        chain = tuple((0,) * depth for depth in range(1, config.shape.max_draft_len + 1))
+        if plan.shape.paths != (config.shape.paths if drafter.supports_trees else chain):
+            detail = f"{config.shape} became {plan.shape}, with supports_trees={drafter.supports_trees}"
+            raise BrokenError(Rule.CAPABILITY, detail)
+
+
+def audit_buffers(
+    plan: Plan, proposed: Mapping[int, int], requests: Requests, capabilities: Capabilities
+) -> None:
+    expected = _buffers(plan, proposed, requests, capabilities) if plan.entries else {}
+    if expected is not None and plan.buffer_shapes != expected:
+        raise BrokenError(Rule.BUFFER_SHAPE, f"{plan.phase} declares {plan.buffer_shapes}, not {expected}")
+
+
+def _buffers(
+    plan: Plan, proposed: Mapping[int, int], requests: Requests, capabilities: Capabilities
+) -> dict[str, Shape] | None:
+    """None for a phase that a table has added."""
+    batch, rows = len(plan.entries), sum(entry.rows for entry in plan.entries)
+    vocab_size = capabilities.vocab_size
+    shapes: dict[str, Shape]
+    match plan:
+        case DraftPlan():
+            budget = max(entry.rows for entry in plan.entries)
+            return {"draft_tokens": (batch, budget), "parents": (batch, budget)}
+        case ExtendPlan():
+            last_chunks = sum(e.start + e.rows == requests[e.request].length for e in plan.entries)
+            shapes = {"logits": (last_chunks, vocab_size)}
+        case DecodePlan():
+            rows, shapes = batch, {"logits": (batch, vocab_size)}
+        case VerifyPlan():
+            nodes = [proposed.get(entry.request, 0) for entry in plan.entries]
+            rows, width = batch + sum(nodes), 1 + max(nodes)
+            shapes = {"draft_tokens": (batch, width - 1), "tree_mask": (batch, width, width)}
+            shapes["logits"] = (rows, vocab_size)
+        case DraftExtendPlan():
+            shapes = {}
+        case _:
+            return None
+    if capabilities.drafter and capabilities.drafter.feature_size:
+        shapes["features"] = (rows, capabilities.drafter.feature_size)
+    return shapes | {"tokens": (rows,)}
+
+
+def audit_ledger(scheduler: Scheduler, unreleased: set[int]) -> None:
+    """`unreleased` holds the requests that the executor has met, and has not been told to forget."""
+    ledger, config = scheduler.ledger, scheduler.config
+    pages = sorted([*ledger.free, *(page for table in ledger.held.values() for page in table)])
+    if pages != list(range(1, config.pages + 1)):
+        detail = f"free {ledger.free} and held {ledger.held} do not partition {config.pages} pages"
+        raise BrokenError(Rule.PAGE_LEDGER, detail)
+    in_flight = {e.request: e.pages for e in scheduler.in_flight.entries} if scheduler.in_flight else {}
+    for request, table in in_flight.items():
+        if ledger.pages(request)[: len(table)] != table or request not in unreleased:
+            raise BrokenError(Rule.PAGE_LEDGER, f"request {request} lost pages {table} with a step in flight")
+    counts = scheduler.proposal.counts if scheduler.proposal else {}
+    for request in ledger.held.keys() - in_flight.keys():
+        owner = scheduler.active.get(request)
+        slots = len(owner.tokens) + counts.get(request, 0) + 1 if owner else 0
+        if (len(ledger.held[request]) - 1) * config.page_size >= slots:
+            detail = f"request {request} holds pages {ledger.held[request]}, but needs {slots} slots at most"
+            raise BrokenError(Rule.PAGE_LEDGER, detail)
+    if forgotten := sorted(unreleased - ledger.held.keys()):
+        raise BrokenError(Rule.PAGE_LEDGER, f"the executor was not told to release requests {forgotten}")

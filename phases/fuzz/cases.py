@@ -1,0 +1,102 @@
+"""A fuzz case: a set-up and some actions. Saved cases leave defaults out, so defaults must never change."""
+
+from enum import StrEnum
+from typing import Literal
+
+import attrs
+
+from phases.errors import InvalidInputError
+from phases.params import SamplingParams
+from phases.shapes import StaticTree
+from phases.toy import Aim
+from phases.validation import whole_number
+
+MAX_RANKS = 8
+MAX_SIZE = 256  # For every other number in a set-up, and for the length of a case.
+
+
+class DrafterKind(StrEnum):
+    STATELESS = "stateless"
+    MODEL = "model"
+    HEAD = "head"
+
+
+@attrs.frozen(kw_only=True)
+class DrafterSetup:
+    kind: DrafterKind = DrafterKind.STATELESS
+    aim: Aim = Aim.PERFECT
+    supports_trees: bool = True
+    supports_overlap: bool = True
+    max_context: int | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.max_context is not None:
+            whole_number("the drafter's max_context", self.max_context, 1, MAX_SIZE)
+
+
+@attrs.frozen(kw_only=True)
+class Setup:
+    """Everything that is fixed before the first request."""
+
+    ranks: int = 1
+    max_context: int = 48
+    pages: int = 64
+    page_size: int = 4
+    max_batch: int = 4
+    chunk_tokens: int = 64
+    tree: tuple[tuple[int, ...], ...] = ((0,), (0, 0))  # The draft shape's paths.
+    overlap: bool = False
+    batch_sizes: tuple[int, ...] = ()  # The buckets to pad to.
+    drafter: DrafterSetup | None = None
+    page_order: int = 0  # Unless 0, the seed that shuffles the free list.
+
+    def __attrs_post_init__(self) -> None:
+        whole_number("ranks", self.ranks, 1, MAX_RANKS)
+        for name in ("max_context", "pages", "page_size", "max_batch", "chunk_tokens"):
+            whole_number(name, getattr(self, name), 1, MAX_SIZE)
+        for size in self.batch_sizes:
+            whole_number("a batch size", size, 1, MAX_SIZE)
+        StaticTree(self.tree)
+
+
+@attrs.frozen
+class Submit:
+    prompt: tuple[int, ...]  # Cut to what the context and the pool can hold.
+    params: SamplingParams = attrs.field(factory=SamplingParams)
+    rank: int = 0  # Modulo the number of ranks.
+
+    def __attrs_post_init__(self) -> None:
+        if not self.params.greedy and self.params.seed is None:
+            raise InvalidInputError("a request that samples needs a seed, or the case could not be replayed")
+
+
+@attrs.frozen
+class Advance:
+    transitions: int = 1
+
+    def __attrs_post_init__(self) -> None:
+        whole_number("transitions", self.transitions, 1, MAX_SIZE)
+
+
+@attrs.frozen
+class Abort:
+    request: int = 0  # Among the unfinished requests, oldest first, modulo their number.
+
+
+@attrs.frozen
+class Fail:
+    """The rank's next step fails when it is launched, or its next target forward when it is waited for."""
+
+    at: Literal["launch", "wait"] = "launch"
+    rank: int = 0
+
+
+Action = Submit | Advance | Abort | Fail
+
+
+@attrs.frozen
+class Case:
+    """After the last action, the ranks run until all work has drained."""
+
+    setup: Setup
+    actions: tuple[Action, ...]

@@ -1,0 +1,45 @@
+"""What the fuzzer demands beyond the rules, and the error that it raises."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+from phases.errors import Rule
+from phases.fuzz.cases import Case
+
+
+class Property(StrEnum):
+    SAME_TOKENS = "same-tokens"
+    SAME_ENDING = "same-ending"
+    SAME_TEXT = "same-text"
+    SAME_LOGPROBS = "same-logprobs"
+    ENDS_ONCE = "ends-once"
+    ISOLATION = "isolation"
+    NEVER_REJECTED = "never-rejected"
+    NO_STALL = "no-stall"
+    NO_STARVATION = "no-starvation"
+    PROGRESS = "progress"
+    NO_CRASH = "no-crash"
+
+
+class BrokenError(Exception):
+    """An audit's finding, before the simulation adds the case that led to it."""
+
+    def __init__(self, name: Rule | Property, detail: str) -> None:
+        super().__init__(detail)
+        self.name = name
+
+
+class FuzzFailureError(AssertionError):
+    """`case` breaks the rule or property `name`. `trail` has a line for each transition up to that point."""
+
+    def __init__(self, name: Rule | Property, detail: str, case: Case, trail: Sequence[str]) -> None:
+        super().__init__(name, detail, case, trail)
+        self.name, self.detail, self.case, self.trail = name, detail, case, trail
+
+    def __str__(self) -> str:
+        return f"{self.name} broken after {len(self.trail)} transitions: {self.detail}"
+
+    @property
+    def steps(self) -> int:
+        """The length of the case: its actions or its transitions, whichever are more."""
+        return max(len(self.case.actions), len(self.trail))

@@ -1,0 +1,89 @@
+"""Cases as JSON files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import cattrs
+from cattrs.cols import mapping_structure_factory
+from cattrs.preconf.json import make_converter
+from cattrs.strategies import configure_tagged_union
+from cattrs.v import format_exception
+
+from phases.errors import InvalidInputError
+from phases.fuzz.cases import MAX_SIZE, Action, Case
+
+VERSION = 1
+MAX_BYTES = 2**20
+
+
+def _exactly(value: Any, kind: type) -> Any:
+    """cattrs would read "false" as True, and 1.5 as 1."""
+    if type(value) is not kind:
+        raise InvalidInputError(f"expected {kind.__name__}, not {value!r:.40}")
+    return value
+
+
+_converter = make_converter(omit_if_default=True, forbid_extra_keys=True)
+_converter.register_structure_hook_func(lambda kind: kind in (bool, int, str), _exactly)
+_converter.register_structure_hook_func(
+    lambda kind: kind == tuple[str, ...],
+    lambda stop, _: stop,  # `SamplingParams` checks it.
+)
+_converter.register_structure_hook_func(
+    lambda kind: kind == dict[int, float], mapping_structure_factory(dict[int, float], make_converter())
+)
+configure_tagged_union(Action, _converter, tag_name="do", tag_generator=lambda kind: kind.__name__.lower())
+
+
+def to_data(case: Case) -> Any:
+    return json.loads(_converter.dumps(case))
+
+
+def from_data(data: object) -> Case:
+    try:
+        return _converter.structure(data, Case)
+    except cattrs.BaseValidationError as error:
+        raise InvalidInputError(cattrs.transform_error(error, format_exception=_cause)[0]) from None
+
+
+def to_text(case: Case) -> str:
+    """One action a line."""
+    data = to_data(case)
+    actions = ",\n".join(f"    {json.dumps(action)}" for action in data["actions"])
+    setup = json.dumps(data["setup"])
+    return f'{{\n  "version": {VERSION},\n  "setup": {setup},\n  "actions": [\n{actions}\n  ]\n}}\n'
+
+
+def save_case(case: Case, path: str | Path) -> None:
+    try:
+        Path(path).write_text(to_text(case), encoding="utf-8")
+    except OSError as error:
+        raise InvalidInputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def load_case(path: str | Path) -> Case:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InvalidInputError(f"it is larger than {MAX_BYTES} bytes")
+        data = json.loads(content)
+        if not isinstance(data, dict) or "version" not in data:
+            raise InvalidInputError('it has no "version"')
+        if (version := data.pop("version")) != VERSION:
+            raise InvalidInputError(f"it has version {version!r:.20}, and this release reads {VERSION}")
+        case = from_data(data)
+        if len(case.actions) > MAX_SIZE:
+            raise InvalidInputError(f"it has {len(case.actions)} actions; the limit is {MAX_SIZE}")
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{path} is not a fuzz case: {error}") from None
+    return case
+
+
+def _cause(error: BaseException, kind: type | None) -> str:
+    if isinstance(error, KeyError) and kind == Action:
+        return 'expected "do" to be submit, advance, abort or fail'
+    return str(error) if isinstance(error, InvalidInputError) else format_exception(error, kind)

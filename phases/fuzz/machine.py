@@ -1,0 +1,130 @@
+"""The Hypothesis state machine, and a seeded search with it."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+
+import attrs
+import hypothesis
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from phases.fuzz import strategies
+from phases.fuzz.cases import Abort, Action, Advance, Fail, Setup, Submit
+from phases.fuzz.failures import FuzzFailureError
+from phases.fuzz.files import to_text
+from phases.fuzz.simulation import Simulation, Tally
+from phases.fuzz.targets import Target
+
+_SETTINGS = hypothesis.settings(
+    deadline=None, stateful_step_count=10, suppress_health_check=list(hypothesis.HealthCheck)
+)
+_BATCH = 500  # Examples for each Hypothesis run, which remembers all that it has tried.
+
+
+def machine_for(
+    target: Target, setups: st.SearchStrategy[Setup] | None = None, tally: Tally | None = None
+) -> type[RuleBasedStateMachine]:
+    """A state machine over `target`. Its `TestCase` attribute is a test that pytest collects."""
+    counts = tally or Tally(target.table)
+    requests = strategies.requests(target.vocab_size, target.decode)
+    pauses = st.integers(0, 5)
+    faults = st.builds(Fail, st.sampled_from(["launch", "wait"]), st.sampled_from([0, 0, 1, 2]))
+
+    class LoopMachine(RuleBasedStateMachine):
+        simulation: Simulation | None = None
+
+        @initialize(setup=strategies.setups() if setups is None else setups, request=requests, then=pauses)
+        def start(self, setup: Setup, request: Submit, then: int) -> None:
+            self.simulation = Simulation(target, setup, counts)
+            self._play(request, then)
+
+        @rule(request=requests, then=pauses)
+        def submit(self, request: Submit, then: int) -> None:
+            self._play(request, then)
+
+        @precondition(lambda self: self.simulation.busy)
+        @rule(action=st.builds(Advance, st.integers(1, 8)))
+        def advance(self, action: Advance) -> None:
+            self._play(action, 0)
+
+        @precondition(lambda self: self.simulation.busy)
+        @rule(action=st.builds(Abort, st.integers(0, 3)) | faults, then=pauses)
+        def disturb(self, action: Abort | Fail, then: int) -> None:
+            self._play(action, then)
+
+        def teardown(self) -> None:
+            if self.simulation:
+                with self._noting_the_case():
+                    self.simulation.drain()
+
+        def _play(self, action: Action, then: int) -> None:
+            assert self.simulation is not None
+            with self._noting_the_case():
+                self.simulation.apply(action)
+                if then:
+                    self.simulation.apply(Advance(then))
+
+        @contextlib.contextmanager
+        def _noting_the_case(self) -> Iterator[None]:
+            try:
+                yield
+            except FuzzFailureError as failure:
+                self.simulation = None  # Hypothesis tears down after a failure too.
+                failure.add_note(f"The case, for `specphase fuzz --replay`:\n{to_text(failure.case)}")
+                raise
+
+    LoopMachine.TestCase.settings = _SETTINGS
+    return LoopMachine
+
+
+@attrs.frozen
+class Findings:
+    tally: Tally
+    failure: FuzzFailureError | None  # As it was found; `shrink` makes it small.
+
+
+class _Enough(KeyboardInterrupt):
+    """Hypothesis takes any other exception for the result of an example."""
+
+
+def search(
+    target: Target,
+    *,
+    seed: int = 0,
+    examples: int | None = 100,
+    setups: st.SearchStrategy[Setup] | None = None,
+    stop: Callable[[Tally], bool] = lambda tally: False,
+) -> Findings:
+    """Run examples until one fails, `examples` have run, or `stop`, which is asked before each, is true."""
+    tally = Tally(target.table)
+    settings = hypothesis.settings(
+        _SETTINGS,
+        max_examples=_BATCH,
+        phases=[hypothesis.Phase.generate],
+        database=None,
+        derandomize=False,
+        report_multiple_bugs=False,
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+
+    class Stoppable(machine_for(target, setups, tally)):  # type: ignore[misc]
+        def __init__(self) -> None:
+            if tally.examples == examples or stop(tally):
+                raise _Enough
+            super().__init__()
+
+    try:
+        for batch in itertools.count():
+            run_state_machine_as_test(hypothesis.seed(f"{seed}/{batch}")(Stoppable), settings=settings)
+    except FuzzFailureError as failure:
+        return Findings(tally, failure)
+    except _Enough:
+        pass
+    return Findings(tally, None)

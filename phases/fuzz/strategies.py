@@ -1,0 +1,112 @@
+"""Hypothesis strategies. All sizes are small, so that pools fill and limits are met within a few steps."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from hypothesis import strategies as st
+
+from phases import toy
+from phases.fuzz.cases import DrafterKind, DrafterSetup, Setup, Submit
+from phases.params import SamplingParams
+from phases.shapes import Chain, DraftShape, StaticTree
+from phases.text import Decode
+
+__all__ = ["drafters", "prompts", "requests", "sampling_params", "setups", "shapes", "trees"]
+
+T = TypeVar("T")
+
+
+def _among(*values: T) -> st.SearchStrategy[T]:
+    """The first is the simplest. Repeat a value to make it likelier."""
+    return st.sampled_from(values)
+
+
+def trees(max_nodes: int = 7) -> st.SearchStrategy[StaticTree]:
+    def grow(choices: Sequence[int]) -> StaticTree:
+        paths: list[tuple[int, ...]] = [()]
+        for choice in choices:
+            parent = paths[choice % len(paths)]
+            paths.append((*parent, sum(path[:-1] == parent for path in paths[1:])))
+        return StaticTree(paths[1:])
+
+    return st.lists(st.integers(0, max_nodes), min_size=1, max_size=max_nodes).map(grow)
+
+
+def shapes(max_nodes: int = 7) -> st.SearchStrategy[DraftShape]:
+    return st.integers(1, max_nodes).map(Chain) | trees(max_nodes)
+
+
+def drafters() -> st.SearchStrategy[DrafterSetup]:
+    return st.builds(
+        DrafterSetup,
+        kind=_among(*DrafterKind),
+        aim=_among(toy.Aim.PERFECT, toy.Aim.NOISY, *toy.Aim),
+        supports_trees=_among(True, True, True, False),
+        supports_overlap=_among(True, True, True, False),
+        max_context=_among(None, None, None, None, 6, 11, 20),
+    )
+
+
+def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
+    @st.composite
+    def build(draw: st.DrawFn) -> Setup:
+        page_size = draw(_among(4, 1, 2, 3, 8))
+        return Setup(
+            ranks=draw(_among(1, *range(1, max_ranks + 1))),
+            max_context=draw(_among(48, 24, 13, 8)),
+            pages=-(-draw(_among(128, 48, 24, 14, 8)) // page_size),
+            page_size=page_size,
+            max_batch=draw(_among(4, 3, 2, 1)),
+            chunk_tokens=draw(_among(64, 8, 3, 2, 1)),
+            tree=draw(shapes()).paths,
+            overlap=draw(st.booleans()),
+            batch_sizes=draw(_among((), (1, 2, 4), (4,), (2,))),
+            drafter=draw(drafters()) if draw(_among(False, *[True] * 5)) else None,
+            page_order=draw(st.integers(0, 3)),
+        )
+
+    return build()
+
+
+def prompts(vocab_size: int = toy.VOCAB_SIZE, max_size: int = 12) -> st.SearchStrategy[tuple[int, ...]]:
+    return st.lists(st.integers(0, vocab_size - 1), min_size=1, max_size=max_size).map(tuple)
+
+
+def sampling_params(
+    vocab_size: int = toy.VOCAB_SIZE, decode: Decode = toy.decode
+) -> st.SearchStrategy[SamplingParams]:
+    """Any mixture of options, always with a seed where one is needed. Stop strings come from `decode`."""
+    token = st.integers(0, vocab_size - 1)
+    texts = st.lists(token, min_size=1, max_size=2).map(lambda ids: decode(ids).replace("\ufffd", "")[-3:])
+    options: dict[str, st.SearchStrategy[Any]] = {
+        "min_tokens": st.integers(1, 8),
+        "top_k": st.integers(1, 4),
+        "top_p": _among(0.9, 0.4),
+        "min_p": _among(0.1, 0.5),
+        "stop": st.lists(texts, min_size=1, max_size=2).map(lambda stops: [stop for stop in stops if stop]),
+        "stop_token_ids": st.lists(token, min_size=1, max_size=min(2, max(1, vocab_size // 4))),
+        "ignore_eos": st.just(True),
+        "repetition_penalty": _among(2.0, 0.5),
+        "frequency_penalty": _among(1.0, -0.25),
+        "presence_penalty": _among(1.5, -0.5),
+        "logit_bias": st.dictionaries(token, _among(1.5, -100.0, 100.0), min_size=1, max_size=2),
+        "logprobs": st.integers(0, min(3, vocab_size)),
+        "speculate": st.just(False),
+    }
+    names = st.lists(_among(*options, "stop", "logprobs", "ignore_eos"), max_size=5)
+
+    @st.composite
+    def build(draw: st.DrawFn) -> SamplingParams:
+        chosen = {name: draw(options[name]) for name in draw(names)}
+        if temperature := draw(_among(0.0, 0.0, 0.8, 2.0)):
+            chosen |= {"temperature": temperature, "seed": draw(_among(0, 1, 2, -1, 2**64 - 1))}
+        max_tokens = draw(_among(12, 1, 2, 3, 5, 8, 20, None))
+        if max_tokens and "min_tokens" in chosen:
+            chosen["min_tokens"] = min(chosen["min_tokens"], max_tokens)
+        return SamplingParams(max_tokens=max_tokens, **chosen)
+
+    return build()
+
+
+def requests(vocab_size: int = toy.VOCAB_SIZE, decode: Decode = toy.decode) -> st.SearchStrategy[Submit]:
+    return st.builds(Submit, prompts(vocab_size), sampling_params(vocab_size, decode), _among(0, 0, 1, 2))

@@ -1,0 +1,102 @@
+"""What the fuzzer is pointed at."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from phases import toy
+from phases.config import Config
+from phases.fuzz.cases import DrafterKind, DrafterSetup, Setup
+from phases.loop import Loop
+from phases.params import SamplingParams
+from phases.protocol import Executor
+from phases.shapes import StaticTree
+from phases.table import TABLE, Table
+from phases.toy import Aim, HeadDrafter, ModelDrafter, Output, ToyDrafter, ToyExecutor, ToyModel
+
+
+class Target(ABC):
+    """A subclass sets `vocab_size` and writes `executor`. The rest has defaults."""
+
+    vocab_size: int
+    eos_token_ids: frozenset[int] = frozenset()
+    table: Table = TABLE
+    tolerance: float = 0.0  # How far rounding may move a logit. With 0, outputs must be identical.
+
+    @abstractmethod
+    def executor(self, setup: Setup, config: Config) -> Executor:
+        """A new executor with empty KV. The set-up's drafter and buckets are wishes, which it may ignore."""
+
+    def config(self, setup: Setup) -> Config:
+        return Config(
+            max_context=setup.max_context,
+            pages=setup.pages,
+            page_size=setup.page_size,
+            max_batch=setup.max_batch,
+            chunk_tokens=setup.chunk_tokens,
+            shape=StaticTree(setup.tree),
+            overlap=setup.overlap,
+            eos_token_ids=self.eos_token_ids,
+        )
+
+    def loop(self, executor: Executor, config: Config, rank: int) -> Loop:
+        return Loop(executor, config, self.table, decode=self.decode, rank=rank)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return toy.decode([token % toy.VOCAB_SIZE for token in tokens])
+
+    def plain(self, setup: Setup, prompt: Sequence[int], params: SamplingParams) -> Output:
+        """The oracle: the request alone, in one chunk, with no drafter, overlap or padding."""
+        alone = attrs.evolve(setup, drafter=None, overlap=False, batch_sizes=(), chunk_tokens=len(prompt))
+        config = self.config(alone)
+        loop = Loop(self.executor(alone, config), config, decode=self.decode)
+        loop.submit(prompt, params)
+        while True:
+            for event in loop.step():
+                if (result := event.result) is not None:
+                    if result.error:
+                        raise RuntimeError(f"the plain run failed: {result.error}")
+                    return Output(result.token_ids, result.text, result.finish_reason, result.logprobs)
+
+    def near_tie(
+        self, setup: Setup, prompt: Sequence[int], params: SamplingParams, expected: Sequence[int], token: int
+    ) -> bool:
+        """Whether rounding could have put `token` in place of the last of the `expected` output tokens."""
+        for nudged, change in ((token, self.tolerance), (expected[-1], -self.tolerance)):
+            bias = max(-100.0, min(100.0, params.logit_bias.get(nudged, 0.0) + change))
+            options = attrs.evolve(params, logit_bias=params.logit_bias | {nudged: bias})
+            if self.plain(setup, prompt, options).token_ids[: len(expected)] != list(expected):
+                return True
+        return False
+
+    def never_rejected(self, setup: Setup) -> bool:
+        """Whether the drafter is an exact copy of the target, so that its best path must be accepted."""
+        return False
+
+
+def toy_drafter(wish: DrafterSetup) -> ToyDrafter:
+    kind = {DrafterKind.STATELESS: ToyDrafter, DrafterKind.MODEL: ModelDrafter, DrafterKind.HEAD: HeadDrafter}
+    return kind[wish.kind](wish.aim, wish.supports_trees, wish.supports_overlap, wish.max_context)
+
+
+@attrs.frozen(kw_only=True)
+class ToyTarget(Target):
+    """The toy, with an oracle that does not use the loop. Swap in your own table, drafter or subclass."""
+
+    vocab_size = toy.VOCAB_SIZE
+    eos_token_ids = frozenset({toy.EOS})
+
+    table: Table = TABLE
+    drafter: Callable[[DrafterSetup], ToyDrafter] = toy_drafter
+    executor_type: type[ToyExecutor] = ToyExecutor
+
+    def executor(self, setup: Setup, config: Config) -> Executor:
+        drafter = None if setup.drafter is None else self.drafter(setup.drafter)
+        return self.executor_type(config, drafter, ToyModel(), setup.batch_sizes)
+
+    def plain(self, setup: Setup, prompt: Sequence[int], params: SamplingParams) -> Output:
+        return toy.plain_output(ToyModel(), self.config(setup), prompt, params)
+
+    def never_rejected(self, setup: Setup) -> bool:
+        return setup.drafter is not None and self.drafter(setup.drafter).aim is Aim.PERFECT
