@@ -1,0 +1,99 @@
+"""How far the checker looks."""
+
+import functools
+from collections.abc import Mapping
+
+import attrs
+
+from phases.config import Config
+from phases.errors import InvalidInputError
+from phases.params import SamplingParams
+from phases.shapes import DraftShape, StaticTree
+from phases.toy import EOS, VOCAB_SIZE, HeadDrafter, ModelDrafter, ToyDrafter
+from phases.validation import whole_number
+
+DRAFTERS: Mapping[str, ToyDrafter | None] = {
+    "none": None,
+    "stateless": ToyDrafter(),
+    "model": ModelDrafter(),
+    "head": HeadDrafter(),
+}
+# Far past what can be explored, and small enough that the first steps cost little.
+MAX_REQUESTS = MAX_RANKS = 8
+MAX_SIZE = 256
+
+
+@attrs.frozen(kw_only=True)
+class Bounds:
+    requests: int = 2  # In all. Each may go to any rank, and may be tiny: one token in and one out.
+    ranks: int = 2
+    shape: DraftShape = attrs.field(factory=lambda: StaticTree([[0], [1], [0, 0]]))
+    prompt_tokens: int = 3
+    max_tokens: int = 5
+    chunk_tokens: int = 2
+    pages: int = 5  # On each rank.
+    page_size: int = 2
+    drafters: tuple[str, ...] = tuple(DRAFTERS)
+    overlap: tuple[bool, ...] = (False, True)
+    max_states: int = 1_000_000
+
+    def __attrs_post_init__(self) -> None:
+        whole_number("requests", self.requests, 1, MAX_REQUESTS)
+        whole_number("ranks", self.ranks, 1, MAX_RANKS)
+        whole_number("max_states", self.max_states, 1)
+        for name in ("prompt_tokens", "max_tokens", "chunk_tokens", "pages", "page_size"):
+            whole_number(name, getattr(self, name), 1, MAX_SIZE)
+        if self.prompt_tokens >= (room := self.pages * self.page_size):
+            raise InvalidInputError(
+                f"a prompt of {self.prompt_tokens} tokens leaves no room in a pool of {room}"
+            )
+        for drafter in self.drafters:
+            if drafter not in DRAFTERS:
+                raise InvalidInputError(f"a drafter is one of {', '.join(DRAFTERS)}, not {drafter!r:.40}")
+        if not self.scenarios:
+            raise InvalidInputError("there is nothing to check without a drafter and an overlap setting")
+
+    @property
+    def scenarios(self) -> list["Scenario"]:
+        drafters = dict.fromkeys(self.drafters)
+        return [Scenario(self, drafter, overlap) for drafter in drafters for overlap in self.overlap]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.requests} request(s) of {self.prompt_tokens}+{self.max_tokens} or 1+1 tokens, "
+            f"{self.ranks} rank(s), {self.shape!r}, "
+            f"{self.pages} pages of {self.page_size}, chunks of {self.chunk_tokens}"
+        )
+
+
+@attrs.frozen
+class Scenario:
+    """What is fixed before the first move."""
+
+    bounds: Bounds
+    drafter: str
+    overlap: bool
+
+    @functools.cached_property
+    def config(self) -> Config:
+        bounds = self.bounds
+        return Config(
+            max_context=bounds.prompt_tokens + bounds.max_tokens,
+            pages=bounds.pages,
+            page_size=bounds.page_size,
+            max_batch=bounds.requests,
+            chunk_tokens=bounds.chunk_tokens,
+            shape=bounds.shape,
+            overlap=self.overlap,
+            eos_token_ids={EOS},
+        )
+
+    def request(self, number: int, tiny: bool) -> tuple[list[int], SamplingParams]:
+        """Prompts differ, so that one request's KV is of no use to another."""
+        if tiny:
+            return [1 + number], SamplingParams(max_tokens=1)
+        prompt = [1 + (number + index) % (VOCAB_SIZE - 1) for index in range(self.bounds.prompt_tokens)]
+        return prompt, SamplingParams(max_tokens=self.bounds.max_tokens)
+
+    def __str__(self) -> str:
+        return f"drafter {self.drafter}, overlap {'on' if self.overlap else 'off'}"

@@ -1,0 +1,195 @@
+"""One production loop, with what an outsider has seen of it. Every move is checked as it is made."""
+
+import functools
+from collections.abc import Sequence
+
+import attrs
+
+from phases.check.bounds import DRAFTERS, Scenario
+from phases.check.choices import Chooser, OpenExecutor
+from phases.check.properties import BrokenError, Property, most_urgent
+from phases.errors import Rule
+from phases.loop import Loop, Step
+from phases.machine import Machine
+from phases.ranks import Vote, agree
+from phases.requests import Request, State
+from phases.results import Event
+from phases.table import Phase, Trigger
+from phases.toy import InjectedFaultError, Output, ToyModel, plain_output
+
+_MODEL = ToyModel(ends=False)
+
+
+@attrs.frozen(eq=False)
+class Setup:
+    """What all ranks of a scenario share."""
+
+    scenario: Scenario
+    phases: Machine
+    lifecycle: Machine
+    priority: bool
+    chooser: Chooser = attrs.field(factory=Chooser)
+
+
+@attrs.define
+class Client:
+    """A request whose result has not been reported."""
+
+    number: int  # Among the requests of all ranks.
+    tiny: bool
+    received: int = 0  # Tokens.
+    state: State = State.WAITING  # Going by where the scheduler has kept it, and by what it has emitted.
+
+
+@attrs.define
+class Rank:
+    setup: Setup
+    loop: Loop
+    clients: dict[int, Client] = attrs.field(factory=dict)  # By the loop's request id.
+    after_chunk: bool = False
+
+    @classmethod
+    def start(cls, setup: Setup, rank: int = 0) -> "Rank":
+        config, drafter = setup.scenario.config, DRAFTERS[setup.scenario.drafter]
+        executor = OpenExecutor(config, drafter, _MODEL, batch_sizes=(2,), chooser=setup.chooser)
+        loop = Loop(executor, config, setup.phases.table, rank=rank)
+        loop.machine = setup.phases
+        return cls(setup, loop)
+
+    @property
+    def executor(self) -> OpenExecutor:
+        assert isinstance(self.loop.executor, OpenExecutor)
+        return self.loop.executor
+
+    @property
+    def requests(self) -> dict[int, Request]:
+        scheduler = self.loop.scheduler
+        return scheduler.active | {request.id: request for request in scheduler.waiting}
+
+    @property
+    def abortable(self) -> list[int]:
+        return [client.number for client in self.clients.values() if client.state is not State.FINISHED]
+
+    @property
+    def at_rest(self) -> bool:
+        return not self.clients and not self.loop.busy
+
+    def submit(self, number: int, tiny: bool) -> None:
+        request_id = self.loop.submit(*self.setup.scenario.request(number, tiny))
+        self.requests[request_id].lifecycle = self.setup.lifecycle
+        self.clients[request_id] = Client(number, tiny)
+        self._check(self.requests)
+
+    def abort(self, number: int) -> None:
+        requests, phase = self.requests, self.loop.phase
+        request_id = next(key for key, client in self.clients.items() if client.number == number)
+        self.loop.abort(request_id)
+        self.clients[request_id].state = State.FINISHED
+        self._check_phase(phase, "an abort")
+        self._check(requests)
+
+    def vote(self) -> Vote:
+        requests = self.requests
+        vote = self.loop.vote()
+        for request_id, client in self.clients.items():
+            if request_id in self.loop.scheduler.active:
+                # One that was preempted has lost its pages, so it cannot be admitted again in the same vote.
+                if client.state is not State.RUNNING:
+                    client.state = State.PREFILLING
+            elif client.state in (State.PREFILLING, State.RUNNING):
+                client.state = State.PREEMPTED
+        self._check(requests)
+        return vote
+
+    def advance(self, votes: Sequence[Vote]) -> list[Event]:
+        loop, requests, facts = self.loop, self.requests, agree(votes)
+        previous = loop.phase
+        settled: list[Step] = []
+        rows = loop.machine.enabled(previous, Trigger.STEP, facts)
+        loop.observers.append(settled.append)
+        events = loop.advance(votes)
+        loop.observers.pop()
+        self._check_phase(phase := rows[0].target, "a failure")
+
+        expected, reason = most_urgent(previous, facts, after_chunk=self.after_chunk)
+        # A phase of the table's own may come at any time.
+        if self.setup.priority and phase != expected and phase in Phase.__members__:
+            raise BrokenError(Property.PRIORITY, f"{expected} must come next, as {reason}; took {rows[0]}")
+        if phase in (Phase.EXTEND, Phase.DECODE, Phase.VERIFY):
+            self.after_chunk = phase == Phase.EXTEND
+
+        for step in settled:
+            if step.error and not step.error.startswith(InjectedFaultError.__name__):
+                raise BrokenError(Property.NO_CRASH, f"{step.row.target} raised {step.error}")
+        # Steps settle in order, so only the latest can still be in flight.
+        in_flight = not any(step.number == votes[0].step for step in settled)
+        self.executor.unread = self.executor.unread[-1:] if in_flight else []
+        for event in events:
+            self._receive(event)
+        self._check(requests)
+        return events
+
+    def _receive(self, event: Event) -> None:
+        if (client := self.clients.get(event.request_id)) is None:
+            raise BrokenError(Property.ENDS_ONCE, f"a request that has ended emitted {event}")
+        chooser, result = self.setup.chooser, event.result
+        plain = _plain(self.setup.scenario, client.number, client.tiny, chooser.endings.get(event.request_id))
+        start, client.received = client.received, client.received + len(event.token_ids)
+        if list(event.token_ids) != (expected := plain.token_ids[start : client.received]):
+            detail = f"request {client.number} emitted {list(event.token_ids)}; plain decoding has {expected}"
+            raise BrokenError(Property.SAME_OUTPUT, detail)
+
+        reasons: set[str | None] = {None, "error"} if event.request_id in chooser.failed else {None}
+        if client.state is State.FINISHED:
+            reasons = {"abort"}
+        elif client.received == len(plain.token_ids):
+            reasons = {plain.finish_reason}
+        if (reason := result.finish_reason if result else None) not in reasons:
+            detail = f"request {client.number} has finish reason {reason} after {client.received} token(s)"
+            raise BrokenError(Property.ENDS_ONCE, detail)
+        if result is None:
+            client.state = State.RUNNING
+        elif result.token_ids != plain.token_ids[: client.received]:
+            raise BrokenError(Rule.ONE_COMMIT, f"request {client.number}'s result differs from its events")
+        else:
+            del self.clients[event.request_id]
+
+    def _check_phase(self, expected: str, cause: str) -> None:
+        if self.loop.phase != expected:
+            detail = f"{cause}, which one rank alone sees, moved it from {expected} to {self.loop.phase}"
+            raise BrokenError(Rule.LOCKSTEP, detail)
+
+    def _check(self, requests: dict[int, Request]) -> None:
+        """`requests` are those from before the move, so that the ones it ended are among them."""
+        present = self.requests
+        for request_id, request in (requests | present).items():
+            client = self.clients.get(request_id)
+            expected = client.state if client else State.FINISHED
+            if request.state != expected:
+                raise BrokenError(
+                    Property.LIFECYCLE, f"a request is {expected}, but its row led to {request.state}"
+                )
+            if (request_id in present) == (expected is State.FINISHED):
+                detail = "was dropped without a result" if client else "has ended, but is still scheduled"
+                raise BrokenError(Property.ENDS_ONCE, f"a request {detail}")
+        self._check_pages()
+
+    def _check_pages(self) -> None:
+        ledger, executor = self.loop.scheduler.ledger, self.executor
+        pages = sorted((*ledger.free, *(page for held in ledger.held.values() for page in held)))
+        if pages != list(range(1, ledger.total + 1)):
+            raise BrokenError(Rule.PAGE_LEDGER, f"free {ledger.free} and held {ledger.held} are not the pool")
+        flying = {entry.request: entry for job in executor.unread for entry in job.plan.entries}
+        for request_id, entry in flying.items():
+            if (held := ledger.pages(request_id))[: len(entry.pages)] != entry.pages:
+                detail = f"a step in flight uses pages {entry.pages}, but its request now holds {held}"
+                raise BrokenError(Property.FREED_AFTER_FLIGHT, detail)
+        if stale := ledger.held.keys() - self.loop.scheduler.active.keys() - flying.keys():
+            raise BrokenError(Rule.PAGE_LEDGER, f"{len(stale)} request(s) hold pages without being active")
+        if executor.tables.keys() - ledger.held.keys():
+            raise BrokenError(Rule.PAGE_LEDGER, "a request lost its pages, and the executor was not told")
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain(scenario: Scenario, number: int, tiny: bool, end_at: int | None) -> Output:
+    return plain_output(_MODEL, scenario.config, *scenario.request(number, tiny), end_at)

@@ -1,0 +1,120 @@
+"""Copies of a rank, and the key that says when two ranks have the same future."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import attrs
+
+from phases.check.rank import Rank
+from phases.loop import Loop
+from phases.requests import Request
+from phases.scheduler import Scheduler
+from phases.toy.device import Results
+
+T = TypeVar("T")
+_ATOMS = frozenset({int, bool, float, str, tuple, type(None)})
+
+
+def clone(value: T) -> T:
+    """A deep copy that shares all that is frozen, at a fraction of the cost of `copy.deepcopy`.
+
+    No mutable object in a rank is reached by two routes, so there is no need to track identities.
+    """
+    kind: type = type(value)
+    copier = _copier(kind)
+    return value if copier is None else copier(value)
+
+
+@functools.cache
+def _copier(kind: type) -> Callable[[Any], Any] | None:
+    if kind in (list, deque, set):
+        return lambda items: kind([item if type(item) in _ATOMS else clone(item) for item in items])
+    if kind is dict:
+        return lambda items: {k: item if type(item) in _ATOMS else clone(item) for k, item in items.items()}
+    if kind is Loop:
+        return lambda loop: _copy(loop, tuple(vars(loop)))
+    # The toy never changes a job's results once it has run.
+    if attrs.has(kind) and kind is not Results and _is_mutable(kind):
+        return functools.partial(_copy, names=tuple(attrs.fields_dict(kind)))
+    return None
+
+
+def _copy(value: T, names: tuple[str, ...]) -> T:
+    copy = object.__new__(type(value))
+    for name in names:
+        item = getattr(value, name)
+        object.__setattr__(copy, name, item if type(item) in _ATOMS else clone(item))
+    return copy
+
+
+def _is_mutable(kind: type) -> bool:
+    try:
+        object.__new__(kind).__delattr__("nothing")
+    except AttributeError as error:
+        return not isinstance(error, attrs.exceptions.FrozenInstanceError)
+    return True
+
+
+def _fields_but(kind: type, names: str) -> tuple[str, ...]:
+    return tuple(name for name in attrs.fields_dict(kind) if name not in names.split())
+
+
+# A field that is not named here is part of the key as it stands, so that a new one is never overlooked.
+_SCHEDULER = _fields_but(
+    Scheduler, "config capabilities clock shape ledger waiting active proposal carry in_flight events"
+)
+_REQUEST = _fields_but(
+    Request,
+    "tokens prefilled params stream _cursor lifecycle "
+    "pieces logprobs drafted accepted target_passes admitted_at first_token_at",
+)
+
+
+def key(rank: Rank) -> Hashable:
+    """All that can affect a later step.
+
+    Left out: statistics, step numbers, the names of pages, and leftovers in slots that are not committed.
+    """
+    scheduler, executor = rank.loop.scheduler, rank.executor
+    proposal = scheduler.proposal
+    return (
+        rank.loop.phase,
+        rank.after_chunk,
+        tuple((request, c.number, c.tiny, c.received, c.state) for request, c in rank.clients.items()),
+        tuple(getattr(scheduler, name) for name in _SCHEDULER),
+        tuple(_request_key(rank, request) for request in scheduler.active.values()),
+        tuple(_request_key(rank, request) for request in scheduler.waiting),
+        tuple(event.request_id for event in scheduler.events),
+        tuple((owner, len(pages)) for owner, pages in sorted(scheduler.ledger.held.items())),
+        proposal and frozenset(item for item in proposal.counts.items() if item[0] in scheduler.active),
+        frozenset(executor.paths.items()),
+        tuple(
+            (
+                job.plan.phase,
+                *((e.request, e.start, e.rows) for e in job.plan.entries),
+                *job.results.picks.values(),
+            )
+            for job in executor.unread
+        ),
+    )
+
+
+def _request_key(rank: Rank, request: Request) -> Hashable:
+    scheduler, executor = rank.loop.scheduler, rank.executor
+    entry = scheduler.entry(request, 0, 0)
+    slots = len(entry.pages) * scheduler.ledger.page_size
+    # Once a request has no room for a draft it never has again, and the drafter's state is of no account.
+    drafts = scheduler.draft_room(request) > 0
+    seen = request.seen - (1 if scheduler.feature_size else 0) if drafts else 0
+    return (
+        request.state,
+        tuple(request.tokens),
+        request.kv_len,
+        tuple(
+            getattr(request, name) for name in _REQUEST if drafts or name not in ("seen", "drafter_failed")
+        ),
+        tuple(executor.kv.read(entry, range(min(request.kv_len, slots)))),
+        tuple(executor.draft_kv.read(entry, range(min(seen, slots)))),
+    )

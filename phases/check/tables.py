@@ -1,0 +1,54 @@
+"""Checks on a table as a graph, and a machine that notes which rows a run takes."""
+
+from collections.abc import Iterator
+
+from phases.check.properties import BrokenError, Property
+from phases.errors import Rule
+from phases.guards import Facts
+from phases.machine import Machine
+from phases.requests import State
+from phases.stages import STAGES
+from phases.table import Row, Table
+
+
+def flaws_in_phases(table: Table) -> Iterator[BrokenError]:
+    yield from _flaws(table, home=table.initial)
+    for phase in table.states:
+        if phase not in table.stages and phase not in STAGES:
+            yield BrokenError(Rule.PHASE_TYPE, f"the table has no stage for {phase}")
+
+
+def flaws_in_lifecycle(table: Table) -> Iterator[BrokenError]:
+    return _flaws(table, home=State.FINISHED)
+
+
+def _flaws(table: Table, home: str) -> Iterator[BrokenError]:
+    reached = _closure(table.initial, {(row.source, row.target) for row in table.rows})
+    returning = _closure(home, {(row.target, row.source) for row in table.rows})
+    for state in table.states:
+        if state not in reached:
+            yield BrokenError(Property.REACHABLE, f"no rows lead from {table.initial} to {state}")
+        elif state not in returning:
+            yield BrokenError(Property.NO_DEAD_END, f"no rows lead from {state} to {home}")
+
+
+def _closure(start: str, edges: set[tuple[str, str]]) -> set[str]:
+    found = {start}
+    while new := {target for source, target in edges if source in found} - found:
+        found |= new
+    return found
+
+
+class WatchedMachine(Machine):
+    def __init__(self, table: Table) -> None:
+        super().__init__(table)
+        self.cases: dict[tuple[str, str, Facts], list[Row]] = {}  # Every question put to it, and the answer.
+
+    def enabled(self, state: str, trigger: str, facts: Facts) -> list[Row]:
+        rows = self.cases[state, trigger, facts] = super().enabled(state, trigger, facts)
+        return rows
+
+    @property
+    def untaken(self) -> list[Row]:
+        taken = {row for rows in self.cases.values() for row in rows}
+        return [row for row in self.table.rows if row not in taken]
