@@ -28,7 +28,7 @@ def check(
     pages: Annotated[int, typer.Option(help="In each rank's pool.")] = _DEFAULT.pages,
     page_size: Annotated[int, typer.Option(help="Tokens in a page.")] = _DEFAULT.page_size,
     drafter: Annotated[
-        list[str] | None, typer.Option(help="none, stateless, model or head. Repeatable.", show_default="all")
+        list[str] | None, typer.Option(help="none, lookup, model or head. Repeatable.", show_default="all")
     ] = None,
     overlap: Annotated[bool | None, typer.Option(help="Check one setting only.", show_default="both")] = None,
     max_states: Annotated[int, typer.Option(help="Give up past this many.")] = _DEFAULT.max_states,

@@ -14,7 +14,7 @@ from phases.validation import whole_number
 
 DRAFTERS: Mapping[str, ToyDrafter | None] = {
     "none": None,
-    "stateless": ToyDrafter(),
+    "lookup": ToyDrafter(),
     "model": ModelDrafter(),
     "head": HeadDrafter(),
 }

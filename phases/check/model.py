@@ -14,7 +14,7 @@ from phases.check.search import Search
 from phases.check.space import Space
 from phases.check.tables import WatchedMachine, flaws_in_lifecycle, flaws_in_phases
 from phases.requests import LIFECYCLE
-from phases.table import TABLE, Table, Trigger
+from phases.table import TABLE, Row, Table, Trigger
 
 _DEFAULT_BOUNDS = Bounds()
 
@@ -29,6 +29,7 @@ class ModelReport:
     loop_steps: int = 0
     fact_sets: int = 0  # Pairs of a phase and facts for which the guards were asked.
     rows_taken: Mapping[str, tuple[int, int]] = attrs.field(factory=dict)  # Out of how many, by table.
+    untaken: tuple[Row, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -68,16 +69,17 @@ def check_table(
     with hushed_failures():
         counterexample = search.run()
 
-    untaken = (*phases.untaken, *requests.untaken) if every_row else ()
+    untaken = (*phases.untaken, *requests.untaken)
     broken = [BrokenError(Property.REACHABLE, f"{row} is never taken within the bounds") for row in untaken]
     return ModelReport(
         bounds=bounds,
-        broken=(counterexample.broken,) if counterexample else tuple(broken),
+        broken=(counterexample.broken,) if counterexample else tuple(broken if every_row else ()),
         counterexample=counterexample,
         states=Counter(str(world.space.setup.scenario) for world in search.worlds),
         moves=search.moves,
         loop_steps=sum(space.loop_steps for space in spaces),
         fact_sets=sum(trigger == Trigger.STEP for _, trigger, _ in phases.cases),
+        untaken=untaken,
         rows_taken={
             name: (len(machine.table.rows) - len(machine.untaken), len(machine.table.rows))
             for name, machine in (("Phase table", phases), ("Request lifecycle", requests))

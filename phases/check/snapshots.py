@@ -79,6 +79,7 @@ def key(rank: Rank) -> Hashable:
     """
     scheduler, executor = rank.loop.scheduler, rank.executor
     proposal = scheduler.proposal
+    features = scheduler.carry.features if isinstance(scheduler.carry, Results) else {}
     return (
         rank.loop.phase,
         rank.after_chunk,
@@ -90,6 +91,7 @@ def key(rank: Rank) -> Hashable:
         tuple((owner, len(pages)) for owner, pages in sorted(scheduler.ledger.held.items())),
         proposal and frozenset(item for item in proposal.counts.items() if item[0] in scheduler.active),
         frozenset(executor.paths.items()),
+        tuple(frozenset(features.get(request.id, {}).items()) for request in scheduler.with_features()),
         tuple(
             (
                 job.plan.phase,
