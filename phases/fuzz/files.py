@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import cattrs
-from cattrs.cols import mapping_structure_factory
 from cattrs.preconf.json import make_converter
 from cattrs.strategies import configure_tagged_union
 from cattrs.v import format_exception
@@ -25,14 +24,11 @@ def _exactly(value: Any, kind: type) -> Any:
 
 
 _converter = make_converter(omit_if_default=True, forbid_extra_keys=True)
-_converter.register_structure_hook_func(lambda kind: kind in (bool, int, str), _exactly)
-_converter.register_structure_hook_func(
-    lambda kind: kind == tuple[str, ...],
-    lambda stop, _: stop,  # `SamplingParams` checks it.
-)
-_converter.register_structure_hook_func(
-    lambda kind: kind == dict[int, float], mapping_structure_factory(dict[int, float], make_converter())
-)
+_converter.register_structure_hook(bool, _exactly)
+_converter.register_structure_hook(int, _exactly)
+# `SamplingParams` checks `stop` itself, and JSON spells the token ids of `logit_bias` as strings.
+_converter.register_structure_hook_func(lambda kind: kind == tuple[str, ...], lambda stop, _: stop)
+_converter.register_structure_hook_func(lambda kind: kind == dict[int, float], make_converter().structure)
 configure_tagged_union(Action, _converter, tag_name="do", tag_generator=lambda kind: kind.__name__.lower())
 
 

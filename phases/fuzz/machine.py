@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import hypothesis
@@ -23,9 +23,11 @@ from phases.fuzz.simulation import Simulation, Tally
 from phases.fuzz.targets import Target
 
 _SETTINGS = hypothesis.settings(
-    deadline=None, stateful_step_count=10, suppress_health_check=list(hypothesis.HealthCheck)
+    deadline=None, stateful_step_count=8, suppress_health_check=list(hypothesis.HealthCheck)
 )
-_BATCH = 500  # Examples for each Hypothesis run, which remembers all that it has tried.
+# Examples in each Hypothesis run. After its first few, a run mostly mutates earlier examples, which keeps
+# their set-ups; short runs try many more.
+_BATCH = 12
 
 
 def machine_for(
@@ -33,41 +35,42 @@ def machine_for(
 ) -> type[RuleBasedStateMachine]:
     """A state machine over `target`. Its `TestCase` attribute is a test that pytest collects."""
     counts = tally or Tally(target.table)
-    requests = strategies.requests(target.vocab_size, target.decode)
+    bursts = st.lists(strategies.requests(target.vocab_size, target.decode), min_size=1, max_size=3)
     pauses = st.integers(0, 5)
     faults = st.builds(Fail, st.sampled_from(["launch", "wait"]), st.sampled_from([0, 0, 1, 2]))
 
     class LoopMachine(RuleBasedStateMachine):
         simulation: Simulation | None = None
 
-        @initialize(setup=strategies.setups() if setups is None else setups, request=requests, then=pauses)
-        def start(self, setup: Setup, request: Submit, then: int) -> None:
+        @initialize(setup=strategies.setups() if setups is None else setups, burst=bursts, then=pauses)
+        def start(self, setup: Setup, burst: list[Submit], then: int) -> None:
             self.simulation = Simulation(target, setup, counts)
-            self._play(request, then)
+            self.submit(burst, then)
 
-        @rule(request=requests, then=pauses)
-        def submit(self, request: Submit, then: int) -> None:
-            self._play(request, then)
+        @rule(burst=bursts, then=pauses)
+        def submit(self, burst: list[Submit], then: int) -> None:
+            self._play(burst, then)
 
         @precondition(lambda self: self.simulation.busy)
         @rule(action=st.builds(Advance, st.integers(1, 8)))
         def advance(self, action: Advance) -> None:
-            self._play(action, 0)
+            self._play([action], 0)
 
         @precondition(lambda self: self.simulation.busy)
         @rule(action=st.builds(Abort, st.integers(0, 3)) | faults, then=pauses)
         def disturb(self, action: Abort | Fail, then: int) -> None:
-            self._play(action, then)
+            self._play([action], then)
 
         def teardown(self) -> None:
             if self.simulation:
                 with self._noting_the_case():
                     self.simulation.drain()
 
-        def _play(self, action: Action, then: int) -> None:
+        def _play(self, actions: Sequence[Action], then: int) -> None:
             assert self.simulation is not None
             with self._noting_the_case():
-                self.simulation.apply(action)
+                for action in actions:
+                    self.simulation.apply(action)
                 if then:
                     self.simulation.apply(Advance(then))
 

@@ -17,19 +17,29 @@ from phases.fuzz.targets import Target
 
 def shrink(target: Target, failure: FuzzFailureError, *, attempts: int = 5000) -> FuzzFailureError:
     """The smallest case found, in at most `attempts` replays, that breaks the same rule or property."""
-    tally, tried = Tally(target.table), set()
-    candidates = _simpler(to_data(failure.case))
-    while tally.examples < attempts and (data := next(candidates, None)) is not None:
-        if (text := json.dumps(data)) in tried:
-            continue
-        tried.add(text)
-        try:
-            replay(target, from_data(data), tally)
-        except InvalidInputError:
-            continue
-        except FuzzFailureError as other:
-            if other.name == failure.name and _size(other) < _size(failure):
-                failure, candidates = other, _simpler(to_data(other.case))
+    tally, tried = Tally(target.table), set[str]()
+
+    def improved(data: Any) -> FuzzFailureError | None:
+        if tally.examples < attempts and (text := json.dumps(data)) not in tried:
+            tried.add(text)
+            try:
+                replay(target, from_data(data), tally)
+            except InvalidInputError:
+                pass
+            except FuzzFailureError as other:
+                if other.name == failure.name and _size(other) < _size(failure):
+                    return other
+        return None
+
+    # Each pass goes on from the place of its last success, since what came before has just been refused.
+    before = None
+    while failure is not before:
+        before, place, candidates = failure, 0, list(_simpler(to_data(failure.case)))
+        while place < len(candidates):
+            if smaller := improved(candidates[place]):
+                failure, candidates = smaller, list(_simpler(to_data(smaller.case)))
+            else:
+                place += 1
     return failure
 
 

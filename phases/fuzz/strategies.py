@@ -40,7 +40,7 @@ def drafters() -> st.SearchStrategy[DrafterSetup]:
     return st.builds(
         DrafterSetup,
         kind=_among(*DrafterKind),
-        aim=_among(toy.Aim.PERFECT, toy.Aim.NOISY, *toy.Aim),
+        aim=_among(toy.Aim.PERFECT, toy.Aim.PERFECT, toy.Aim.NOISY, *toy.Aim),
         supports_trees=_among(True, True, True, False),
         supports_overlap=_among(True, True, True, False),
         max_context=_among(None, None, None, None, 6, 11, 20),
@@ -53,10 +53,10 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
         page_size = draw(_among(4, 1, 2, 3, 8))
         return Setup(
             ranks=draw(_among(1, *range(1, max_ranks + 1))),
-            max_context=draw(_among(48, 24, 13, 8)),
-            pages=-(-draw(_among(128, 48, 24, 14, 8)) // page_size),
+            max_context=draw(_among(48, 48, 24, 13, 8)),
+            pages=-(-draw(_among(128, 40, 24, 20, 16, 8)) // page_size),
             page_size=page_size,
-            max_batch=draw(_among(4, 3, 2, 1)),
+            max_batch=draw(_among(4, 4, 3, 2, 1)),
             chunk_tokens=draw(_among(64, 8, 3, 2, 1)),
             tree=draw(shapes()).paths,
             overlap=draw(st.booleans()),
@@ -100,7 +100,7 @@ def sampling_params(
         chosen = {name: draw(options[name]) for name in draw(names)}
         if temperature := draw(_among(0.0, 0.0, 0.8, 2.0)):
             chosen |= {"temperature": temperature, "seed": draw(_among(0, 1, 2, -1, 2**64 - 1))}
-        max_tokens = draw(_among(12, 1, 2, 3, 5, 8, 20, None))
+        max_tokens = draw(_among(12, 1, 2, 4, 7, 12, 20, None))
         if max_tokens and "min_tokens" in chosen:
             chosen["min_tokens"] = min(chosen["min_tokens"], max_tokens)
         return SamplingParams(max_tokens=max_tokens, **chosen)
@@ -109,4 +109,4 @@ def sampling_params(
 
 
 def requests(vocab_size: int = toy.VOCAB_SIZE, decode: Decode = toy.decode) -> st.SearchStrategy[Submit]:
-    return st.builds(Submit, prompts(vocab_size), sampling_params(vocab_size, decode), _among(0, 0, 1, 2))
+    return st.builds(Submit, prompts(vocab_size), sampling_params(vocab_size, decode), _among(0, 0, 0, 1, 2))

@@ -1,0 +1,83 @@
+import json
+from pathlib import Path
+
+import attrs
+import pytest
+from hypothesis import given, settings
+
+from phases import InvalidInputError, SamplingParams
+from phases.fuzz import Abort, Advance, Case, Fail, Submit, load_case, save_case, strategies
+from phases.fuzz.files import MAX_BYTES, from_data, to_data
+
+SAMPLE = Path(__file__).with_name("case_v1.json")
+
+
+def test_a_case_of_version_1_keeps_its_meaning():
+    case = load_case(SAMPLE)
+    assert attrs.astuple(case.setup) == (
+        *(2, 48, 9, 2, 4, 3, ((0,), (1,), (0, 0)), True, (2, 4)),
+        ("head", "noisy", True, False, 11),
+        1,
+    )
+    options = {"temperature": 0.8, "seed": 2**64 - 1, "stop": "éa", "logit_bias": {0: -100}, "logprobs": 1}
+    assert case.actions == (
+        Submit((1, 2, 3, 4), SamplingParams(max_tokens=None, **options), 0),
+        Submit((5,), SamplingParams(max_tokens=256), 1),
+        Advance(4),
+        Fail("wait", 1),
+        Abort(2),
+    )
+
+
+def test_saving_writes_the_same_json(tmp_path):
+    save_case(load_case(SAMPLE), tmp_path / "case.json")
+    assert json.loads((tmp_path / "case.json").read_text()) == json.loads(SAMPLE.read_text())
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(strategies.setups(), strategies.requests())
+def test_whatever_the_fuzzer_draws_can_be_saved(setup, request_):
+    case = Case(setup, (request_,))
+    assert from_data(to_data(case)) == case
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (tmp_path / "case.json").write_text(SAMPLE.read_text() + "\n\n", encoding, newline="\r\n")
+    assert load_case(tmp_path / "case.json") == load_case(SAMPLE)
+
+
+def case_text(setup="{}", action='{"do": "abort"}'):
+    return f'{{"version": 1, "setup": {setup}, "actions": [{action}]}}'
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "line 1"),
+        (case_text()[:-3], "line 1"),
+        ("[]", 'no "version"'),
+        ('{"version": 2}', "version 2"),
+        ('{"version": 1, "actions": []}', "missing.*setup"),
+        ("[" * 100_000, "recursion"),
+        (" " * (MAX_BYTES + 1), "larger than"),
+        (case_text("[]"), "setup"),
+        (case_text('{"Ranks": 2}'), "extra fields.*Ranks"),
+        (case_text('{"overlap": "false"}'), "expected bool.*setup.overlap"),
+        (case_text('{"pages": 1.5}'), "expected int.*setup.pages"),
+        (case_text('{"pages": 1000000000}'), "pages must be"),
+        (case_text('{"tree": [[0, 0]]}'), "not its parent"),
+        (case_text('{"drafter": {"kind": "eagle"}}'), "drafter.kind"),
+        (case_text(action='{"do": "jump"}'), "submit, advance, abort or fail"),
+        (case_text(action="3"), r"actions\[0\]"),
+        (case_text(action='{"do": "submit", "prompt": "12"}'), "expected int"),
+        (case_text(action='{"do": "submit", "prompt": [1], "params": {"temperature": 1}}'), "needs a seed"),
+        (case_text(action=",".join(['{"do": "abort"}'] * 257)), "257 actions"),
+    ],
+    ids=lambda text: text[-30:],
+)
+def test_a_bad_file_gets_one_line_that_names_the_cause(tmp_path, text, message):
+    (tmp_path / "case.json").write_text(text)
+    with pytest.raises(InvalidInputError, match=message) as caught:
+        load_case(tmp_path / "case.json")
+    assert "\n" not in str(caught.value)

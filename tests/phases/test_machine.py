@@ -1,0 +1,46 @@
+import pytest
+
+from phases import TABLE, Facts, Phase, Row, Rule, RuleViolationError, Table, Trigger, guards
+from phases.machine import Cursor, Machine
+
+
+def test_one_machine_moves_each_cursor_alone():
+    machine, moved, other = Machine(TABLE), Cursor(Phase.DRAFT), Cursor(Phase.DRAFT)
+    row = machine.fire(moved, Trigger.STEP, Facts(proposed=True))
+    assert (moved.state, other.state) == (Phase.VERIFY, Phase.DRAFT)
+    assert str(row) == "DRAFT --step [proposed]--> VERIFY"
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([Row("a", "go", "b", guards.proposed)], "0 rows"),
+        ([Row("a", "stop", "b")], "0 rows"),
+        ([Row("a", "go", "b"), Row("a", "go", "c", guards.nothing_proposed)], "2 rows"),
+        ([Row("a", "go", "b", lambda facts: 2)], "return a bool"),
+    ],
+)
+def test_exactly_one_row_must_be_enabled(rows, message):
+    cursor = Cursor("a")
+    with pytest.raises(RuleViolationError, match=message) as caught:
+        Machine(Table("a", rows)).fire(cursor, "go")
+    assert (caught.value.rule, cursor.state) == (Rule.LEGAL_TRANSITION, "a")
+
+
+@pytest.mark.parametrize(
+    ("facts", "target"),
+    [
+        ("features_waiting prompt_admitted running", Phase.DRAFT_EXTEND),
+        ("prompt_admitted running speculating drafter_behind", Phase.EXTEND),
+        ("prompt_admitted chunk_ran", Phase.EXTEND),
+        ("prompt_admitted chunk_ran running", Phase.DECODE),
+        ("running speculating drafter_behind", Phase.DRAFT_EXTEND),
+        ("running speculating", Phase.DRAFT),
+        ("running", Phase.DECODE),
+        ("", Phase.IDLE),
+    ],
+)
+@pytest.mark.parametrize("source", [Phase.EXTEND, Phase.DECODE, Phase.VERIFY])
+def test_the_order_of_priority_after_a_target_forward(source, facts, target):
+    row = Machine(TABLE).fire(Cursor(source), Trigger.STEP, Facts(**dict.fromkeys(facts.split(), True)))
+    assert row.target == target
