@@ -33,7 +33,7 @@ if(TARGET_IS_X86_64)
   target_sources(_native PRIVATE ${NATIVE}/simd/avx2.cpp ${NATIVE}/simd/avx512.cpp)
   set_source_files_properties(${NATIVE}/simd/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
   set_source_files_properties(${NATIVE}/simd/avx512.cpp PROPERTIES COMPILE_OPTIONS
-    "-mfma;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512bf16")
+    "-mfma;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512bf16;-mavx512vnni")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION executor/backends/cpu)

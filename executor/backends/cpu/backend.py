@@ -17,6 +17,7 @@ from phases.errors import InvalidInputError
 ISA_VARIABLE = "SPECPHASE_CPU_ISA"
 KNOWN_INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 MAX_THREADS = 1024
+QUANTIZED_BITS = {"int8": 8, "int4": 4}
 
 
 def is_built() -> bool:
@@ -60,6 +61,8 @@ class CpuBackend(Backend):
     name = "cpu"
     kv_dtype = torch.bfloat16
     device = torch.device("cpu")
+    quantizations = tuple(QUANTIZED_BITS)
+    draft_quantization = "int8"
 
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
         self.threads = _resolve_threads(threads)
@@ -69,9 +72,15 @@ class CpuBackend(Backend):
         self._context = _native.Context(self.isa, self.threads)
 
     def load(self, description: Description, weights: WeightSource) -> CpuModel:
+        return self._load(description, weights, bits=16)
+
+    def load_quantized(self, description: Description, weights: WeightSource, quantize: str) -> CpuModel:
+        return self._load(description, weights, QUANTIZED_BITS[quantize])
+
+    def _load(self, description: Description, weights: WeightSource, bits: int) -> CpuModel:
         from executor.backends.cpu.loading import build_program
 
-        return CpuModel(description, build_program(self._context, description, weights))
+        return CpuModel(description, build_program(self._context, description, weights, bits))
 
     def choose(self, logits: Tensor, draws: Draws | None, count: int) -> Tensor:
         if not 1 <= count <= logits.shape[1]:

@@ -20,25 +20,29 @@ from executor.models.description import (
 from phases.errors import InvalidInputError
 
 
-def build_program(context: Context, description: Description, source: WeightSource) -> Program:
+def build_program(context: Context, description: Description, source: WeightSource, bits: int) -> Program:
+    """`bits` is the width of a layer's weights: 16 for bfloat16, 8 or 4."""
     program = Program(
         context, description.layers, description.heads, description.kv_heads, description.rope_frequencies
     )
     matrices: dict[tuple[Weight, ...], int] = {}
 
-    def matrix(*weights: Weight) -> int:
+    def matrix(weights: tuple[Weight, ...], bits: int) -> int:
         if weights not in matrices:
-            matrices[weights] = _pack(program, weights, source)
+            matrices[weights] = _pack(program, weights, source, bits)
         return matrices[weights]
 
+    # No later layer averages out the errors of the head, and tying makes it the embedding too.
+    vocabulary_bits = max(bits, 8)
     for operation in description.operations:
         match operation:
             case Embed(table):
-                program.embed(matrix(table))
+                program.embed(matrix((table,), vocabulary_bits))
             case AddNorm(weight, eps):
                 program.add_norm(_read(source, weight).tolist(), eps)
             case Linear(weights):
-                program.linear(matrix(*weights))
+                is_head = operation is description.operations[-1]
+                program.linear(matrix(weights, vocabulary_bits if is_head else bits))
             case Attend(layer, settings):
                 program.attend(layer, settings.scale, settings.window, settings.soft_cap)
             case SiluGate():
@@ -50,8 +54,8 @@ def build_program(context: Context, description: Description, source: WeightSour
     return program
 
 
-def _pack(program: Program, weights: tuple[Weight, ...], source: WeightSource) -> int:
-    matrix = program.new_matrix(sum(weight.shape[0] for weight in weights), weights[0].shape[1])
+def _pack(program: Program, weights: tuple[Weight, ...], source: WeightSource, bits: int) -> int:
+    matrix = program.new_matrix(sum(weight.shape[0] for weight in weights), weights[0].shape[1], bits)
     first = 0
     for weight in weights:
         # numpy has no bfloat16. Unnamed, each tensor is freed before the next is read.

@@ -12,6 +12,7 @@ namespace {
 
 // An odd number of cache lines, so that a tile's rows do not compete for one cache set.
 size_t stride_for(size_t width) { return round_up(width, kPanel) | kPanel; }
+size_t operand_stride_for(size_t width) { return stride_for(round_up(width, kStripeInputs)); }
 
 // Dimension i turns with dimension i + half. turn: [cosines, sines][half]
 void rotate(float* head, const float* turn, size_t half) {
@@ -39,7 +40,9 @@ class Forward {
   void run(Rows logits) {
     const std::vector<Operation>& operations = architecture_.operations;
     for (size_t i = 0; i + 1 < operations.size(); ++i) {
+      next_ = std::get_if<Linear>(&operations[i + 1]);
       std::visit([this](const auto& operation) { apply(operation); }, operations[i]);
+      if (next_ && !encoded_) rewrite_rows(width_, [](size_t, float*) {});
     }
     multiply(std::get<Linear>(operations.back()).matrix, logits);
   }
@@ -53,7 +56,7 @@ class Forward {
 
   void lay_out_registers() {
     const size_t rows = std::max(rows_, inputs_.wanted.size());
-    const size_t wide = stride_for(architecture_.widest), hidden = stride_for(architecture_.hidden);
+    const size_t wide = operand_stride_for(architecture_.widest), hidden = stride_for(architecture_.hidden);
     const size_t head = architecture_.head_dim();
     float* next = context_.activations.reserve(rows * (3 * wide + 2 * hidden + head));
     const auto take = [&](size_t stride) { return Rows{std::exchange(next, next + rows * stride), stride}; };
@@ -90,19 +93,19 @@ class Forward {
     }
   }
 
-  // Lets `body` rewrite each row of x, and encodes the row for the next Linear while it is in cache.
+  // Lets `body` rewrite each row of x. If a Linear comes next, encodes the row while it is in cache.
   template <class Body>
   void rewrite_rows(size_t width, const Body& body) {
     width_ = width;
-    operands_.stride = stride_for(width);
+    operands_.stride = operand_stride_for(width);
     const size_t task_rows = divide_up(tuning::kTaskValues, width);
     context_.pool.each(divide_up(rows_, task_rows), [&](size_t task, size_t) {
       for (size_t row = task * task_rows; row < std::min(rows_, (task + 1) * task_rows); ++row) {
         body(row, row_of(x_, row));
-        kernels_.encode(row_of(x_, row), width, row_of(operands_, row));
+        if (next_) kernels_.encode(row_of(x_, row), width, next_->matrix.bits, row_of(operands_, row));
       }
     });
-    encoded_ = true;
+    encoded_ = next_ != nullptr;
   }
 
   // Returns the rows that x was, and makes x the spare register at a new width.
@@ -116,7 +119,6 @@ class Forward {
 
   void multiply(const Matrix& matrix, Rows outputs) {
     if (rows_ == 0) return;
-    if (!encoded_) rewrite_rows(width_, [](size_t, float*) {});
     // Blocks of equal size: a short last one would read all the weights again for little work.
     const size_t blocks = divide_up(rows_, tuning::kBlockRows);
     context_.pool.each(blocks * matrix.groups, [&](size_t task, size_t) {
@@ -218,7 +220,8 @@ class Forward {
   const size_t group_;  // Query heads per KV head.
   size_t rows_, width_ = 0;
   Rows x_, spare_, residual_, spare_residual_;
-  Rows operands_;  // x as the matrix kernel reads it, while `encoded_`.
+  const Linear* next_ = nullptr;  // The operation after the current one, if it is a Linear.
+  Rows operands_;                 // x as that Linear reads it, while `encoded_`.
   bool encoded_ = false;
   Rows turns_;  // [rows][cosines, sines][head_dim / 2]
   std::vector<Span> spans_;

@@ -10,16 +10,24 @@ namespace specphase {
 
 using std::size_t;
 
-// Two bfloat16 values; the first is the low half.
+// Two bfloat16 values, of which the first is the low half, or a word of quantised integers.
 using Pair = std::uint32_t;
 
-// A panel is [inputs / 2][kPanel] pairs: each cache line holds two inputs of kPanel outputs.
+// A bfloat16 panel is [inputs / 2][kPanel] pairs: each cache line holds two inputs of kPanel outputs.
 constexpr size_t kPanel = 16;
+
+// A quantised panel is a run of stripes: one line with the bfloat16 scales of two blocks of inputs, then
+// `bits` lines of codes for each block. Field f of a block's line l is its input f * bits + l, and a weight
+// is (code - 2^(bits - 1)) * scale.
+constexpr size_t kBlockInputs = 32, kStripeInputs = 2 * kBlockInputs;
+template <size_t kBits>
+constexpr size_t kStripeLines = 1 + 2 * kBits;
 
 // Group g is panels g, g + groups, g + 2 * groups, ..., so that each stream runs on into the next group.
 struct Matrix {
   Pair* panels;  // [kStreams * groups][lines][kPanel], padded with zeros.
   size_t outputs, inputs, groups, lines;
+  size_t bits;  // Of a weight: 16 for bfloat16, 8 or 4.
 };
 
 struct Rows {
@@ -60,8 +68,11 @@ struct AttentionTask {
 struct Kernels {
   const char* name;
 
-  // Puts a row into the form that `multiply` reads. `operand` holds `count` floats, rounded up to kPanel.
-  void (*encode)(const float* row, size_t count, float* operand);
+  // source: the kStripeInputs / 2 lines of a bfloat16 panel that become one stripe.
+  void (*quantize)(const Pair* source, size_t bits, Pair* stripe);
+  // Puts a row into the form that `multiply` reads beside weights of so many bits. `operand` holds `count`
+  // floats, rounded up to kStripeInputs.
+  void (*encode)(const float* row, size_t count, size_t bits, float* operand);
   // The columns of operands @ matrix.T that one group holds, for at most kBlockRows rows.
   void (*multiply)(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs);
 

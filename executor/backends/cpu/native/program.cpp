@@ -15,8 +15,8 @@ Program::Program(std::shared_ptr<Context> context, size_t layers, size_t heads, 
   require(architecture_.head_dim() > 0, "a head needs rope frequencies");
 }
 
-size_t Program::new_matrix(size_t outputs, size_t inputs) {
-  matrices_.push_back(allocate_matrix(weights_, outputs, inputs));
+size_t Program::new_matrix(size_t outputs, size_t inputs, size_t bits) {
+  matrices_.push_back(allocate_matrix(weights_, outputs, inputs, bits));
   return matrices_.size() - 1;
 }
 
@@ -29,7 +29,7 @@ void Program::pack(size_t matrix, size_t first, const std::uint16_t* weights, si
   const Matrix& packed = matrix_at(matrix);
   require(inputs == packed.inputs && first <= packed.outputs && outputs <= packed.outputs - first,
           "the weights do not fit their matrix");
-  pack_rows(packed, first, weights, outputs, context_->pool);
+  pack_rows(packed, first, weights, outputs, *context_);
 }
 
 void Program::append(Operation operation, size_t width) {

@@ -18,7 +18,7 @@ class Program {
   Program(const Program&) = delete;
 
   // Returns the number by which `pack`, `embed` and `linear` name the matrix.
-  size_t new_matrix(size_t outputs, size_t inputs);
+  size_t new_matrix(size_t outputs, size_t inputs, size_t bits);
   // weights: [outputs][inputs] bfloat16, which become the matrix's outputs from `first` on.
   void pack(size_t matrix, size_t first, const std::uint16_t* weights, size_t outputs, size_t inputs);
 

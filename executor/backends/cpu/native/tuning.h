@@ -19,6 +19,7 @@ constexpr std::size_t kStreams = 4;
 constexpr std::size_t kPrefetchBytes = 2048;
 // As for __builtin_prefetch: 3 fetches into every cache level, 2 skips the first.
 constexpr int kPrefetchLocality = 3;
+// A turn is rounded up to whole stripes of quantised weights.
 // Up to this many rows memory is the limit, so the streams take short turns and all stay busy.
 constexpr std::size_t kStreamingRows = 18;
 constexpr std::size_t kStreamingTurnLines = 32;

@@ -66,8 +66,12 @@ class SeededWeights:
         return values.bfloat16().to(self.dtype)
 
 
-def load(backend, description, page_size=16, weights=None):
-    model = backend.load(description, weights or SeededWeights())
+def load(backend, description, page_size=16, weights=None, quantize=None):
+    weights = weights or SeededWeights()
+    if quantize:
+        model = backend.load_quantized(description, weights, quantize)
+    else:
+        model = backend.load(description, weights)
     model.allocate(MAX_CONTEXT // page_size, page_size, MAX_CONTEXT)
     return model
 

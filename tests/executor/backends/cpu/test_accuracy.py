@@ -52,12 +52,13 @@ def test_other_stored_dtypes_are_converted(backend, dtype):
     assert torch.equal(extend(converted, tokens), extend(load(backend, description), tokens))
 
 
-def test_each_weight_is_read_once_even_when_tied(backend):
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_each_weight_is_read_once_even_when_tied(backend, quantize):
     class Counted(SeededWeights):
         def read(self, weight):
             reads.append(weight)
             return super().read(weight)
 
     reads = []
-    backend.load(MODELS["aligned"], Counted())
+    load(backend, MODELS["aligned"], weights=Counted(), quantize=quantize)
     assert tuple(reads) == MODELS["aligned"].weights

@@ -1,5 +1,6 @@
 """A row's logits depend on its tokens and on nothing else."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,12 +9,12 @@ import torch
 from executor.backends.batch import Batch
 from executor.backends.cpu import CpuBackend
 from phases.table import Phase
+from tests.executor.backends.cpu import small_models
 from tests.executor.backends.cpu.small_models import (
     MAX_CONTEXT,
     MODELS,
     SeededWeights,
     extend,
-    load,
     path_to,
     random_tokens,
     run,
@@ -29,7 +30,12 @@ def description(request):
     return MODELS[request.param]
 
 
-def test_chunking(backend, description):
+@pytest.fixture(params=[None, *CpuBackend.quantizations], ids=lambda quantize: quantize or "bf16")
+def load(request):
+    return functools.partial(small_models.load, quantize=request.param)
+
+
+def test_chunking(backend, load, description):
     sizes = [*range(1, 21), 1, 1, 49, 1]
     tokens = random_tokens(description, sum(sizes))
     model = load(backend, description)
@@ -38,20 +44,20 @@ def test_chunking(backend, description):
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16, 40, 512])
-def test_page_size_and_order(backend, description, page_size):
+def test_page_size_and_order(backend, load, description, page_size):
     tokens = random_tokens(description, 90)
     logits = extend(load(backend, description, page_size), tokens, pages=shuffled_pages(page_size))
     assert torch.equal(logits, extend(load(backend, description), tokens))
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])
-def test_thread_count(backend, description, threads):
+def test_thread_count(backend, load, description, threads):
     tokens = random_tokens(description, 200)
     logits = extend(load(CpuBackend(threads, backend.isa), description), tokens)
     assert torch.equal(logits, extend(load(backend, description), tokens))
 
 
-def test_batch_mates(backend, description):
+def test_batch_mates(backend, load, description):
     starts, rows = (0, 60, 17, 9, 5), (33, 1, 6, 0, 2)
     lengths = tuple(start + count for start, count in zip(starts, rows, strict=True))
     texts = [random_tokens(description, length, seed=length) for length in lengths]
@@ -66,7 +72,7 @@ def test_batch_mates(backend, description):
 
 
 @pytest.mark.parametrize("wanted", [[], [4], [8, 0, 8], [2, 1] * 20], ids=len)
-def test_wanted_rows(backend, wanted):
+def test_wanted_rows(backend, load, wanted):
     model, tokens = load(backend, MODELS["odd"]), random_tokens(MODELS["odd"], 9)
     rows = torch.tensor(wanted, dtype=torch.int64)
     assert torch.equal(extend(model, tokens, wanted=rows), extend(model, tokens)[rows])
@@ -74,7 +80,7 @@ def test_wanted_rows(backend, wanted):
 
 @pytest.mark.parametrize("levels", [[11], [1, 3, 3, 2, 1, 1]], ids=["at-once", "by-level"])
 @pytest.mark.parametrize("start", [0, 13, 59])
-def test_tree_node_equals_its_path(backend, description, start, levels):
+def test_tree_node_equals_its_path(backend, load, description, start, levels):
     prompt, nodes = random_tokens(description, start), random_tokens(description, len(PARENTS), seed=1)
     model, pages, mask = load(backend, description, page_size=5), shuffled_pages(5), tree_mask(PARENTS)
     extend(model, prompt, pages=pages)
@@ -88,7 +94,7 @@ def test_tree_node_equals_its_path(backend, description, start, levels):
         assert torch.equal(row, extend(plain, torch.cat([prompt, nodes[path_to(PARENTS, node)]]))[-1])
 
 
-def test_decoding_goes_on_after_an_accepted_path_is_moved(backend, description):
+def test_decoding_goes_on_after_an_accepted_path_is_moved(backend, load, description):
     start, path = 250, path_to(PARENTS, 10)
     prompt, nodes = random_tokens(description, start), random_tokens(description, len(PARENTS), seed=1)
     model, pages = load(backend, description), tuple(range(20))
@@ -101,7 +107,7 @@ def test_decoding_goes_on_after_an_accepted_path_is_moved(backend, description):
     assert torch.equal(extend(model, prompt[:1], start + len(path)), expected[-1:])
 
 
-def test_move_reads_everything_before_it_writes(backend, description):
+def test_move_reads_everything_before_it_writes(backend, load, description):
     tokens = random_tokens(description, 21)
     model = load(backend, description, page_size=1)
     expected = extend(model, tokens, pages=tuple(range(21)))
@@ -110,7 +116,7 @@ def test_move_reads_everything_before_it_writes(backend, description):
     assert torch.equal(extend(model, tokens[20:], 20, pages=(*rotated.tolist(), 20)), expected[20:])
 
 
-def test_nan_in_unseen_slots_and_other_rows(backend, description):
+def test_nan_in_unseen_slots_and_other_rows(backend, load, description):
     if description is MODELS["aligned"]:
         pytest.skip("a tied head would turn the poisoned embedding into a logit")
 
@@ -130,7 +136,7 @@ def test_nan_in_unseen_slots_and_other_rows(backend, description):
     assert torch.equal(logits[::2], expected[22:])
 
 
-def test_models_of_one_backend_can_run_from_several_threads(backend):
+def test_models_of_one_backend_can_run_from_several_threads(backend, load):
     jobs = [(load(backend, each), random_tokens(each, 30)) for each in MODELS.values()]
     expected = [extend(*job) for job in jobs]
     with ThreadPoolExecutor(len(jobs)) as callers:

@@ -52,7 +52,7 @@ void score_keys(const AttentionTask& task, size_t first_slot, Rows queries, floa
     // Prefetch the next panels, which are usually spaced like these, and after the last the first values.
     const Pair* next = run + kStreams < end ? task.keys + task.runs[run + kStreams].panel_offset
                                             : task.values + task.value_offsets[first_slot];
-    multiply_panels(panels, lines, lines, (next - panels[0]) * sizeof(Pair), queries, count, dots);
+    multiply_panels<16>(panels, lines, lines, (next - panels[0]) * sizeof(Pair), queries, count, dots);
     for (size_t stream = 0; stream < lesser(kStreams, end - run); ++stream) {
       const KeyRun& keys = task.runs[run + stream];
       // Copies a whole panel's width; the next run overwrites what did not belong to this one.
@@ -77,7 +77,7 @@ float exponentiate(float* scores, size_t count, const AttentionSettings& setting
   }
   // The row has room for one more vector, and keys at -inf weigh nothing.
   store(scores + count, splat(-kInfinity));
-  const size_t padded = (count + kLanes - 1) / kLanes * kLanes;
+  const size_t padded = padded_to(count, kLanes);
   const float top = maximum(scores, padded);
   Floats totals{};
   for (size_t i = 0; i < padded; i += kLanes) {
@@ -188,7 +188,7 @@ void attend(const AttentionTask& task, float* scratch) {
 
   size_t first_slot = task.slots;  // No key's slot is below its position.
   for (size_t query = 0; query < queries; ++query) {
-    encode(head(task.queries, query), task.head_dim, operands.data + query * operands.stride);
+    encode_bf16(head(task.queries, query), task.head_dim, operands.data + query * operands.stride);
     first_slot = lesser(first_slot, first_position(task.sights[query / task.group], task.settings.window));
   }
   score_keys(task, first_slot, operands, scratch + layout.dots, scores);

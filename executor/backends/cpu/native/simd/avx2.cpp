@@ -25,6 +25,36 @@ inline bool any_above(Floats values, Floats bar) {
 
 #include "widening.h"
 
+namespace specphase {
+namespace {
+
+// Whole bytes would saturate vpmaddubsw. Moving their signs across costs as many instructions as 16-bit
+// products do, and those round the inputs 256 times more finely.
+constexpr size_t kInt8OperandBits = 16;
+
+// The float broadcast needs no arithmetic unit.
+inline Pairs splat_word(const float* word) { return (Pairs)_mm256_broadcast_ss(word); }
+
+// Bytes are summed in 16-bit halves. A block puts 16 products in each, and 16 * 15 * 127 < 2^15.
+template <size_t kFieldBits>
+ALWAYS_INLINE Pairs add_products(Pairs weights, Pairs inputs, Pairs sums) {
+  if constexpr (kFieldBits == 16) {
+    sums += (Pairs)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
+  } else {
+    sums = (Pairs)((Shorts)sums + (Shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));
+  }
+  asm volatile("" : "+x"(sums));  // Or the compiler regroups a block's sums into a tree, and spills.
+  return sums;
+}
+
+template <size_t kFieldBits>
+ALWAYS_INLINE Pairs total_of_products(Pairs sums) {
+  return kFieldBits == 16 ? sums : (Pairs)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+}
+
+}  // namespace
+}  // namespace specphase
+
 #include "table.h"
 
 constexpr specphase::Kernels specphase::kAvx2Kernels = kernel_table("avx2");

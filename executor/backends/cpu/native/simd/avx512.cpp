@@ -1,4 +1,4 @@
-// Sixteen lanes. Operands are rounded to bfloat16, so one instruction takes a panel's whole line.
+// Sixteen lanes. Operands are rounded to bfloat16 or to bytes, so one instruction takes a panel's whole line.
 #include <immintrin.h>
 
 #include "../kernels.h"
@@ -22,6 +22,12 @@ inline bool any_above(Floats values, Floats bar) { return _mm512_cmp_ps_mask(val
 namespace specphase {
 namespace {
 
+inline Pairs splat_word(const float* word) {
+  int bits;
+  __builtin_memcpy(&bits, word, sizeof bits);
+  return (Pairs)_mm512_set1_epi32(bits);
+}
+
 // Each float of an operand is the storage of one Pair.
 inline void store_operand(float* operand, size_t input, Floats values) {
   const __m256bh rounded = _mm512_cvtneps_pbh(values);
@@ -33,10 +39,20 @@ ALWAYS_INLINE void multiply_line(const Pair* panel, size_t line, const float* co
                                  Floats (&sums)[kRows][1]) {
   const Pairs weights = load(panel + line * kPanel);
   UNROLLED for (size_t row = 0; row < kRows; ++row) {
-    int inputs;
-    __builtin_memcpy(&inputs, operands[row] + line, sizeof inputs);
-    sums[row][0] = _mm512_dpbf16_ps(sums[row][0], (__m512bh)weights, (__m512bh)_mm512_set1_epi32(inputs));
+    sums[row][0] = _mm512_dpbf16_ps(sums[row][0], (__m512bh)weights, (__m512bh)splat_word(operands[row] + line));
   }
+}
+
+constexpr size_t kInt8OperandBits = 8;
+
+template <size_t>
+ALWAYS_INLINE Pairs add_products(Pairs weights, Pairs inputs, Pairs sums) {
+  return (Pairs)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
+}
+
+template <size_t>
+ALWAYS_INLINE Pairs total_of_products(Pairs sums) {
+  return sums;
 }
 
 }  // namespace

@@ -2,34 +2,25 @@
 // parked in memory between turns loses nothing, so no tiling changes a result.
 #pragma once
 
-#include "vectors.h"
+#include "quantized.h"
 
 namespace specphase {
 namespace {
 
-using tuning::kStreams;
-constexpr size_t kGroupOutputs = kStreams * kPanel;
-constexpr size_t kLineBytes = kPanel * sizeof(Pair);
-
-void encode(const float* row, size_t count, float* operand) {
+void encode_bf16(const float* row, size_t count, float* operand) {
   for (size_t i = 0; i < count; i += kLanes) store_operand(operand, i, load_up_to(row + i, count - i));
 }
 
-// The lines that a tile takes, and the bytes of each panel that it prefetches meanwhile.
-struct Turn {
-  size_t begin, end;
-  std::uintptr_t prefetch_from, prefetch_step;
-};
+void encode(const float* row, size_t count, size_t bits, float* operand) {
+  (bits == 16 ? encode_bf16 : bits == 8 ? encode_blocks<8> : encode_blocks<4>)(row, count, operand);
+}
 
 // Not inlined, so that the loop has every register to itself. sums: [kRows][kGroupOutputs].
 template <size_t kRows, size_t kPanels>
 __attribute__((noinline)) void multiply_tile(const Pair* const* panels, const Turn& turn, Rows operands,
                                              float* sums) {
   const float* rows[kRows];
-  UNROLLED for (size_t row = 0; row < kRows; ++row) {
-    rows[row] = operands.data + row * operands.stride;
-    asm("" : "+r"(rows[row]));  // Hides the stride, or GCC derives every row's address again for each line.
-  }
+  point_at_rows(operands, 0, rows);
   const Pair* streams[kPanels];
   Floats tile[kPanels][kRows][kPanelVectors];
   UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) {
@@ -61,6 +52,7 @@ __attribute__((noinline)) void multiply_tile(const Pair* const* panels, const Tu
 }
 
 // sums[rows][kGroupOutputs] = operands @ panels.T, prefetching `distance` bytes ahead in each panel.
+template <size_t kBits>
 void multiply_panels(const Pair* const (&panels)[kStreams], size_t lines, size_t turn_lines,
                      std::uintptr_t distance, Rows operands, size_t rows, float* sums) {
   __builtin_memset(sums, 0, rows * kGroupOutputs * sizeof(float));
@@ -74,24 +66,30 @@ void multiply_panels(const Pair* const (&panels)[kStreams], size_t lines, size_t
       constexpr size_t kPanels = fitting(kStreams, kRows * kPanelVectors);
       const Rows tile_operands{operands.data + first * operands.stride, operands.stride};
       for (size_t panel = 0; panel < kStreams; panel += kPanels) {
-        multiply_tile<kRows, kPanels>(panels + panel, turn, tile_operands,
-                                      sums + first * kGroupOutputs + panel * kPanel);
+        float* const tile_sums = sums + first * kGroupOutputs + panel * kPanel;
+        if constexpr (kBits == 16) {
+          multiply_tile<kRows, kPanels>(panels + panel, turn, tile_operands, tile_sums);
+        } else {
+          multiply_stripes<kBits, kRows, kPanels>(panels + panel, turn, tile_operands, tile_sums);
+        }
       }
       turn.prefetch_from += (turn.end - turn.begin) * step;
     });
   }
 }
 
-void multiply(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs) {
+template <size_t kBits>
+void multiply_group(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs) {
   const Pair* panels[kStreams];
   for (size_t stream = 0; stream < kStreams; ++stream) {
     panels[stream] = matrix.panels + (stream * matrix.groups + group) * matrix.lines * kPanel;
   }
   const size_t turn_lines =
-      rows <= tuning::kStreamingRows ? tuning::kStreamingTurnLines : tuning::kBlockedTurnLines;
+      padded_to(rows <= tuning::kStreamingRows ? tuning::kStreamingTurnLines : tuning::kBlockedTurnLines,
+                kBits == 16 ? 1 : kStripeLines<kBits>);
   const size_t distance = greater(tuning::kPrefetchBytes, lesser(turn_lines, matrix.lines) * kLineBytes);
   alignas(64) float sums[tuning::kBlockRows * kGroupOutputs];
-  multiply_panels(panels, matrix.lines, turn_lines, distance, operands, rows, sums);
+  multiply_panels<kBits>(panels, matrix.lines, turn_lines, distance, operands, rows, sums);
 
   for (size_t stream = 0; stream < kStreams; ++stream) {
     const size_t first = (stream * matrix.groups + group) * kPanel;
@@ -102,6 +100,12 @@ void multiply(const Matrix& matrix, size_t group, Rows operands, size_t rows, Ro
       }
     }
   }
+}
+
+void multiply(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs) {
+  if (matrix.bits == 8) return multiply_group<8>(matrix, group, operands, rows, outputs);
+  if (matrix.bits == 4) return multiply_group<4>(matrix, group, operands, rows, outputs);
+  multiply_group<16>(matrix, group, operands, rows, outputs);
 }
 
 }  // namespace

@@ -27,6 +27,40 @@ inline bool any_above(Floats values, Floats bar) {
 
 #include "widening.h"
 
+namespace specphase {
+namespace {
+
+using SignedShorts = std::int16_t __attribute__((vector_size(sizeof(Floats))));
+
+// The same integers as in avx2.cpp.
+constexpr size_t kInt8OperandBits = 16;
+
+inline Pairs splat_word(const float* word) {
+  Pair bits;
+  __builtin_memcpy(&bits, word, sizeof bits);
+  return Pairs{} + bits;
+}
+
+template <size_t kFieldBits>
+ALWAYS_INLINE Pairs add_products(Pairs weights, Pairs inputs, Pairs sums) {
+  if constexpr (kFieldBits == 16) {
+    const Ints low = (Ints)(inputs << 16) >> 16, high = (Ints)inputs >> 16;
+    return sums + (weights & 0xFFFFu) * (Pairs)low + (weights >> 16) * (Pairs)high;
+  } else {
+    const SignedShorts low = (SignedShorts)((Shorts)inputs << 8) >> 8, high = (SignedShorts)inputs >> 8;
+    const Shorts codes = (Shorts)weights;
+    return (Pairs)((Shorts)sums + (codes & 0xFF) * (Shorts)low + (codes >> 8) * (Shorts)high);
+  }
+}
+
+template <size_t kFieldBits>
+ALWAYS_INLINE Pairs total_of_products(Pairs sums) {
+  return kFieldBits == 16 ? sums : (Pairs)(((Ints)(sums << 16) >> 16) + ((Ints)sums >> 16));
+}
+
+}  // namespace
+}  // namespace specphase
+
 #include "table.h"
 
 constexpr specphase::Kernels specphase::kPortableKernels = kernel_table("portable");

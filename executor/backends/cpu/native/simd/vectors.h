@@ -13,14 +13,19 @@ namespace {
 
 using Pairs = Pair __attribute__((vector_size(sizeof(Floats))));
 using Ints = std::int32_t __attribute__((vector_size(sizeof(Floats))));
+using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Floats))));
 
+using tuning::kStreams;
+constexpr size_t kGroupOutputs = kStreams * kPanel;
+constexpr size_t kLineBytes = kPanel * sizeof(Pair);
 constexpr size_t kLanes = sizeof(Floats) / sizeof(float);
 constexpr size_t kPanelVectors = kPanel / kLanes;
 constexpr float kInfinity = __builtin_inff();
 
 constexpr size_t lesser(size_t a, size_t b) { return a < b ? a : b; }
 constexpr size_t greater(size_t a, size_t b) { return a < b ? b : a; }
-constexpr size_t whole_lines(size_t floats) { return (floats + kPanel - 1) / kPanel * kPanel; }
+constexpr size_t padded_to(size_t count, size_t step) { return (count + step - 1) / step * step; }
+constexpr size_t whole_lines(size_t floats) { return padded_to(floats, kPanel); }
 
 inline Floats splat(float value) { return value - Floats{}; }
 
@@ -39,6 +44,8 @@ inline Pairs load(const Pair* source) {
 inline void store(float* destination, Floats values) {
   __builtin_memcpy(destination, &values, sizeof values);
 }
+
+inline void store(Pair* destination, Pairs pairs) { __builtin_memcpy(destination, &pairs, sizeof pairs); }
 
 // A row's tail goes through the same vector arithmetic as the rest of it.
 inline Floats load_up_to(const float* source, size_t count, float filler = 0) {
@@ -62,6 +69,13 @@ inline Floats seconds(Pairs pairs) { return (Floats)(pairs & 0xFFFF0000u); }
 ALWAYS_INLINE void prefetch(const Pair* base, std::uintptr_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes), 0,
                      tuning::kPrefetchLocality);
+}
+
+template <size_t kPanels>
+ALWAYS_INLINE void prefetch_each(const Pair* const (&streams)[kPanels], std::uintptr_t& ahead,
+                                 std::uintptr_t step) {
+  UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) prefetch(streams[panel], ahead);
+  ahead += step;
 }
 
 inline float sum_lanes(Floats values) {
@@ -115,6 +129,20 @@ struct Tiling {
 
   size_t tiles, least, larger;
 };
+
+// The lines that a tile takes, and the bytes of each panel that it prefetches meanwhile.
+struct Turn {
+  size_t begin, end;
+  std::uintptr_t prefetch_from, prefetch_step;
+};
+
+template <size_t kRows>
+ALWAYS_INLINE void point_at_rows(Rows operands, size_t column, const float* (&rows)[kRows]) {
+  UNROLLED for (size_t row = 0; row < kRows; ++row) {
+    rows[row] = operands.data + row * operands.stride + column;
+    asm("" : "+r"(rows[row]));  // Hides the stride, or GCC derives every row's address again for each line.
+  }
+}
 
 // The largest power of two, up to `most`, of items that the tile's accumulators can hold.
 constexpr size_t fitting(size_t most, size_t accumulators_each) {
