@@ -77,7 +77,8 @@ class History:
             targets = self._dialect.transitions.get(source, [])
             # With a line per forward, one draft spans several lines.
             legal = target in targets or (source == target == Phase.DRAFT and "model" in step)
-            yield TRANSITION, None if legal else f"{source} leads to {', '.join(targets)}, not to {target}"
+            allowed = ", ".join(dict.fromkeys(targets)) or "nothing"
+            yield TRANSITION, None if legal else f"{source} leads to {allowed}, not to {target}"
 
     def _phase_types(self, line: int, step: Record) -> Verdicts:
         phase = step["phase"]

@@ -1,6 +1,7 @@
 """Reads a trace a line at a time, and refuses what the schema refuses."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -71,7 +72,7 @@ class TraceReader:
         if len(data) > MAX_LINE_BYTES:
             self.refuse(line, f"longer than the limit of {MAX_LINE_BYTES // 2**20} MiB")
         try:
-            record: Any = json.loads(data.decode("utf-8-sig"), parse_constant=_no_constant)
+            record: Any = _DECODER.decode(data.decode("utf-8-sig"))
         except RecursionError:
             self.refuse(line, "nested too deeply")
         except ValueError as error:
@@ -94,5 +95,10 @@ def _ran_out(error: ValueError) -> bool:
     return isinstance(error, UnicodeDecodeError) and error.end == len(error.object)
 
 
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.20} is not a finite number")
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)

@@ -4,6 +4,7 @@ import attrs
 import jsonschema
 import pytest
 
+from examples.disaggregated_prefill import DISAGGREGATED
 from phases import Rule, RuleViolationError, SamplingParams
 from phases.check.trace import TraceWriter, check_trace
 from phases.check.trace.schema import schema
@@ -61,6 +62,12 @@ def test_a_plain_observer_writes_a_trace_without_settings(tmp_path):
     assert report.ok
     assert "buffer-shape" in report.checked
     assert "page-ledger" in report.not_checked
+
+
+def test_a_trace_carries_its_own_table(tmp_path):
+    path = record(tmp_path / "run.jsonl", make_loop(ModelDrafter(), table=DISAGGREGATED), list(range(1, 10)))
+    assert "RECEIVE" in [step.get("phase") for step in read_lines(path)]
+    assert check_trace(path).ok
 
 
 def test_a_run_without_steps_is_a_trace(tmp_path):
