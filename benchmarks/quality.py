@@ -60,9 +60,9 @@ def main(
     for quantize in backend.quantizations:
         quantized = log_probabilities(backend.load_quantized(description, weights, quantize), tokens)
         divergence = (base.exp() * (base - quantized)).sum(-1)
-        error = divergence.std() / len(divergence) ** 0.5
+        spread = divergence.std() / len(divergence) ** 0.5
         same_top = (base.argmax(-1) == quantized.argmax(-1)).float().mean()
-        print(f"{quantize}: mean KL {divergence.mean():.6f} +- {error:.6f}, same top token {same_top:.1%}")
+        print(f"{quantize}: mean KL {divergence.mean():.6f} +- {spread:.6f}, same top token {same_top:.1%}")
 
 
 if __name__ == "__main__":
