@@ -30,7 +30,6 @@ from phases.plans import (
 )
 from phases.protocol import Capabilities
 from phases.reports import Attention, Forward, Report, SeedKey, Shape
-from phases.shapes import Chain
 from phases.table import Phase
 from phases.toy.device import Job, ToyDevice
 from phases.toy.model import VOCAB_SIZE
@@ -205,10 +204,8 @@ class ToyExecutor(ToyDevice):
         return Forward(self.kernel(plan), self.plan_attention(plan, real, ran), ran, filler_rows, pages)
 
     def buckets(self) -> Buckets:
-        shape = self.config.shape
-        if self.drafter and not self.drafter.supports_trees:
-            shape = Chain(shape.max_draft_len)
-        return Buckets.covering(self.batch_sizes, shape if self.drafter else None)
+        shape = self.drafter.capabilities.drafted_shape(self.config.shape) if self.drafter else None
+        return Buckets.covering(self.batch_sizes, shape)
 
     def plan_attention(self, plan: Plan, unpadded: Attention, padded: Attention) -> Attention | None:
         return padded
