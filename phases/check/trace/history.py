@@ -90,7 +90,7 @@ class History:
             problem = None
             for other, (known, since) in types.items():
                 if (other == phase) != (known == name):
-                    problem = f"its {field} is {name}, but that of {other} is {known} (line {since})"
+                    problem = f"its {field} is {name!r}, but that of {other} is {known!r} (line {since})"
             if problem is None:
                 types.setdefault(phase, (name, line))
             yield TYPES, problem

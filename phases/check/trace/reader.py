@@ -33,7 +33,9 @@ class TraceReader:
         if VERSION_FIELD not in header:
             self.refuse(line, f"no header; a trace starts with {_HEADER}")
         version = header[VERSION_FIELD]
-        if type(version) is not int or version != VERSION:
+        if type(version) is not int:
+            self.refuse(line, f"the version must be a whole number such as {VERSION}, not {version!r:.20}")
+        if version != VERSION:
             self.refuse(line, f"unknown trace version {version!r:.20}; this release reads version {VERSION}")
         self._validate("header", line, header)
         self.dialect = Dialect(header)

@@ -64,7 +64,7 @@ def test_a_last_line_cut_at_any_byte_is_a_note(tmp_path):
         (HEADER[:9], "ends inside its header"),
         (b'{"phase": "IDLE"}\n', "line 1: no header"),
         (b'{"specphase_trace": 2}\n', "unknown trace version 2; this release reads version 1"),
-        (b'{"specphase_trace": true}\n', "unknown trace version True"),
+        (b'{"specphase_trace": true}\n', "the version must be a whole number such as 1, not True"),
         (b'{"specphase_trace": 1, "ranks": 99999}\n', "ranks must be at most 4096"),
         (HEADER.decode().encode("utf-16"), "line 1: not UTF-8"),
         (HEADER + b'{"phase": "ID\n{"phase": "IDLE"}\n', "line 2: not one JSON object"),

@@ -92,7 +92,7 @@ PRODUCTION_FAILURES = {
     "SGLang: planning skipped": (
         DRAFT_EXTEND, {"forwards": forward([5], planned=None)}, "plan-before-run", "no attention metadata"),
     "SGLang: one input type for draft and draft-extend": (
-        DRAFT, {"plan_type": "DraftExtendInput"}, "phase-type", "DRAFT_EXTEND is DraftExtendInput (line 3)"),
+        DRAFT, {"plan_type": "DraftExtendInput"}, "phase-type", "is 'DraftExtendInput' (line 3)"),
     "FastDeploy: the seed counter advances by one": (
         DECODE, {"seed_keys": key(6)}, "seed-stream", "drew token 7 with the noise of token 6"),
     "FastDeploy: a prefill kernel in decode": (
