@@ -12,7 +12,8 @@ from executor.assembly import Draft, Options, assemble
 from executor.backends import open_backend
 from executor.backends.base import Backend
 from executor.models.checkpoint import Checkpoint
-from executor.tokenization import Prompt, Tokenizer, check_same_tokens, encode, load_tokenizer
+from executor.pretrained import open_pretrained
+from executor.tokenization import Prompt, Tokenizer, encode
 from phases import Event, InvalidInputError, Loop, Result, SamplingParams
 
 _DEFAULT_PARAMS = SamplingParams()
@@ -57,15 +58,8 @@ class Engine:
         **options: Unpack[Options],
     ) -> Self:
         """`model`, and `draft` unless it is "lookup", name a hub id or a directory."""
-        if not isinstance(model, str | os.PathLike):
-            raise InvalidInputError(f"model must be a hub id or a directory, not {model!r:.60}")
-        target = Checkpoint.open(model)
-        tokenizer = load_tokenizer(target.name)
-        if isinstance(draft, os.PathLike) or (isinstance(draft, str) and draft != "lookup"):
-            draft = Checkpoint.open(draft)
-            if tokenizer is not None and (theirs := load_tokenizer(draft.name)) is not None:
-                check_same_tokens(tokenizer, theirs, draft.name)
-        return cls(target, draft=draft, backend=backend, tokenizer=tokenizer, **options)
+        target, opened, tokenizer = open_pretrained(model, draft)
+        return cls(target, draft=opened, backend=backend, tokenizer=tokenizer, **options)
 
     @property
     def loop(self) -> Loop:
@@ -90,7 +84,7 @@ class Engine:
         """Results in the prompts' order. If any prompt is refused, none runs."""
         if not isinstance(prompts, list | tuple):
             raise InvalidInputError(f"generate takes a list of prompts, not {type(prompts).__name__}")
-        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise InvalidInputError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
         requests = self.loop.submit_all(

@@ -28,13 +28,13 @@ from phases.protocol import Capabilities, DrafterCapabilities, Executor
 from phases.reports import Attention, AttentionSettings, Forward, Report, SeedKey
 from phases.requests import LIFECYCLE
 from phases.results import Event, Result, Stats, TokenLogprob
-from phases.shapes import Chain, StaticTree
+from phases.shapes import Chain, DynamicTree, StaticTree
 from phases.table import TABLE, Phase, Row, Table, Trigger
 
 __all__ = [
     "LIFECYCLE", "TABLE", "Attention", "AttentionSettings", "Capabilities", "Chain", "Config",
     "DecodeOutcome", "DecodePlan", "DraftExtendOutcome", "DraftExtendPlan", "DraftOutcome", "DraftPlan",
-    "DrafterCapabilities", "Entry", "Event", "Executor", "ExtendOutcome", "ExtendPlan", "Facts", "Forward",
+    "DrafterCapabilities", "DynamicTree", "Entry", "Event", "Executor", "ExtendOutcome", "ExtendPlan", "Facts", "Forward",
     "IdleOutcome", "IdlePlan", "InvalidInputError", "Loop", "Phase", "Pick", "Proposal", "Report", "Result",
     "Row", "Rule", "RuleViolationError", "SamplingParams", "SeedKey", "StaticTree", "Stats", "Step", "Table",
     "TokenLogprob", "Trigger", "VerifyOutcome", "VerifyPlan",

@@ -28,7 +28,7 @@ class Buckets:
         """One width for each phase of a round: the widest that `shape` needs."""
         widths: dict[str, int] = {Phase.DECODE: 1}
         if shape is not None:
-            widths[Phase.DRAFT] = max(map(len, shape.frontiers), default=1)
+            widths[Phase.DRAFT] = shape.widest_frontier
             widths[Phase.VERIFY] = 1 + shape.max_total_draft_tokens
             widths[Phase.DRAFT_EXTEND] = 1 + shape.max_draft_len
         return cls(tuple(sorted(set(batch_sizes))), widths)

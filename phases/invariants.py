@@ -77,8 +77,8 @@ def check_picks(plan: Plan, picks: Sequence[Pick]) -> None:
             rule, detail = Rule.DRAFT_LEN, f"accepted {len(pick.path)} of {nodes} nodes, at most {depth} deep"
         elif not all(0 <= node < nodes for node in pick.path):
             rule, detail = Rule.PADDING, f"accepted {list(pick.path)}, but has only {nodes} nodes"
-        elif not all(0 <= token < plan.vocab_size for token in pick.tokens):
-            rule, detail = Rule.PADDING, f"picked {list(pick.tokens)} from {plan.vocab_size} tokens"
+        elif invalid := [token for token in pick.tokens if not 0 <= token < plan.vocab_size]:
+            rule, detail = Rule.PADDING, f"picked {invalid}, outside the {plan.vocab_size} tokens"
         elif len(pick.tokens) != len(pick.path) + 1:
             rule, detail = Rule.ONE_COMMIT, f"has {len(pick.tokens)} tokens for {len(pick.path)} nodes"
         elif logprobs != (None if entry.params.logprobs is None else len(pick.tokens)):

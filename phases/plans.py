@@ -99,6 +99,11 @@ class Plan:
         """The most draft nodes, without the root, that this step verifies for one request."""
         return 0
 
+    @property
+    def shift(self) -> int:
+        """How far a token's slot in the drafter's KV lies before its position."""
+        return 1 if self.feature_size else 0
+
     def first_pick(self, entry: Entry) -> int:
         """The position of the first token that this step picks or proposes for the entry."""
         return max(len(entry.tokens), entry.start + 1)
@@ -223,8 +228,3 @@ class DraftExtendPlan(Plan):
     }
 
     carry: Handle = None  # From the last target forward.
-
-    @property
-    def shift(self) -> int:
-        """How far a row's KV slot lies before its token's position."""
-        return 1 if self.feature_size else 0

@@ -23,6 +23,7 @@ class DrafterCapabilities:
     keeps_state: bool = False  # It falls behind, and must catch up before it proposes.
     feature_size: int = 0  # The width of the target features that it takes after every target forward.
     supports_overlap: bool = False  # It can catch up on tokens that the host has not read.
+    cuts_by_confidence: bool = False  # It weighs each node against the planner's prices.
     max_context: int | None = None
 
     @property

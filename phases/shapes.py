@@ -1,5 +1,6 @@
 """Draft shapes. Nodes are numbered level by level, without the root; a parent of -1 is the root."""
 
+import bisect
 import functools
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from phases.errors import InvalidInputError
 from phases.validation import whole_number
 
 MAX_DRAFT_TOKENS = 64
+MAX_TOP_K = 16
 ROOT = -1
 
 Path = tuple[int, ...]
@@ -74,6 +76,18 @@ class DraftShape:
         depths = range(1, self.max_draft_len)
         return tuple(tuple(node for node in inner if len(self.paths[node]) == depth) for depth in depths)
 
+    @property
+    def widest_frontier(self) -> int:
+        return max(map(len, self.frontiers), default=1)
+
+    @property
+    def scratch_slots(self) -> int:
+        """The drafter KV slots that drafting writes."""
+        return sum(map(len, self.frontiers))
+
+    def nodes_within(self, depth: int) -> int:
+        return bisect.bisect_right(self.paths, depth, key=len)
+
     def first(self, nodes: int) -> "DraftShape":
         """The shape cut to its first `nodes` nodes, which are still a tree."""
         return self if nodes >= len(self.paths) else DraftShape(self.paths[:nodes])
@@ -111,6 +125,52 @@ class StaticTree(DraftShape):
 
     def __repr__(self) -> str:
         return f"StaticTree({[list(path) for path in self.paths]})"
+
+
+class DynamicTree(DraftShape):
+    """At each depth the `top_k` likeliest nodes get `top_k` children, and the likeliest `nodes` are kept.
+
+    `paths` is the tree that this gives when each rank is half as likely as the one before, with the best path
+    at full depth. A drafter without probabilities drafts that.
+    """
+
+    __slots__ = ("top_k",)
+    top_k: int
+
+    def __init__(self, depth: int, top_k: int, nodes: int) -> None:
+        depth = whole_number("a dynamic tree's depth", depth, 1, MAX_DRAFT_TOKENS)
+        top_k = whole_number("a dynamic tree's top_k", top_k, 1, MAX_TOP_K)
+        scored = top_k + (depth - 1) * top_k**2
+        name = f"the nodes of a dynamic tree of depth {depth} and top_k {top_k}"
+        nodes = whole_number(name, nodes, depth, min(scored, MAX_DRAFT_TOKENS))
+        candidates: list[Path] = []
+        frontier: list[Path] = [()]
+        for _ in range(depth):
+            children = sorted(((*path, rank) for path in frontier for rank in range(top_k)), key=sum)
+            candidates, frontier = candidates + children, children[:top_k]
+        kept = sorted(candidates, key=lambda path: (sum(path), len(path)))[:nodes]
+        super().__init__(tuple(sorted(kept, key=lambda path: (len(path), path))))
+        object.__setattr__(self, "top_k", top_k)
+
+    @property
+    def widest_frontier(self) -> int:
+        return self.top_k
+
+    @property
+    def scratch_slots(self) -> int:
+        return (self.max_draft_len - 1) * self.top_k
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DynamicTree) and (self.paths, self.top_k) == (other.paths, other.top_k)
+
+    def __hash__(self) -> int:
+        return hash((self.paths, self.top_k))
+
+    def __reduce__(self) -> tuple[type, tuple[int, int, int]]:
+        return DynamicTree, (self.max_draft_len, self.top_k, len(self.paths))
+
+    def __repr__(self) -> str:
+        return f"DynamicTree(depth={self.max_draft_len}, top_k={self.top_k}, nodes={len(self.paths)})"
 
 
 def _path(choice: Sequence[int]) -> Path:

@@ -5,6 +5,11 @@ import sys
 
 import typer
 
+from executor.cli.bench import bench
+from executor.cli.check import check
+from executor.cli.diagram import diagram
+from executor.cli.fuzz import fuzz
+from executor.cli.generate import generate
 from phases.errors import InvalidInputError, RuleViolationError
 
 app = typer.Typer(
@@ -14,15 +19,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-@app.callback()
-def _commands() -> None:
-    logging.basicConfig(format="specphase: %(message)s")
+for command in (generate, bench, diagram, check, fuzz):
+    app.command()(command)
 
 
 def main() -> None:
     """Exit with 2 for bad input, and 1 for a failed check."""
+    notes = logging.StreamHandler()
+    notes.setFormatter(logging.Formatter("specphase: %(message)s"))
+    logging.getLogger("specphase").addHandler(notes)
     try:
         app()
     except (InvalidInputError, RuleViolationError) as error:

@@ -21,7 +21,7 @@ class Gpu:
         self.device = torch.device("cuda", torch.cuda.current_device())
         if torch.cuda.get_device_capability(self.device) < (8, 0):
             raise InvalidInputError("the cuda back end needs bfloat16: compute capability 8.0 or later")
-        self._capture_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        self._capture_stream = torch.cuda.Stream(self.device)
         self._graph_memory = torch.cuda.graph_pool_handle()
 
     def pinned(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""The index tensors that grow a batch of drafts level by level. They depend on shape and budgets alone."""
+"""Grows drafts of a fixed shape, with index tensors that depend on the shape and the budgets alone."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Backend
+from executor.drafters.base import Drafts
+from executor.drafters.frontier import Expand, Frontier, level_batch
+from executor.sampling.rows import Tail
+from executor.sampling.sampler import Sampler
+from phases.plans import DraftPlan
 from phases.shapes import ROOT, DraftShape, tree_mask
 
 
@@ -19,6 +24,7 @@ class Level:
     earlier: int  # Scratch slots that each filled at the levels above.
     member_rows: Tensor  # `members`, on the device.
     own_cells: Tensor  # [rows]
+    parent_rows: Tensor  # [rows] into the rows of the level above.
     lineage: Tensor  # [rows, budget] bool: the row's node and its ancestors.
     scratch_mask: Tensor | None  # [rows, scratch slots] bool: the same, by slot. None for a chain.
     candidates: int
@@ -33,6 +39,7 @@ def levels(shape: DraftShape, budgets: Sequence[int], backend: Backend) -> list[
     sees = [row[1:] for row in tree_mask(widest.parents)]
     scratch: list[int] = []  # The node in each slot. A cut shape's are the first of the widest one's.
     built = []
+    above: dict[tuple[int, int], int] = {}
     for depth, frontier in enumerate([(ROOT,), *widest.frontiers]):
         earlier = len(scratch)
         scratch += frontier if depth else ()
@@ -54,6 +61,7 @@ def levels(shape: DraftShape, budgets: Sequence[int], backend: Backend) -> list[
                 earlier=earlier,
                 member_rows=backend.upload(members),
                 own_cells=backend.upload([index * budget + node for index, node in rows]),
+                parent_rows=backend.upload([above[i, shape.parents[n]] for i, n in rows] if depth else []),
                 lineage=backend.upload([sees[1 + node] for _, node in rows], torch.bool),
                 scratch_mask=None if shape.is_chain else backend.upload(by_slot, torch.bool),
                 candidates=candidates,
@@ -61,10 +69,33 @@ def levels(shape: DraftShape, budgets: Sequence[int], backend: Backend) -> list[
                 child_sources=backend.upload([row * candidates + rank for row, _, rank in children]),
             )
         )
+        above = {key: row for row, key in enumerate(rows)}
     return built
 
 
-def cached_nodes(shape: DraftShape) -> int:
+def grow(
+    plan: DraftPlan, levels: Sequence[Level], frontier: Frontier, expand: Expand, sampler: Sampler
+) -> Drafts:
+    shape, backend = plan.shape, sampler.backend
+    tokens = torch.zeros(plan.buffer_shapes["draft_tokens"], dtype=torch.int64, device=backend.device)
+    cells, forwards = tokens.view(-1), []
+    for depth, level in enumerate(levels):
+        if depth:
+            used = [level.earlier + rows for rows in level.counts]
+            batch = level_batch(plan, depth, level.members, level.counts, used, tree=not shape.is_chain)
+            states = frontier.states_of(level.parent_rows)
+            frontier, forward = expand(batch, cells[level.own_cells], states, level.scratch_mask, None)
+            forwards.append(forward)
+        entries = [plan.entries[index] for index in level.members]
+        tail = Tail(tokens if len(entries) == plan.batch else tokens[level.member_rows], level.lineage)
+        picks = sampler.choose(frontier.logits, entries, level.counts, tail, level.candidates)
+        cells.index_copy_(0, level.child_cells, picks.flatten()[level.child_sources])
+    parents = None if shape.is_chain else backend.upload(shape.parents[: plan.budget]).expand_as(tokens)
+    cached = [_cached_nodes(shape.first(entry.rows)) for entry in plan.entries]
+    return Drafts(tokens, parents, cached=cached, forwards=forwards)
+
+
+def _cached_nodes(shape: DraftShape) -> int:
     """How many of the first nodes form a chain and get drafter KV, which then lies in its final slots."""
     for depth, frontier in enumerate(shape.frontiers):
         if frontier[0] != depth:

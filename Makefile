@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROMPT ?= Write a Python function that checks whether a word is a palindrome, and explain how it works.
+REPORT ?= gpu-check.json
+NATIVE := CMakeLists.txt $(shell find executor/backends/cpu/native -type f)
+
+.PHONY: run test lint diagrams gpu-check
+
+run: .venv/installed
+	@$(BIN)/specphase generate "$$PROMPT"
+export PROMPT
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# Uses $(PYTHON) as it is, with the dependencies and the `cuda` extra: nothing is built or downloaded.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check --report $(REPORT)
+
+# PyPI's torch for Linux brings gigabytes of CUDA libraries. Without a GPU, take a CPU build:
+# one that pip is already set up to find, or else the one from PyTorch's own index.
+CPU_TORCH := torch==2.13.0+cpu
+.venv/torch-installed:
+	$(PYTHON) -m venv .venv
+	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pip install -q torch flashinfer-python==0.7.8; \
+	elif [ "$$(uname -s)" = Linux ]; then $(BIN)/pip install -q $(CPU_TORCH) 2>/dev/null || \
+		$(BIN)/pip install -q $(CPU_TORCH) --index-url https://download.pytorch.org/whl/cpu; fi
+	@touch $@
+
+.venv/installed: .venv/torch-installed pyproject.toml $(NATIVE)
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+# The tests run FlashInfer's own Python on the CPU, and need none of its CUDA dependencies.
+.venv/dev-installed: .venv/torch-installed pyproject.toml $(NATIVE)
+	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-deps flashinfer-python==0.7.8
+	@touch $@ .venv/installed

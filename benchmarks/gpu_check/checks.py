@@ -1,0 +1,158 @@
+"""Correctness on a real GPU. Each check returns its figures, with `passed` among them."""
+
+import functools
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import torch
+
+from benchmarks.gpu_check.models import LARGE, SMALL, random_model, windowed_model
+from executor import Checkpoint, Engine, Result, SamplingParams
+from executor.backends.base import Backend
+from executor.backends.cuda import CudaBackend
+from executor.backends.cuda.gpu import Gpu
+from executor.backends.reference import ReferenceBackend
+from executor.testing.shadow import ShadowedBackend
+from phases import Chain, InvalidInputError, Phase, StaticTree
+from phases.shapes import DraftShape
+
+Figures = dict[str, Any]
+
+MAX_ERROR = 0.05  # Of a row of logits, relative to its length.
+NEAR_TIE = 0.25  # In logits, whose standard deviation is about 1.
+TREE = StaticTree([[0], [1], [0, 0], [0, 1], [1, 0], [0, 0, 0]])
+ROUND = (Phase.DECODE, Phase.DRAFT, Phase.VERIFY, Phase.DRAFT_EXTEND)
+SAMPLED = SamplingParams(
+    max_tokens=20, temperature=0.8, seed=1, top_p=0.9, repetition_penalty=1.1, logprobs=2
+)
+
+
+def prompts(*lengths: int) -> list[list[int]]:
+    generator = random.Random(0)
+    return [[generator.randrange(SMALL["vocab_size"]) for _ in range(length)] for length in lengths]
+
+
+def _small_engine(
+    target: Checkpoint, draft: Checkpoint, backend: Backend, shape: DraftShape, **more: Any
+) -> Engine:
+    sizes: dict[str, Any] = {"max_context": 1024, "max_batch": 4, "kv_tokens": 2048, "chunk_tokens": 256}
+    return Engine(target, draft=draft, backend=backend, shape=shape, **sizes | more)
+
+
+def _errors(results: list[Result]) -> list[str]:
+    return [result.error for result in results if result.error]
+
+
+def shadowed(
+    target: Checkpoint, draft: Checkpoint, shape: DraftShape, oracle: Callable[[], Backend]
+) -> Figures:
+    """Every forward of a mixed, padded batch against the oracle's, with graphs and overlap on."""
+    cuda = CudaBackend()
+    backend = ShadowedBackend(cuda, oracle())
+    params = [SamplingParams(max_tokens=14), SAMPLED, SamplingParams(max_tokens=24, speculate=False)]
+    with _small_engine(target, draft, backend, shape, overlap=True) as engine:
+        results = engine.generate(prompts(9, 300, 31), params)
+    covered = {Phase.EXTEND, *ROUND} == backend.errors.keys() and all(cuda.replayed[phase] for phase in ROUND)
+    return {
+        "passed": covered and max(backend.errors.values()) < MAX_ERROR and not _errors(results),
+        "relative_error": {phase: round(error, 4) for phase, error in backend.errors.items()},
+        "replayed": dict(cuda.replayed),
+        "eager": dict(cuda.eager),
+        "accepted_of_drafted": [[result.stats.accepted, result.stats.drafted] for result in results],
+        "errors": _errors(results),
+    }
+
+
+def overlap_against_none(shape: DraftShape) -> Figures:
+    """Greedy tokens are equal up to the first near-tie, and without speculation equal throughout."""
+    model, runs = random_model(SMALL), []
+    params = SamplingParams(max_tokens=48, logprobs=2, frequency_penalty=0.1)
+    for overlap in (False, True):
+        with _small_engine(model, model, CudaBackend(), shape, overlap=overlap) as engine:
+            both = (params, attrs.evolve(params, speculate=False))
+            runs.append([result for own in both for result in engine.generate(prompts(9, 40, 77), own)])
+    gaps = [_gap_at_first_difference(*pair) for pair in zip(*runs, strict=True)]
+    acceptance = [sum(r.stats.accepted for r in run) / sum(r.stats.drafted for r in run) for run in runs]
+    alike = all(gap is None or gap < NEAR_TIE for gap in gaps[:3]) and gaps[3:] == [None] * 3
+    return {
+        "passed": alike and acceptance[1] > 0.8 * acceptance[0] and not _errors(runs[0] + runs[1]),
+        "gap_at_first_difference": gaps,
+        "self_acceptance_without_and_with": [round(share, 3) for share in acceptance],
+    }
+
+
+def _gap_at_first_difference(one: Result, other: Result) -> float | None:
+    pairs = zip(one.logprobs or (), other.logprobs or (), strict=True)
+    return next((abs(a.top[0][1] - a.top[1][1]) for a, b in pairs if a.token_id != b.token_id), None)
+
+
+class _CountingGpu(Gpu):
+    waits = 0
+
+    def download(self, tensors: Any) -> tuple[list[torch.Tensor], Callable[[], None]]:
+        self.waits += 1
+        return super().download(tensors)
+
+
+def one_wait_per_round(shape: DraftShape) -> Figures:
+    """Torch raises on any implicit wait, and the explicit ones are counted."""
+    model, gpu = random_model(SMALL), _CountingGpu()
+    with _small_engine(model, model, CudaBackend(gpu=gpu), shape) as engine:
+        phases: list[str] = []
+        engine.loop.observers.append(lambda step: phases.append(step.error or step.row.target))
+        gpu.waits = 0
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            engine.generate(prompts(9, 40, 77), [SAMPLED, SAMPLED, attrs.evolve(SAMPLED, speculate=False)])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    rounds = sum(phase in (Phase.EXTEND, Phase.DECODE, Phase.VERIFY) for phase in phases)
+    errors = sorted(set(phases) - set(Phase))
+    return {
+        "passed": gpu.waits <= rounds and not errors,
+        "waits": gpu.waits,
+        "rounds": rounds,
+        "errors": errors,
+    }
+
+
+def memory() -> Figures:
+    """The default pool fits the free memory, too large a pool is refused, and `close` returns it all."""
+    model, free = random_model(SMALL), Gpu().free_bytes()
+    with Engine(model, backend="auto") as engine:
+        pool, name = engine.loop.scheduler.config.kv_tokens, engine.backend.name
+        finished = engine.generate(prompts(5000), SamplingParams(max_tokens=4))[0].finish_reason
+    kept = free - Gpu().free_bytes()
+    try:
+        Engine(model, backend="cuda", kv_tokens=100_000_000)
+        refusal = ""
+    except InvalidInputError as error:
+        refusal = str(error)
+    return {
+        "passed": (name, finished) == ("cuda", "length") and kept < 1 << 30 and "out of memory" in refusal,
+        "default_kv_tokens": pool,
+        "mib_kept_after_close": kept >> 20,
+        "refusal": refusal,
+    }
+
+
+def all_checks() -> Mapping[str, Callable[[], Figures]]:
+    large, small, windowed = random_model(LARGE), random_model(SMALL), windowed_model()
+    reference, eager = (
+        functools.partial(ReferenceBackend, "cuda"),
+        functools.partial(CudaBackend, graphs=False),
+    )
+    return {
+        "8B with 1B, chain, against reference": lambda: shadowed(large, small, Chain(5), reference),
+        "1B with itself, tree, against reference": lambda: shadowed(small, small, TREE, reference),
+        "window and soft cap, tree, against reference": lambda: shadowed(windowed, windowed, TREE, reference),
+        "graphs against eager, chain": lambda: shadowed(small, small, Chain(5), eager),
+        "graphs against eager, tree": lambda: shadowed(small, small, TREE, eager),
+        "overlap against none, chain": lambda: overlap_against_none(Chain(5)),
+        "overlap against none, tree": lambda: overlap_against_none(TREE),
+        "one wait per round, chain": lambda: one_wait_per_round(Chain(5)),
+        "one wait per round, tree": lambda: one_wait_per_round(TREE),
+        "memory": memory,
+    }

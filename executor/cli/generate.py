@@ -1,0 +1,131 @@
+"""`specphase generate`."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import attrs
+import typer
+
+from executor.cli import engine_options as options
+from executor.cli.prompts_file import MAX_LINE_CHARS, PromptLine, read_prompts
+from executor.cli.shape_option import ShapeOption, parse_shape
+from phases import Event, InvalidInputError, Result, SamplingParams
+
+if TYPE_CHECKING:
+    from executor.engine import Engine
+
+# A model's text must not drive the terminal.
+_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n"), ord("\r")}, "\ufffd")
+
+
+def generate(
+    prompt: Annotated[str | None, typer.Argument(help="Read from standard input if left out.")] = None,
+    prompts: Annotated[Path | None, typer.Option(help="A JSON Lines file of prompts.")] = None,
+    raw: options.RawOption = False,
+    model: options.ModelOption = options.DEFAULT_MODEL,
+    draft: options.DraftOption = options.DEFAULT_DRAFT,
+    shape: ShapeOption = "auto",
+    backend: options.BackendOption = "auto",
+    quantize: options.QuantizeOption = "none",
+    draft_quantize: options.DraftQuantizeOption = "auto",
+    max_tokens: options.MaxTokensOption = 256,
+    temperature: options.TemperatureOption = 0.0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write a trace of every step to this file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one result per line.")] = False,
+) -> None:
+    """Generate text. In a terminal, tokens that came from a draft are green."""
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    draft_shape, lines = parse_shape(shape), _prompt_lines(prompt, prompts)
+    with contextlib.ExitStack() as stack:
+        try:
+            trace_file = trace and stack.enter_context(trace.open("w", encoding="utf-8"))
+        except OSError as error:
+            raise InvalidInputError(f"cannot write {trace}: {error.strerror}") from None
+        engine, encoded = options.open_engine(
+            model,
+            draft,
+            backend,
+            lines,
+            raw=raw,
+            shape=draft_shape,
+            quantize=options.keyword(quantize),
+            draft_quantize=options.keyword(draft_quantize),
+        )
+        stack.enter_context(engine)
+        if trace_file:
+            from phases.check.trace import TraceWriter
+
+            TraceWriter(trace_file).attach(engine.loop)
+        results = []
+        for event in _in_order(engine, [engine.submit(ids, params) for ids in encoded]):
+            if not as_json:
+                _show(event)
+            if event.result is not None:
+                results.append(event.result)
+                print(json.dumps(attrs.asdict(event.result)) if as_json else "", flush=True)
+    print(_summary(results, engine.backend.name), file=sys.stderr)
+    if errors := [result.error for result in results if result.error]:
+        print(f"specphase: {len(errors)} request(s) failed: {errors[0]}", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _prompt_lines(prompt: str | None, prompts: Path | None) -> list[PromptLine]:
+    if prompts is not None:
+        if prompt is not None:
+            raise InvalidInputError("give a prompt or --prompts, not both")
+        return read_prompts(prompts)
+    if prompt is None:
+        if sys.stdin.isatty():
+            raise InvalidInputError("give a prompt as an argument, on standard input or with --prompts")
+        try:
+            with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stdin:
+                prompt = stdin.read(MAX_LINE_CHARS).removesuffix("\n")
+        except UnicodeDecodeError as error:
+            raise InvalidInputError(f"standard input is not UTF-8 text: {error.reason}") from None
+    if not prompt.strip():
+        raise InvalidInputError("the prompt is empty")
+    return [PromptLine("", prompt)]
+
+
+def _in_order(engine: "Engine", requests: Sequence[int]) -> Iterator[Event]:
+    """The requests run together; each one's events are held until those before it have ended."""
+    held: dict[int, list[Event]] = {request: [] for request in requests}
+    for request in requests:
+        while request in held:
+            while not held[request]:
+                for event in engine.step():
+                    held[event.request_id].append(event)
+            events, held[request] = held[request], []
+            if events[-1].result is not None:
+                del held[request]
+            yield from events
+    while engine.busy:
+        engine.step()
+
+
+def _show(event: Event) -> None:
+    if not sys.stdout.isatty():
+        print(event.text, end="", flush=True)
+        return
+    for piece, drafted in zip(event.pieces, event.drafted, strict=True):
+        typer.secho(piece.translate(_CONTROLS), fg="green" if drafted else None, nl=False)
+
+
+def _summary(results: Sequence[Result], backend: str) -> str:
+    tokens = sum(len(result.token_ids) for result in results)
+    stats = [result.stats for result in results]
+    parts = [f"{tokens} tokens on {backend}"]
+    if seconds := sum(own.decode_seconds for own in stats):
+        parts.append(
+            f"{(tokens - len(results)) / seconds:.1f} tokens/s" + " per request" * (len(results) > 1)
+        )
+    if drafted := sum(own.drafted for own in stats):
+        parts.append(f"{sum(own.accepted for own in stats) / drafted:.0%} of drafts accepted")
+    if passes := sum(own.target_passes for own in stats):
+        parts.append(f"{tokens / passes:.2f} tokens per target pass")
+    return ", ".join(parts)

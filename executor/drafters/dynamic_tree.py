@@ -1,0 +1,1 @@
+"""Grows drafts by path probability."""

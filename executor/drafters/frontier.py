@@ -1,0 +1,44 @@
+"""The nodes of one depth that get children: the rows of one drafter forward."""
+
+from collections.abc import Callable, Sequence
+
+import attrs
+from torch import Tensor
+
+from executor.backends.batch import Batch
+from phases.plans import DraftPlan
+from phases.reports import Forward
+
+
+@attrs.frozen(eq=False)
+class Frontier:
+    logits: Tensor  # [rows, vocab]
+    states: Tensor | None = None  # [rows, width]: what a head hands on to a node's children.
+
+    def states_of(self, rows: Tensor) -> Tensor | None:
+        return None if self.states is None else self.states[rows]
+
+
+# `NeuralDrafter.forward`: a batch, its tokens, their parents' states, the mask and the wanted rows.
+Expand = Callable[[Batch, Tensor, Tensor | None, Tensor | None, Tensor | None], tuple[Frontier, Forward]]
+
+
+def level_batch(
+    plan: DraftPlan,
+    depth: int,
+    members: Sequence[int],
+    rows: Sequence[int],
+    used: Sequence[int],
+    *,
+    tree: bool,
+) -> Batch:
+    """Entry `members[i]` brings `rows[i]` rows, after which it has `used[i]` scratch slots."""
+    starts = tuple(plan.entries[index].start - plan.shift for index in members)
+    return Batch(
+        phase=plan.phase,
+        rows=tuple(rows),
+        kv_lens=tuple(start + slots for start, slots in zip(starts, used, strict=True)),
+        pages=tuple(plan.entries[index].pages for index in members),
+        tree_starts=starts if tree else None,
+        level=depth,
+    )

@@ -1,0 +1,68 @@
+"""What every drafter with a network shares: catching up, and growing trees level by level."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from executor.backends.batch import Batch
+from executor.drafters import dynamic_tree, static_tree
+from executor.drafters.base import Backlog, Drafter, Drafts
+from executor.drafters.frontier import Frontier
+from executor.sampling.sampler import Sampler
+from phases.plans import DraftExtendPlan, DraftPlan
+from phases.protocol import DrafterCapabilities
+from phases.reports import Forward
+from phases.shapes import DynamicTree
+
+
+class NeuralDrafter(Drafter, ABC):
+    """It shares the target's sampler and page tables, and has KV of its own."""
+
+    def __init__(self, sampler: Sampler, max_context: int, feature_size: int = 0) -> None:
+        self.capabilities = DrafterCapabilities(
+            supports_trees=True,
+            keeps_state=True,
+            supports_overlap=True,
+            cuts_by_confidence=not sampler.backend.is_asynchronous,
+            feature_size=feature_size,
+            max_context=max_context,
+        )
+        self._sampler = sampler
+        self._roots: dict[int, tuple[Tensor, Tensor | None]] = {}  # Logits and state, by request.
+        # Budgets repeat from round to round.
+        levels = functools.partial(static_tree.levels, backend=sampler.backend)
+        self._levels = functools.lru_cache(maxsize=32)(levels)
+
+    @abstractmethod
+    def forward(
+        self, batch: Batch, tokens: Tensor, states: Tensor | None, mask: Tensor | None, wanted: Tensor | None
+    ) -> tuple[Frontier, Forward]:
+        """Plan and run one forward, and give the wanted rows' logits over the target's vocabulary.
+
+        `states` has a row for each token: the target's features in `DRAFT_EXTEND`, and in `DRAFT` the
+        state that this method gave for the token's parent.
+        """
+
+    def catch_up(self, plan: DraftExtendPlan, backlog: Backlog) -> Sequence[Forward]:
+        batch = Batch.of(plan)
+        batch = attrs.evolve(batch, kv_lens=tuple(kv_len - plan.shift for kv_len in batch.kv_lens))
+        roots, forward = self.forward(batch, backlog.tokens, backlog.features, None, backlog.last_rows)
+        states = [None] * plan.batch if roots.states is None else roots.states
+        for entry, logits, state in zip(plan.entries, roots.logits, states, strict=True):
+            self._roots[entry.request] = logits, state
+        return [forward]
+
+    def propose(self, plan: DraftPlan) -> Drafts:
+        logits, states = zip(*(self._roots.pop(entry.request) for entry in plan.entries), strict=True)
+        roots = Frontier(torch.stack(logits), None if states[0] is None else torch.stack(states))
+        if isinstance(plan.shape, DynamicTree):
+            return dynamic_tree.grow(plan, plan.shape.top_k, roots, self.forward, self._sampler)
+        levels = self._levels(plan.shape, tuple(entry.rows for entry in plan.entries))
+        return static_tree.grow(plan, levels, roots, self.forward, self._sampler)
+
+    def release(self, request: int) -> None:
+        self._roots.pop(request, None)

@@ -1,0 +1,125 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from executor import Checkpoint, Drafter, Drafts, SamplingParams, trees
+from executor.drafters.lookup import LookupDrafter
+from phases import Chain, DrafterCapabilities, DraftPlan, Entry, Phase, shapes
+from tests.executor.tiny import CONFIG, PROMPTS, STRANGER, TARGET, TREE, tiny_engine, tokens
+
+PARAMS = SamplingParams(max_tokens=12)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return tokens(tiny_engine().generate(PROMPTS, PARAMS))
+
+
+class Scripted(Drafter):
+    def __init__(self, propose, **capabilities):
+        self.propose, self.capabilities = propose, DrafterCapabilities(**capabilities)
+
+
+@pytest.mark.parametrize(
+    ("history", "expected"),
+    [
+        ([1, 2, 3, 4, 5, 6, 1, 2], [3, 4, 5]),
+        ([1, 2, 7, 1, 2, 8, 9, 1, 2], [8, 9, 1]),  # The latest match.
+        ([5, 1, 2, 7, 7, 1, 2, 8, 5, 1, 2], [7, 7, 1]),  # The longest match.
+        ([4, 3, 4, 3], [4, 3, 4]),
+        ([1, 2, 3, 1], []),
+    ],
+)
+def test_lookup(history, expected):
+    entry = Entry(0, len(history), 3, (), history, 1, PARAMS, 0)
+    assert LookupDrafter().propose(DraftPlan(entries=(entry,), shape=Chain(3))).tokens == [expected]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_every_node_is_the_ranked_choice_of_a_fresh_drafter(overlap):
+    """Equal output cannot show a drafter that has lost track of the text. This can."""
+    engine = tiny_engine(draft=TARGET, shape=TREE, overlap=overlap, chunk_tokens=5, kv_tokens=52)
+    steps = []
+    engine.loop.observers.append(steps.append)
+    engine.generate(PROMPTS, PARAMS)
+    contexts, ranks, proposed = [], [], []
+    for step in (step for step in steps if step.row.target == Phase.DRAFT):
+        for entry, row in zip(step.plan.entries, step.outcome.proposal.handle.tokens.tolist(), strict=True):
+            for node in range(entry.rows):
+                contexts.append([*entry.tokens, *(row[n] for n in shapes.lineage(TREE.parents, node)[:-1])])
+                ranks.append(TREE.paths[node][-1])
+                proposed.append(row[node])
+    fresh = tiny_engine().generate(contexts, SamplingParams(max_tokens=1, logprobs=3))
+    assert len(proposed) > 40
+    assert proposed == [result.logprobs[0].top[rank][0] for result, rank in zip(fresh, ranks, strict=True)]
+
+
+@pytest.mark.parametrize("vocab_size", [50, 64])
+def test_a_drafter_may_have_a_vocabulary_padded_to_another_size(plain, vocab_size, caplog):
+    results = tiny_engine(draft=Checkpoint.random(CONFIG | {"vocab_size": vocab_size})).generate(
+        PROMPTS, PARAMS
+    )
+    assert tokens(results) == plain
+    assert all(result.stats.drafted for result in results)
+    assert not caplog.messages
+
+
+def test_a_request_past_the_drafters_context_goes_on_without_it(plain):
+    short = Checkpoint.random(CONFIG | {"max_position_embeddings": 14})
+    results = tiny_engine(draft=short, overlap=True).generate(PROMPTS, PARAMS)
+    assert tokens(results) == plain
+    assert [bool(result.stats.drafted) for result in results] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("propose", "message"),
+    [
+        (lambda plan: None, "must return Drafts, not NoneType"),
+        (lambda plan: Drafts([[1]]), "a draft for each of 3"),
+        (lambda plan: Drafts([[61]] * 3), "from 0 to 60, not 61"),
+        (lambda plan: Drafts([[1.5]] * 3), "not 1.5"),
+        (lambda plan: Drafts([[1, 2]] * 3, [[-1, 1]] * 3), "parents[1]"),
+        (lambda plan: Drafts([[1, 2]] * 3, [[-1]] * 3), "parents has 1 values for 2 nodes"),
+        (lambda plan: Drafts(torch.zeros(3, 1)), "must be int64 (3, 7)"),
+        (lambda plan: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_nonsense_costs_only_the_speculation(plain, caplog, propose, message):
+    results = tiny_engine(draft=Scripted(propose, supports_trees=True), shape=TREE).generate(PROMPTS, PARAMS)
+    assert tokens(results) == plain
+    (line,) = caplog.messages
+    assert message in line
+
+
+def test_wild_tensors_and_overlong_lists_are_only_wrong_guesses(plain, caplog):
+    generator = torch.Generator().manual_seed(0)
+
+    def wild(plan):
+        return Drafts(*torch.randint(-9, 99, (2, plan.batch, plan.budget), generator=generator))
+
+    for propose in (wild, lambda plan: Drafts([[3] * 500] * plan.batch)):
+        engine = tiny_engine(draft=Scripted(propose, supports_trees=True), shape=TREE)
+        assert tokens(engine.generate(PROMPTS, PARAMS)) == plain
+    assert not caplog.messages
+
+
+def test_state_is_released_with_the_request():
+    for draft, state in ((STRANGER, "_roots"), ("lookup", "_indexes")):
+        engine = tiny_engine(draft=draft, kv_tokens=40, overlap=True)
+        engine.generate(PROMPTS, PARAMS)
+        assert getattr(engine.loop.executor._drafter, state) == {}
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.data(), st.integers(1, 8))
+def test_the_device_accepts_what_the_host_would(data, nodes):
+    parents = [data.draw(st.integers(-1, node - 1)) for node in range(nodes)]
+    drafts = data.draw(st.lists(st.integers(0, 1), min_size=nodes, max_size=nodes))
+    picks = data.draw(st.lists(st.integers(0, 1), min_size=nodes + 1, max_size=nodes + 1))
+    above = trees.parent_cells(torch.tensor([parents]))
+    mask = trees.ancestry(above, nodes)
+    accepted = trees.accept(torch.tensor([[9, *drafts]]), torch.tensor([picks]), above, mask, nodes)
+    assert mask[0].tolist() == list(map(list, shapes.tree_mask(parents)))
+    path = accepted.rows[0, 1 : 1 + accepted.lengths[0]] - 1
+    assert tuple(path.tolist()) == shapes.accepted_path(parents, drafts, picks)

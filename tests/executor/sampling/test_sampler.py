@@ -1,0 +1,133 @@
+import collections
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from executor import SamplingParams
+from executor.sampling import gumbel
+from executor.sampling.processors import process
+from executor.sampling.rows import Rows, Tail
+from executor.sampling.sampler import Sampler
+from phases import Chain, Entry
+from phases.noise import noise_key
+from tests.executor.tiny import BACKENDS, STRANGER, TARGET, tiny_engine, tokens
+
+VOCAB = 12
+EOS = frozenset({0})
+LOGITS = torch.randn(VOCAB, generator=torch.Generator().manual_seed(0)) * 1.5
+samplers = pytest.mark.parametrize("backend", ["reference", "cpu"])
+
+
+def entry(params, history=(1,), prompt_len=1, seed=0):
+    return Entry(0, len(history) - 1, 1, (), history, prompt_len, params, seed)
+
+
+def by_the_book(logits, params, prompt, output):
+    """The options' definitions, one token at a time."""
+    edited = []
+    for token, value in enumerate(logits):
+        value += params.logit_bias.get(token, 0)
+        if token in prompt or token in output:
+            value = value / params.repetition_penalty if value > 0 else value * params.repetition_penalty
+        value -= params.frequency_penalty * output.count(token) + params.presence_penalty * (token in output)
+        ends = token in EOS or token in params.stop_token_ids
+        edited.append(-math.inf if ends and len(output) < params.min_tokens else value)
+    return edited
+
+
+ids = st.integers(0, VOCAB - 1)
+options = st.builds(
+    SamplingParams,
+    min_tokens=st.integers(0, 6),
+    stop_token_ids=st.lists(ids, max_size=2),
+    repetition_penalty=st.sampled_from([1.0, 0.7, 1.5]),
+    frequency_penalty=st.sampled_from([0.0, -0.5, 1.0]),
+    presence_penalty=st.sampled_from([0.0, 0.8]),
+    logit_bias=st.dictionaries(ids, st.sampled_from([-3.0, 2.0]), max_size=2),
+)
+requests = st.tuples(
+    options,
+    st.lists(ids, min_size=1, max_size=4),
+    st.lists(ids, max_size=4),
+    st.lists(ids, min_size=3, max_size=3),
+    st.lists(st.lists(st.booleans(), min_size=3, max_size=3), min_size=1, max_size=3),
+)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(requests, min_size=1, max_size=3))
+def test_every_row_is_edited_from_its_own_history(batch):
+    entries = [entry(params, prompt + output, len(prompt)) for params, prompt, output, _, _ in batch]
+    tail = Tail(torch.tensor([r[3] for r in batch]), torch.tensor([row for r in batch for row in r[4]]))
+    rows = Rows(BACKENDS["reference"](), entries, [len(r[4]) for r in batch], tail)
+    expected = [
+        by_the_book(
+            LOGITS.tolist(), params, prompt, output + [t for t, on in zip(draft, row, strict=True) if on]
+        )
+        for params, prompt, output, draft, visible in batch
+        for row in visible
+    ]
+    torch.testing.assert_close(process(LOGITS.repeat(len(expected), 1), rows, EOS), torch.tensor(expected))
+
+
+def chi_square_excess(counts, probabilities):
+    """In standard deviations."""
+    total, freedom = sum(counts.values()), len(probabilities) - 1
+    statistic = sum((counts[key] - total * p) ** 2 / (total * p) for key, p in probabilities.items())
+    return (statistic - freedom) / math.sqrt(2 * freedom)
+
+
+@samplers
+@pytest.mark.parametrize("vary", ["seed", "position"])
+@pytest.mark.parametrize(
+    "filters", [{}, {"top_k": 4}, {"top_p": 0.9}, {"min_p": 0.05}, {"top_k": 6, "top_p": 0.95, "min_p": 0.01}]
+)
+def test_draws_follow_the_distribution_that_transformers_gives(backend, vary, filters):
+    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+    scores = LOGITS[None] / 1.3
+    for name, warper in (
+        ("min_p", MinPLogitsWarper),
+        ("top_k", TopKLogitsWarper),
+        ("top_p", TopPLogitsWarper),
+    ):
+        scores = warper(filters[name])(None, scores) if name in filters else scores
+    expected = {token: p for token, p in enumerate(scores.softmax(-1)[0].tolist()) if p}
+
+    params, draws = SamplingParams(temperature=1.3, **filters), 8000
+    entries = [entry(params, seed=n) if vary == "seed" else entry(params, range(n + 1)) for n in range(draws)]
+    picks = Sampler(BACKENDS[backend](), VOCAB, EOS).choose(LOGITS.repeat(draws, 1), entries, [1] * draws)
+    counts = collections.Counter(picks.flatten().tolist())
+    assert counts.keys() <= expected.keys()
+    assert chi_square_excess(counts, expected) < 4
+
+
+def test_noise_is_standard_gumbel_and_unrelated_between_neighbours():
+    noise = gumbel.noise(torch.tensor([noise_key(0, position) for position in range(8)]), 50_000)
+    assert noise.mean().item() == pytest.approx(0.5772, abs=0.01)
+    assert noise.var().item() == pytest.approx(math.pi**2 / 6, abs=0.03)
+    neighbours = torch.corrcoef(torch.cat([noise[:, 1:], noise[:, :-1]]))
+    assert (neighbours - torch.eye(16)).abs().max() < 0.025
+
+
+def test_speculated_sequences_follow_the_target():
+    params = [SamplingParams(max_tokens=4, temperature=1.0, top_k=2, seed=n, logprobs=2) for n in range(600)]
+    results = tiny_engine(draft=STRANGER, shape=Chain(2), max_batch=64).generate([[5, 6]] * 600, params)
+    assert sum(result.stats.drafted for result in results) > 600
+    expected = {
+        tuple(result.token_ids): math.prod(
+            math.exp(record.logprob) / sum(math.exp(logprob) for _, logprob in record.top)
+            for record in result.logprobs
+        )
+        for result in results
+    }
+    assert sum(expected.values()) == pytest.approx(1, abs=0.01)
+    assert chi_square_excess(collections.Counter(map(tuple, tokens(results))), expected) < 4
+
+
+def test_unseeded_requests_differ():
+    results = tiny_engine(draft=TARGET).generate([[5]] * 2, SamplingParams(max_tokens=30, temperature=1.0))
+    assert len(set(map(tuple, tokens(results)))) == 2
