@@ -9,12 +9,13 @@ from typing import Annotated, Any
 import torch
 import typer
 from torch import Tensor
+from transformers import PreTrainedTokenizerFast
 
 from executor.backends.base import Model
 from executor.backends.batch import Batch
 from executor.backends.cpu import CpuBackend
 from executor.models.checkpoint import Checkpoint
-from executor.tokenization import load_tokenizer
+from executor.models.files import find
 from phases.errors import InvalidInputError
 from phases.table import Phase
 
@@ -35,8 +36,10 @@ def log_probabilities(model: Model[Any], chunks: Tensor) -> Tensor:
 
 
 def read_chunks(text: Path, model: str, count: int) -> Tensor:
-    if (tokenizer := load_tokenizer(model)) is None:
-        raise InvalidInputError(f"{model} has no tokenizer")
+    if find(model, "tokenizer.json") is None:
+        raise InvalidInputError(f"{model} has no tokenizer.json")
+    # AutoTokenizer drops SmolLM2's rule for digits, which llama.cpp keeps.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     tokens = tokenizer.encode(text.read_text(encoding="utf-8-sig"), verbose=False)
     if len(tokens) < count * CHUNK:
         raise InvalidInputError(f"{text} has {len(tokens)} tokens; {count} chunks need {count * CHUNK}")
