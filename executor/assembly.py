@@ -1,6 +1,6 @@
 """Puts an executor together: checks first, then weights, then the KV pool, then warm-up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import attrs
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from executor.backends.base import Backend, Model
 from executor.drafters.base import Drafter
+from executor.drafters.ensemble import Ensemble, check_members, keeps_state
 from executor.drafters.lookup import LookupDrafter
 from executor.drafters.model import ModelDrafter
 from executor.models.checkpoint import Checkpoint
@@ -15,12 +16,12 @@ from executor.models.description import Weight, WeightSource
 from executor.runner import Runner
 from executor.sampling.sampler import Sampler
 from executor.warm_up import warm_up
-from phases import Config, InvalidInputError
-from phases.config import DEFAULT_SHAPE
+from phases import Chain, Config, DrafterCapabilities, DynamicTree, InvalidInputError
 from phases.shapes import DraftShape
 from phases.validation import whole_number
 
-Draft = Checkpoint | Drafter | str | None
+OneDraft = Checkpoint | Drafter | str
+Draft = OneDraft | Sequence[OneDraft] | None
 Progress = Callable[[str, int, int], None]  # A model's name, tensors read, tensors in all.
 
 MAX_PAGE_SIZE = 4096
@@ -31,6 +32,7 @@ class Options(TypedDict, total=False):
     """Leaving one out, or None for a size, lets the model and the back end decide."""
 
     shape: DraftShape | None
+    draft_len_schedule: Mapping[int, int] | None
     max_context: int | None
     max_batch: int | None
     kv_tokens: int | None
@@ -61,19 +63,24 @@ def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
         page_size=page_size,
         max_batch=number("max_batch", backend.default_max_batch),
         chunk_tokens=number("chunk_tokens", backend.default_chunk_tokens),
-        shape=DEFAULT_SHAPE if shape is None else shape,
+        shape=Chain(1) if shape is None else shape,
+        adapt=shape is None,
+        draft_len_schedule=options.get("draft_len_schedule"),
         overlap=backend.is_asynchronous if overlap is None else overlap,
         eos_token_ids=target.eos_token_ids,
     )
-    if max(map(max, config.shape.paths)) >= target.description.vocab_size:
+    ranks = (
+        config.shape.top_k if isinstance(config.shape, DynamicTree) else 1 + max(map(max, config.shape.paths))
+    )
+    if ranks > target.description.vocab_size:
         raise InvalidInputError("the tree ranks more candidates than the vocabulary has tokens")
     return config
 
 
 def assemble(target: Checkpoint, draft: Draft, backend: Backend, options: Options) -> tuple[Runner, Config]:
     config = configure(target, backend, options)
-    checkpoints = [target, draft] if isinstance(draft, Checkpoint) else [target]
-    drafter = None if isinstance(draft, Checkpoint) else _drafter_without_weights(draft)
+    wanted = _wanted_drafters(draft)
+    checkpoints = [target, *(member for member in wanted if isinstance(member, Checkpoint))]
     formats = [_quantization(backend, "quantize", options.get("quantize"))]
     formats += [_quantization(backend, "draft_quantize", options.get("draft_quantize", "auto"))]
     backend.prepare([checkpoint.description for checkpoint in checkpoints])
@@ -88,13 +95,15 @@ def assemble(target: Checkpoint, draft: Draft, backend: Backend, options: Option
             model.allocate(1 + config.pages, config.page_size, config.max_context)
 
     sampler = Sampler(backend, target.description.vocab_size, config.eos_token_ids)
-    if isinstance(draft, Checkpoint):
-        drafter = ModelDrafter(models[1], sampler)
+    members = [ModelDrafter(models[1], sampler) if isinstance(m, Checkpoint) else m for m in wanted]
+    drafter = Ensemble(members, backend) if len(members) > 1 else next(iter(members), None)
+    if drafter is not None and config.adapt:
+        config = attrs.evolve(config, shape=largest_shape(drafter.capabilities, backend))
     runner = Runner(models[0], drafter, sampler, config.page_size)
     shape = None if drafter is None else drafter.capabilities.drafted_shape(config.shape)
     with backend.warming_up(shape, config.max_batch) as batch_sizes:
         for batch_size in batch_sizes:
-            warm_up(runner, config, batch_size)
+            warm_up(runner, attrs.evolve(config, adapt=False, draft_len_schedule=None), batch_size)
     return runner, config
 
 
@@ -109,12 +118,32 @@ def _quantization(backend: Backend, option: str, value: str | None) -> str | Non
     return value
 
 
-def _drafter_without_weights(draft: Drafter | str | None) -> Drafter | None:
+def largest_shape(drafter: DrafterCapabilities, backend: Backend) -> DraftShape:
+    """The most that the planner may draft. A graph always runs at its full width, so that stays small."""
+    if backend.is_asynchronous:
+        return Chain(5)
+    return DynamicTree(depth=12, top_k=3, nodes=15) if drafter.cuts_by_confidence else Chain(15)
+
+
+def _wanted_drafters(draft: Draft) -> list[Checkpoint | Drafter]:
+    if draft is None:
+        return []
+    listed = draft if isinstance(draft, list | tuple) else [draft]
+    wanted = [
+        member if isinstance(member, Checkpoint) else _drafter_without_weights(member) for member in listed
+    ]
+    check_members([isinstance(member, Checkpoint) or keeps_state(member) for member in wanted])
+    return wanted
+
+
+def _drafter_without_weights(draft: object) -> Drafter:
     if draft == "lookup":
         return LookupDrafter()
-    if draft is not None and not isinstance(draft, Drafter):
-        raise InvalidInputError(f"draft must be one model, 'lookup', a Drafter or None, not {draft!r:.60}")
-    if draft is not None and draft.capabilities.needs_target_features:
+    if not isinstance(draft, Drafter):
+        raise InvalidInputError(
+            f"draft must be a model, 'lookup', a Drafter, a list of those or None, not {draft!r:.60}"
+        )
+    if draft.capabilities.needs_target_features:
         raise InvalidInputError("the drafter needs target features, which these back ends do not give")
     return draft
 

@@ -1,20 +1,32 @@
 """The engine: prompts in, results out."""
 
+import contextlib
 import functools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self, Unpack
 
+import attrs
 import torch
 
-from executor.assembly import Draft, Options, assemble
+from executor.assembly import Draft, Options, assemble, largest_shape
 from executor.backends import open_backend
 from executor.backends.base import Backend
 from executor.models.checkpoint import Checkpoint
-from executor.pretrained import open_pretrained
+from executor.pretrained import NamedDraft, open_pretrained
 from executor.tokenization import Prompt, Tokenizer, encode
-from phases import Event, InvalidInputError, Loop, Result, SamplingParams
+from phases import (
+    Config,
+    DrafterCapabilities,
+    Event,
+    Executor,
+    InvalidInputError,
+    Loop,
+    Result,
+    SamplingParams,
+)
+from phases.shapes import DraftShape
 
 _DEFAULT_PARAMS = SamplingParams()
 
@@ -44,8 +56,7 @@ class Engine:
         except BaseException:
             self.backend.close()
             raise
-        decode = None if tokenizer is None else functools.partial(_decode, tokenizer)
-        self._loop: Loop | None = Loop(runner, config, decode=decode, clock=time.perf_counter)
+        self._loop: Loop | None = self._new_loop(runner, config)
         self._undelivered: list[Event] = []  # Those of `submit`'s requests that arose during `generate`.
 
     @classmethod
@@ -53,7 +64,7 @@ class Engine:
         cls,
         model: str | os.PathLike[str],
         *,
-        draft: Draft | os.PathLike[str] = None,
+        draft: NamedDraft = None,
         backend: str | Backend = "auto",
         **options: Unpack[Options],
     ) -> Self:
@@ -118,6 +129,26 @@ class Engine:
         """The next step reports the result. A request that has ended already is left alone."""
         self.loop.abort(request_id)
 
+    @contextlib.contextmanager
+    def with_shape(self, shape: DraftShape | None) -> Iterator[None]:
+        """Draft in another shape for a while, on an idle engine. Graphs exist only for the first shape."""
+        if self.busy:
+            raise InvalidInputError("the shape can change only while the engine is idle")
+        usual, drafter = self.loop, self.loop.scheduler.capabilities.drafter or DrafterCapabilities()
+        largest = largest_shape(drafter, self.backend) if shape is None else shape
+        config = attrs.evolve(usual.scheduler.config, shape=largest, adapt=shape is None)
+        self._loop = other = self._new_loop(usual.executor, config)
+        other.observers = usual.observers
+        other.scheduler.costs, other.scheduler.acceptance = usual.scheduler.costs, usual.scheduler.acceptance
+        try:
+            yield
+        finally:
+            usual.scheduler.costs, usual.scheduler.acceptance = (
+                other.scheduler.costs,
+                other.scheduler.acceptance,
+            )
+            self._loop = self._loop and usual
+
     def close(self) -> None:
         """Drop the requests, and give back the weights, the KV pool and the threads."""
         if self._loop is not None:
@@ -129,6 +160,15 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _new_loop(self, executor: Executor, config: Config) -> Loop:
+        return Loop(
+            executor,
+            config,
+            decode=None if self.tokenizer is None else functools.partial(_decode, self.tokenizer),
+            clock=time.perf_counter,
+            stopwatch=self.backend.stopwatch if self.backend.is_asynchronous else None,
+        )
 
     def _step(self) -> list[Event]:
         with torch.inference_mode():

@@ -1,22 +1,35 @@
 """Opens a target and its drafter by name, without touching their weights."""
 
 import os
+from collections.abc import Sequence
 
-from executor.assembly import Draft
+from executor.assembly import Draft, OneDraft
 from executor.models.checkpoint import Checkpoint
 from executor.tokenization import Tokenizer, check_same_tokens, load_tokenizer
 from phases import InvalidInputError
 
 
-def open_pretrained(
-    model: str | os.PathLike[str], draft: Draft | os.PathLike[str]
-) -> tuple[Checkpoint, Draft, Tokenizer | None]:
+Named = str | os.PathLike[str]
+NamedDraft = OneDraft | Named | Sequence[OneDraft | Named] | None
+
+
+def open_pretrained(model: Named, draft: NamedDraft) -> tuple[Checkpoint, Draft, Tokenizer | None]:
     if not isinstance(model, str | os.PathLike):
         raise InvalidInputError(f"model must be a hub id or a directory, not {model!r:.60}")
     target = Checkpoint.open(model)
     tokenizer = load_tokenizer(target.name)
-    if isinstance(draft, os.PathLike) or (isinstance(draft, str) and draft != "lookup"):
-        draft = Checkpoint.open(draft)
-        if tokenizer is not None and (theirs := load_tokenizer(draft.name)) is not None:
-            check_same_tokens(tokenizer, theirs, draft.name)
-    return target, draft, tokenizer
+    if draft is None:
+        return target, None, tokenizer
+    listed = draft if isinstance(draft, Sequence) and not isinstance(draft, str) else [draft]
+    return target, [_open_drafter(member, tokenizer) for member in listed], tokenizer
+
+
+def _open_drafter(draft: OneDraft | Named, tokenizer: Tokenizer | None) -> OneDraft:
+    if not isinstance(draft, str | os.PathLike):
+        return draft
+    if draft == "lookup":
+        return "lookup"
+    checkpoint = Checkpoint.open(draft)
+    if tokenizer is not None and (theirs := load_tokenizer(checkpoint.name)) is not None:
+        check_same_tokens(tokenizer, theirs, checkpoint.name)
+    return checkpoint

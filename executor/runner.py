@@ -102,8 +102,7 @@ class Runner:
         if self._drafter is None or not plan.entries:
             return DraftOutcome(proposal=Proposal({}))
         drafts = self._drafter.propose(plan)
-        supports_trees = self._drafter.capabilities.supports_trees
-        proposal = to_proposal(drafts, plan, self._backend, supports_trees=supports_trees)
+        proposal = to_proposal(drafts, plan, self._backend, self._drafter)
         proposed = proposal.handle
         assert isinstance(proposed, Proposed)
         report = _report(drafts.forwards, (), draft_tokens=proposed.tokens, parents=proposed.parents)

@@ -21,6 +21,7 @@ from phases.plans import (
     Entry,
     ExtendPlan,
     IdlePlan,
+    Order,
     Proposal,
     VerifyPlan,
 )
@@ -35,7 +36,7 @@ __all__ = [
     "LIFECYCLE", "TABLE", "Attention", "AttentionSettings", "Capabilities", "Chain", "Config",
     "DecodeOutcome", "DecodePlan", "DraftExtendOutcome", "DraftExtendPlan", "DraftOutcome", "DraftPlan",
     "DrafterCapabilities", "DynamicTree", "Entry", "Event", "Executor", "ExtendOutcome", "ExtendPlan", "Facts", "Forward",
-    "IdleOutcome", "IdlePlan", "InvalidInputError", "Loop", "Phase", "Pick", "Proposal", "Report", "Result",
+    "IdleOutcome", "IdlePlan", "Order", "InvalidInputError", "Loop", "Phase", "Pick", "Proposal", "Report", "Result",
     "Row", "Rule", "RuleViolationError", "SamplingParams", "SeedKey", "StaticTree", "Stats", "Step", "Table",
     "TokenLogprob", "Trigger", "VerifyOutcome", "VerifyPlan",
 ]  # fmt: skip

@@ -2,12 +2,11 @@
 
 from phases.outcomes import Pick
 from phases.requests import Change, Request
-from phases.results import Event, FinishReason, Result, Stats
+from phases.results import DrafterStats, Event, FinishReason, Result, Stats
 
 
 def commit(request: Request, pick: Pick, eos_token_ids: frozenset[int], now: float) -> Event:
     params = request.params
-    request.target_passes += 1
     if request.first_token_at is None:
         request.first_token_at = now
 
@@ -30,7 +29,7 @@ def commit(request: Request, pick: Pick, eos_token_ids: frozenset[int], now: flo
     logprobs = None if pick.logprobs is None else pick.logprobs[:count]
     request.pieces += pieces
     request.logprobs += logprobs or ()
-    request.accepted += min(count, len(pick.path))
+    request.runs.append(min(count, len(pick.path)))
     return Event(
         request_id=request.id,
         token_ids=pick.tokens[:count],
@@ -54,17 +53,27 @@ def cut_short(request: Request, now: float, error: str | None = None) -> Event:
 def _result(request: Request, reason: FinishReason, now: float, error: str | None = None) -> Result:
     admitted = now if request.admitted_at is None else request.admitted_at
     first_token = now if request.first_token_at is None else request.first_token_at
+    runs = request.runs
+    by_drafter: dict[str, DrafterStats] = {}
+    for number, (name, nodes) in request.drafts.items():
+        own = by_drafter.get(name, DrafterStats(0, 0, 0))
+        by_drafter[name] = DrafterStats(own.drafts + 1, own.drafted + nodes, own.accepted + runs[number])
     return Result(
         token_ids=request.tokens[request.prompt_len :],
         text="".join(request.pieces),
         finish_reason=reason,
         logprobs=None if request.params.logprobs is None else request.logprobs,
         stats=Stats(
-            drafted=request.drafted,
-            accepted=request.accepted,
-            target_passes=request.target_passes,
+            drafted=sum(nodes for _, nodes in request.drafts.values()),
+            accepted=sum(runs),
+            target_passes=len(runs),
             prefill_seconds=first_token - admitted,
             decode_seconds=now - first_token,
+            drafts=len(request.drafts),
+            accepted_by_depth=tuple(
+                sum(run > depth for run in runs) for depth in range(max(runs, default=0))
+            ),
+            by_drafter=by_drafter,
         ),
         prompt_tokens=request.prompt_len,
         error=error,

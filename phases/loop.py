@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from phases import invariants
+from phases import drafting, invariants
 from phases.commit import cut_short
 from phases.config import Config
 from phases.errors import Rule, RuleViolationError
@@ -23,6 +23,10 @@ from phases.table import TABLE, Row, Table, Trigger
 from phases.text import Decode
 
 
+Reading = Callable[[], float | None]  # Seconds, or None while the device has not got that far.
+Stopwatch = Callable[[], Callable[[], Reading]]  # Calling it starts it, and calling the result stops it.
+
+
 @attrs.frozen
 class Step:
     """One transition, as observers see it: in order, each once it is committed or has gone wrong."""
@@ -37,13 +41,17 @@ class Step:
     picks: Sequence[Pick] = ()
     error: str | None = None
     violation: RuleViolationError | None = None
+    device_seconds: Reading | None = None
 
 
 Observer = Callable[[Step], None]
 
 
 class Loop:
-    """Drives an executor by a table. `phases` reads no clock of its own; without one, all times are 0."""
+    """Drives an executor by a table. `phases` reads no clock of its own; without one, all times are 0.
+
+    Where kernels run while the host goes on, the planner needs a `stopwatch` on the device.
+    """
 
     def __init__(
         self,
@@ -53,6 +61,7 @@ class Loop:
         *,
         decode: Decode | None = None,
         clock: Callable[[], float] = float,
+        stopwatch: Stopwatch | None = None,
         observers: Sequence[Observer] = (),
         rank: int = 0,
     ) -> None:
@@ -62,7 +71,8 @@ class Loop:
         self.machine = Machine(table)
         self.observers = list(observers)
         self.rank = rank
-        self._decode = decode
+        self._decode, self._stopwatch = decode, stopwatch
+        self._unmeasured: list[Step] = []
         self._cursor = Cursor(table.initial)
         self._steps = 0
         self._submitted = 0
@@ -162,11 +172,14 @@ class Loop:
         stage = self._stage(phase)
         invariants.check_type(phase, plan, stage.plan_type)
         invariants.check_plan(plan, self.scheduler)
+        stop = self._stopwatch() if self._stopwatch and self.scheduler.config.adapt else None
         outcome = stage.run(self.executor, plan)
         invariants.check_type(phase, outcome, stage.outcome_type)
         if isinstance(outcome, TargetOutcome):
             self.scheduler.carry = outcome.carry
-        return self._guarded(self._check_outcome, attrs.evolve(step, outcome=outcome))
+        return self._guarded(
+            self._check_outcome, attrs.evolve(step, outcome=outcome, device_seconds=stop() if stop else None)
+        )
 
     def _check_outcome(self, step: Step) -> Step:
         assert step.outcome is not None
@@ -201,10 +214,22 @@ class Loop:
                 stage.fail(self.scheduler, step.plan, step.error)
         elif step.violation is None:
             stage.commit(self.scheduler, step.plan, step.outcome, step.picks)
+            if self.scheduler.config.adapt:
+                self._measure(step)
         for observer in self.observers:
             observer(step)
         if step.violation:
             raise step.violation
+
+    def _measure(self, newest: Step) -> None:
+        self._unmeasured.append(newest)
+        while self._unmeasured:
+            step = self._unmeasured[0]
+            if (seconds := step.device_seconds() if step.device_seconds else step.seconds) is None:
+                return
+            assert step.outcome is not None
+            self.scheduler.costs = drafting.learn_cost(self.scheduler.costs, step.plan, step.outcome, seconds)
+            del self._unmeasured[0]
 
     def _release(self, requests: Sequence[int]) -> None:
         for request in requests:

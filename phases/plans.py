@@ -10,6 +10,7 @@ from typing import ClassVar, overload
 import attrs
 
 from phases.params import SamplingParams
+from phases.planner import Prices
 from phases.reports import Shape
 from phases.shapes import DraftShape
 from phases.table import Phase
@@ -69,6 +70,19 @@ class Proposal:
     handle: Handle = None
     # How many of a request's first nodes form a chain whose drafter KV lies in its final slots.
     cached: Mapping[int, int] = attrs.field(factory=dict)
+    expected: Mapping[int, float] = attrs.field(factory=dict)  # Accepted nodes, by the drafter's confidence.
+    sources: Mapping[int, str] = attrs.field(factory=dict)  # The drafter's name, for statistics.
+
+
+@attrs.frozen
+class Order:
+    """What one request may draft."""
+
+    nodes: int
+    depth: int
+    prices: Prices | None = None  # For a drafter that `cuts_by_confidence`, when the planner is on.
+    trust: float = 1.0  # A factor on the drafter's probabilities.
+    scratch: int = 0  # KV slots past the committed tokens that the drafter may write.
 
 
 @attrs.frozen(kw_only=True)
@@ -170,6 +184,7 @@ class DraftPlan(Plan):
     }
 
     shape: DraftShape
+    orders: tuple[Order, ...] = ()  # For each entry.
 
     @property
     def budget(self) -> int:

@@ -4,6 +4,7 @@ from enum import StrEnum
 
 import attrs
 
+from phases.acceptance import Acceptance
 from phases.machine import Cursor, Machine
 from phases.params import SamplingParams
 from phases.results import TokenLogprob
@@ -60,12 +61,13 @@ class Request:
     prefilled: int = 0  # Tokens with target KV, while it is not running.
     seen: int = 0  # Tokens that the drafter's state covers.
     drafter_failed: bool = False
+    acceptance: Acceptance = attrs.field(factory=Acceptance)
+    trust: float = 1.0  # In the drafter's confidence.
 
     pieces: list[str] = attrs.field(factory=list)
     logprobs: list[TokenLogprob] = attrs.field(factory=list)
-    drafted: int = 0
-    accepted: int = 0
-    target_passes: int = 0
+    runs: list[int] = attrs.field(factory=list)  # For each target pass, the drafted tokens that it gave.
+    drafts: dict[int, tuple[str, int]] = attrs.field(factory=dict)  # By target pass: drafter and nodes.
     admitted_at: float | None = None
     first_token_at: float | None = None
 

@@ -17,12 +17,22 @@ class TokenLogprob:
 
 
 @attrs.frozen
+class DrafterStats:
+    drafts: int  # Rounds in which its draft was verified.
+    drafted: int
+    accepted: int
+
+
+@attrs.frozen
 class Stats:
     drafted: int  # Draft nodes that the target verified.
     accepted: int  # Output tokens that came from a draft.
     target_passes: int  # Target forwards that gave this request a token.
     prefill_seconds: float  # From admission to the first token.
     decode_seconds: float  # From the first token to the end.
+    drafts: int  # Rounds with a draft.
+    accepted_by_depth: tuple[int, ...]  # The rounds that accepted a token at depth 1, 2, ...
+    by_drafter: dict[str, DrafterStats]
 
 
 @attrs.frozen

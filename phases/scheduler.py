@@ -6,7 +6,10 @@ from typing import Any
 
 import attrs
 
+from phases import drafting
+from phases.acceptance import Acceptance
 from phases.config import Config
+from phases.costs import Costs
 from phases.guards import Facts
 from phases.pages import Ledger
 from phases.plans import Entry, Handle, Plan, Prefix, Proposal, VerifyPlan
@@ -32,6 +35,8 @@ class Scheduler:
     carry: Handle = None  # From the last target forward.
     in_flight: Plan | None = None  # Launched, but the host has not read its picks.
     chunk_ran: bool = False
+    costs: Costs = attrs.field(factory=Costs)
+    acceptance: Acceptance = attrs.field(factory=Acceptance)  # Of all requests: where a new one starts.
     events: list[Event] = attrs.field(factory=list)  # Not yet handed to the host.
 
     @ledger.default
@@ -61,6 +66,11 @@ class Scheduler:
         drafter = self.capabilities.drafter
         return drafter.feature_size if drafter else 0
 
+    @property
+    def draft_context(self) -> int:
+        drafter, context = self.capabilities.drafter, self.config.max_context
+        return min(context, drafter.max_context or context) if drafter else context
+
     def entry(self, request: Request, start: int, rows: int) -> Entry:
         pages, tokens = self.ledger.pages(request.id), Prefix(request.tokens, len(request.tokens))
         return Entry(request.id, start, rows, pages, tokens, request.prompt_len, request.params, request.seed)
@@ -77,7 +87,7 @@ class Scheduler:
         drafter = self.capabilities.drafter
         if drafter is None or not request.params.speculate or request.drafter_failed:
             return 0
-        limit = min(request.limit, drafter.max_context or request.limit)
+        limit = min(request.limit, self.draft_context)
         return max(0, min(self.shape.max_total_draft_tokens, limit - len(request.tokens) - 1))
 
     def draft_budget(self, request: Request) -> int:
@@ -96,16 +106,15 @@ class Scheduler:
         return [r for r in requests if max(r.seen, 1) <= r.kv_len and self.draft_room(r)]
 
     def facts(self) -> Facts:
-        running = self.running
-        speculating = any(map(self.draft_budget, running))
+        running, orders = self.running, drafting.orders(self)
         counts = self.proposal.counts if self.proposal else {}
         return Facts(
             features_waiting=isinstance(self.in_flight, VerifyPlan) or bool(self.with_features()),
             prompt_admitted=len(running) < len(self.active),
             chunk_ran=self.chunk_ran,
             running=bool(running),
-            speculating=speculating,
-            drafter_behind=speculating and any(map(self.is_behind, running)),
+            speculating=bool(orders),
+            drafter_behind=any(self.is_behind(self.active[request]) for request in orders),
             proposed=any(counts.get(request.id) for request in running),
         )
 

@@ -57,6 +57,7 @@ class DraftShape:
 
     @property
     def is_chain(self) -> bool:
+        """Whether every draft of this shape is a chain."""
         return self.max_draft_len == self.max_total_draft_tokens
 
     @functools.cached_property
@@ -80,10 +81,9 @@ class DraftShape:
     def widest_frontier(self) -> int:
         return max(map(len, self.frontiers), default=1)
 
-    @property
-    def scratch_slots(self) -> int:
-        """The drafter KV slots that drafting writes."""
-        return sum(map(len, self.frontiers))
+    def scratch_slots(self, nodes: int) -> int:
+        """The most drafter KV slots that drafting so many nodes writes."""
+        return nodes - 1
 
     def nodes_within(self, depth: int) -> int:
         return bisect.bisect_right(self.paths, depth, key=len)
@@ -156,9 +156,12 @@ class DynamicTree(DraftShape):
     def widest_frontier(self) -> int:
         return self.top_k
 
+    def scratch_slots(self, nodes: int) -> int:
+        return (min(self.max_draft_len, nodes) - 1) * self.top_k
+
     @property
-    def scratch_slots(self) -> int:
-        return (self.max_draft_len - 1) * self.top_k
+    def is_chain(self) -> bool:
+        return False
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DynamicTree) and (self.paths, self.top_k) == (other.paths, other.top_k)

@@ -5,6 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+import attrs
+
+from phases import drafting
 from phases.commit import commit, cut_short
 from phases.outcomes import (
     DecodeOutcome,
@@ -101,12 +104,21 @@ class Decode(Stage[DecodePlan, DecodeOutcome]):
     def runs_ahead(self, scheduler: Scheduler, plan: DecodePlan) -> bool:
         """Each request grows by exactly one token, so the next decode's lengths are known. Reserve for it."""
         requests = [request for request, _ in scheduler.live(plan)]
-        return bool(requests) and all(
-            not scheduler.draft_room(request)
-            and len(request.tokens) + 1 < request.limit
+        wants_features = plan.feature_size and any(map(scheduler.draft_room, requests))
+        if not requests or wants_features or drafting.orders(scheduler):
+            return False
+        return all(
+            len(request.tokens) + 1 < request.limit
             and scheduler.ledger.resize(request.id, len(request.tokens) + 1)
             for request in requests
         )
+
+    def commit(
+        self, scheduler: Scheduler, plan: DecodePlan, outcome: DecodeOutcome, picks: Sequence[Pick]
+    ) -> None:
+        for request, _ in scheduler.live(plan):
+            drafting.learn_acceptance(scheduler, request)
+        super().commit(scheduler, plan, outcome, picks)
 
 
 class Verify(Stage[VerifyPlan, VerifyOutcome]):
@@ -129,10 +141,16 @@ class Verify(Stage[VerifyPlan, VerifyOutcome]):
     ) -> None:
         for entry, nodes, pick in zip(plan.entries, plan.draft_lens, picks, strict=True):
             if request := scheduler.active.get(entry.request):
-                request.drafted += nodes
+                if nodes:
+                    request.drafts[len(request.runs)] = (
+                        plan.proposal.sources.get(request.id, "drafter"),
+                        nodes,
+                    )
+                depth, expected = min(nodes, plan.max_draft_len), plan.proposal.expected.get(request.id)
+                drafting.learn_acceptance(scheduler, request, len(pick.path), depth, expected)
                 # A head's drafts ran on its own features, and must be rewritten from the target's.
                 cached = 0 if plan.feature_size else plan.proposal.cached.get(request.id, 0)
-                request.seen += sum(node == depth for depth, node in enumerate(pick.path[:cached]))
+                request.seen += sum(node == slot for slot, node in enumerate(pick.path[:cached]))
         super().commit(scheduler, plan, outcome, picks)
 
 
@@ -148,12 +166,19 @@ class Draft(_DrafterStage[DraftPlan, DraftOutcome]):
     plan_type, outcome_type = DraftPlan, DraftOutcome
 
     def plan(self, scheduler: Scheduler) -> DraftPlan:
-        entries = []
-        for request in scheduler.running:
-            if budget := scheduler.draft_budget(request):
-                scheduler.ledger.resize(request.id, len(request.tokens) + budget + 1)
-                entries.append(scheduler.entry(request, len(request.tokens), budget))
-        return DraftPlan(entries=tuple(entries), shape=scheduler.shape, **scheduler.sizes)
+        entries, orders, ledger = [], [], scheduler.ledger
+        for number, order in drafting.orders(scheduler, priced=True).items():
+            request, length = scheduler.active[number], len(scheduler.active[number].tokens)
+            # Older requests may just have taken the pages that this order counted on.
+            if nodes := min(order.nodes, scheduler.draft_budget(request)):
+                reach = min(ledger.reach(number), scheduler.draft_context)
+                scratch = min(scheduler.shape.scratch_slots(nodes), reach - length)
+                ledger.resize(number, length + max(nodes + 1, scratch))
+                entries.append(scheduler.entry(request, length, nodes))
+                orders.append(attrs.evolve(order, nodes=nodes, scratch=scratch))
+        return DraftPlan(
+            entries=tuple(entries), orders=tuple(orders), shape=scheduler.shape, **scheduler.sizes
+        )
 
     def commit(
         self, scheduler: Scheduler, plan: DraftPlan, outcome: DraftOutcome, picks: Sequence[Pick]
@@ -172,7 +197,8 @@ class DraftExtend(_DrafterStage[DraftExtendPlan, DraftExtendOutcome]):
             starts = ((request, max(request.seen, 1)) for request in scheduler.with_features())
             entries = tuple(scheduler.entry(r, start, r.kv_len + 1 - start) for r, start in starts)
         else:
-            entries = _chunk(scheduler, [(r, r.seen) for r in scheduler.running if scheduler.is_behind(r)])
+            drafters = (scheduler.active[request] for request in drafting.orders(scheduler))
+            entries = _chunk(scheduler, [(r, r.seen) for r in drafters if scheduler.is_behind(r)])
         return DraftExtendPlan(entries=entries, carry=scheduler.carry, **scheduler.sizes)
 
     def commit(

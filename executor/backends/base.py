@@ -13,6 +13,7 @@ from executor.models.description import Description, WeightSource
 from executor.sampling import gumbel
 from executor.sampling.gumbel import Draws
 from phases.errors import InvalidInputError, Rule, RuleViolationError
+from phases.loop import Reading
 from phases.reports import Attention, Forward
 from phases.shapes import DraftShape
 
@@ -130,6 +131,10 @@ class Backend(ABC):
     def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
         """Start a copy to the host. Calling the result waits for it and gives nested lists."""
         return lambda: [tensor.tolist() for tensor in tensors]
+
+    def stopwatch(self) -> Callable[[], Reading]:
+        """See `phases.loop.Stopwatch`. Only an asynchronous back end is asked."""
+        raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027 - Most back ends hold nothing beyond their models.
         """Give back threads and workspaces."""

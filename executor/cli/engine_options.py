@@ -19,7 +19,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 ModelOption = Annotated[str, typer.Option(help="The target: a hub id or a directory.")]
-DraftOption = Annotated[str, typer.Option(help="The drafter: a hub id, a directory, lookup or none.")]
+DraftOption = Annotated[
+    str,
+    typer.Option(help="The drafter: a hub id, a directory, lookup or none. Separate several with commas."),
+]
 BackendOption = Annotated[str, typer.Option(help="auto, cpu, cuda or reference.")]
 QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8 or int4.")]
 DraftQuantizeOption = Annotated[str, typer.Option(help="The drafter's weights: auto, none, int8 or int4.")]
@@ -53,9 +56,8 @@ def open_engine(
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
     opened = open_backend(backend.strip().lower())
-    target, drafter, tokenizer = open_pretrained(
-        model, keyword(draft) if keyword(draft) in (None, "lookup") else draft
-    )
+    drafts = ["lookup" if keyword(name) == "lookup" else name for name in draft.split(",")]
+    target, drafter, tokenizer = open_pretrained(model, drafts if keyword(draft) else None)
     context, vocab_size = target.description.max_context, target.description.vocab_size
     encoded = []
     for line in prompts:

@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 
 from phases.errors import InvalidInputError
-from phases.shapes import Chain, DraftShape, StaticTree
+from phases.shapes import Chain, DraftShape, DynamicTree, StaticTree
 
-ShapeOption = Annotated[str, typer.Option(help="The draft: chain:5, tree:[[0],[1],[0,0]] or auto.")]
+ShapeOption = Annotated[
+    str, typer.Option(help="The draft: chain:5, tree:[[0],[1],[0,0]], dynamic:5,4,8 or auto.")
+]
 
 
 def parse_shape(text: str) -> DraftShape | None:
@@ -16,10 +18,16 @@ def parse_shape(text: str) -> DraftShape | None:
     if (kind, argument) == ("auto", ""):
         return None
     try:
-        build, value = {"chain": Chain, "tree": StaticTree}[kind], json.loads(argument)
-    except (KeyError, ValueError, RecursionError):
-        raise InvalidInputError(
-            f"--shape takes chain:5, tree:[[0],[1],[0,0]] or auto, not {text!r:.60}"
-        ) from None
-    shape: DraftShape = build(value)
-    return shape
+        values = json.loads(f"[{argument}]")
+    except (ValueError, RecursionError):
+        values = []
+    match kind, values:
+        case "chain", [length]:
+            return Chain(length)
+        case "tree", [choices]:
+            return StaticTree(choices)
+        case "dynamic", [depth, top_k, nodes]:
+            return DynamicTree(depth, top_k, nodes)
+    raise InvalidInputError(
+        f"--shape takes chain:5, tree:[[0],[1],[0,0]], dynamic:5,4,8 or auto, not {text!r:.60}"
+    )

@@ -25,13 +25,17 @@ class Drafts:
     """A draft for each entry of a `DraftPlan`, as lists or as int64 [batch, budget] tensors.
 
     Nodes past an entry's budget are dropped. A tensor is never read on the host: it gives each entry its
-    whole budget, and values out of range are clamped, which can only make a guess wrong.
+    `counts`, or else its whole budget, and values out of range are clamped, which can only make a guess wrong.
     """
 
     tokens: Sequence[Sequence[int]] | Tensor
     # Each node's parent: an earlier node, or -1 for the root. None stands for chains.
     parents: Sequence[Sequence[int]] | Tensor | None = None
-    cached: Sequence[int] | None = None  # See `phases.Proposal.cached`.
+    # The rest has a value for each entry; see `phases.Proposal`.
+    counts: Sequence[int] | None = None
+    cached: Sequence[int] | None = None
+    expected: Sequence[float | None] | None = None
+    sources: Sequence[str] | None = None
     forwards: Sequence[Forward] = ()
 
 
@@ -39,6 +43,7 @@ class Drafts:
 class Drafter(Protocol):
     """Subclass this and write `propose`; the rest suits a drafter that proposes chains and keeps no state."""
 
+    name: str = "custom"  # In statistics.
     capabilities: DrafterCapabilities = DrafterCapabilities()
 
     def propose(self, plan: DraftPlan) -> Drafts:

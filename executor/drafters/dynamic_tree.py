@@ -1,1 +1,133 @@
-"""Grows drafts by path probability."""
+"""Grows drafts by path probability.
+
+With no prices, every count is fixed beforehand and nothing is read from the device. With prices, a node is
+expanded and kept only while its chance of being accepted is worth the time that it takes.
+"""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from executor.drafters.base import Drafts
+from executor.drafters.frontier import Expand, Frontier, level_batch
+from executor.sampling.rows import Tail
+from executor.sampling.sampler import Sampler
+from phases.plans import DraftPlan, Order
+from phases.reports import Forward
+from phases.shapes import ROOT
+
+SUREST = math.log(0.99)  # A child is always less likely than its parent, so sorting keeps parents first.
+
+
+@attrs.frozen(eq=False)
+class _Candidates:
+    """The children of one frontier, as [batch, top_k * top_k]. A cell with no child scores -inf."""
+
+    tokens: Tensor
+    scores: Tensor  # The log-probability of the whole path.
+    parents: Tensor  # As columns of all levels' candidates, laid side by side.
+    rows: Tensor  # The parent's row in its frontier.
+
+
+def grow(plan: DraftPlan, top_k: int, frontier: Frontier, expand: Expand, sampler: Sampler) -> Drafts:
+    backend, orders, cells = sampler.backend, plan.orders, top_k * top_k
+    log_trust = backend.upload([math.log(order.trust) for order in orders], torch.float32)
+    scratch = torch.zeros(
+        plan.batch, max(o.scratch for o in orders), dtype=torch.int64, device=backend.device
+    )
+    widths, used, found = [1] * plan.batch, [0] * plan.batch, [0] * plan.batch
+    # For each row of the frontier: its path's score, its column, and the scratch slots on its path.
+    scores, columns = torch.zeros_like(log_trust), torch.full_like(log_trust, ROOT, dtype=torch.int64)
+    mask = torch.zeros_like(scratch, dtype=torch.bool)
+    owners = members = list(range(plan.batch))
+    levels: list[_Candidates] = []
+    forwards: list[Forward] = []
+    while True:
+        entries, counts = [plan.entries[index] for index in members], [widths[index] for index in members]
+        tail = Tail(scratch if len(members) == plan.batch else scratch[backend.upload(members)], mask)
+        tokens, log_chances = sampler.rank(frontier.logits, entries, counts, tail, top_k)
+        log_chances = (log_chances + log_trust[backend.upload(owners), None]).clamp_(max=SUREST)
+        children = backend.upload(_child_grid(widths, top_k))  # Flat indices; -1 for none.
+        rows = children // top_k
+        path_scores = (scores[:, None] + log_chances).take(children).masked_fill_(children < 0, -torch.inf)
+        levels.append(level := _Candidates(tokens.take(children), path_scores, columns.take(rows), rows))
+        found = [count + width * top_k for count, width in zip(found, widths, strict=True)]
+
+        best_scores, best = level.scores.topk(top_k)
+        widths = _next_widths(orders, len(levels), top_k, used, best_scores)
+        places = [(i, rank, used[i] + rank) for i, width in enumerate(widths) for rank in range(width)]
+        if not places:
+            break
+        owners, members = [place[0] for place in places], [i for i, width in enumerate(widths) if width]
+        used = [slots + width for slots, width in zip(used, widths, strict=True)]
+        owner, rank, slot = backend.upload(places).T
+        chosen = best[owner, rank]
+        flat = owner * cells + chosen
+        tokens, scores, above = level.tokens.take(flat), level.scores.take(flat), level.rows.take(flat)
+        columns, mask = (len(levels) - 1) * cells + chosen, mask[above].scatter_(1, slot[:, None], True)
+        scratch[owner, slot] = tokens
+        counts, slots = [widths[index] for index in members], [used[index] for index in members]
+        batch = level_batch(plan, len(levels), members, counts, slots, tree=True)
+        frontier, forward = expand(batch, tokens, frontier.states_of(above), mask, None)
+        forwards.append(forward)
+    return _keep_best(plan, levels, found, forwards)
+
+
+def _child_grid(widths: Sequence[int], top_k: int) -> list[list[int]]:
+    grid, first = [], 0
+    for width in widths:
+        grid.append([*range(first, first + width * top_k), *[-1] * ((top_k - width) * top_k)])
+        first += width * top_k
+    return grid
+
+
+def _next_widths(
+    orders: Sequence[Order], depth: int, top_k: int, used: Sequence[int], best_scores: Tensor
+) -> list[int]:
+    """How many of each request's best nodes at `depth` get children."""
+    widths = [
+        min(top_k, order.scratch - slots)
+        if depth < min(order.depth, order.nodes) and (slots or depth == 1)
+        else 0
+        for order, slots in zip(orders, used, strict=True)
+    ]
+    if orders[0].prices is None:
+        return widths
+    for index, (order, chances) in enumerate(zip(orders, best_scores.exp().tolist(), strict=True)):
+        assert order.prices is not None
+        # A node's descendants are worth about its own chance, and cost a forward and a row or more.
+        price = order.prices.level + order.prices.nodes[min(depth, order.nodes - 1)] / (depth + 1)
+        widths[index] = sum(chance > price for chance in chances[: widths[index]])
+    return widths
+
+
+def _keep_best(
+    plan: DraftPlan, levels: Sequence[_Candidates], found: Sequence[int], forwards: Sequence[Forward]
+) -> Drafts:
+    # Columns for every node of the budget, even if the tree stopped short of that many.
+    scores = torch.nn.functional.pad(
+        torch.cat([level.scores for level in levels], 1), (0, plan.budget), value=-torch.inf
+    )
+    scores, kept = (part[:, : plan.budget] for part in scores.sort(dim=1, descending=True, stable=True))
+    kept = kept.clamp(max=len(levels) * levels[0].scores.shape[1] - 1)
+    tokens = torch.cat([level.tokens for level in levels], 1).gather(1, kept)
+    above = torch.cat([level.parents for level in levels], 1).gather(1, kept)
+    is_parent = above[:, :, None] == kept[:, None, :]  # [batch, node, its parent]
+    parents = torch.where(above == ROOT, ROOT, is_parent.to(torch.uint8).argmax(2))
+    counts = [min(entry.rows, count) for entry, count in zip(plan.entries, found, strict=True)]
+    if plan.orders[0].prices is None:
+        return Drafts(tokens, parents, counts=counts, forwards=forwards)
+
+    expected = []
+    for index, (order, gains) in enumerate(zip(plan.orders, scores.exp().cumsum(1).tolist(), strict=True)):
+        assert order.prices is not None
+        # One node at least: the drafter has run already, and the planner learns only from a try.
+        profits = [
+            gain - price for gain, price in zip(gains[: counts[index]], order.prices.nodes, strict=False)
+        ]
+        counts[index] = 1 + profits.index(max(profits))
+        expected.append(gains[counts[index] - 1])
+    return Drafts(tokens, parents, counts=counts, expected=expected, forwards=forwards)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Backend
-from executor.drafters.base import Drafts
+from executor.drafters.base import Drafter, Drafts
 from phases.errors import InvalidInputError
 from phases.plans import DraftPlan, Proposal
-from phases.shapes import ROOT
-from phases.validation import whole_number
+from phases.shapes import MAX_DRAFT_TOKENS, ROOT
+from phases.validation import real_number, whole_number
 
 
 @attrs.frozen(eq=False)
@@ -24,12 +24,16 @@ class Proposed:
     may_branch: bool
 
 
-def to_proposal(drafts: Drafts, plan: DraftPlan, backend: Backend, *, supports_trees: bool) -> Proposal:
+def to_proposal(drafts: Drafts, plan: DraftPlan, backend: Backend, drafter: Drafter) -> Proposal:
     if not isinstance(drafts, Drafts):
         raise InvalidInputError(f"propose must return Drafts, not {type(drafts).__name__}")
-    if drafts.parents is not None and not supports_trees:
+    if drafts.parents is not None and not drafter.capabilities.supports_trees:
         raise InvalidInputError("a drafter that gives parents must declare supports_trees")
     counts = [entry.rows for entry in plan.entries]
+    if drafts.counts is not None:
+        counts = [
+            min(whole_number("a count", n, 0), most) for n, most in zip(drafts.counts, counts, strict=True)
+        ]
     if not isinstance(drafts.tokens, Tensor):
         counts = [min(len(row), count) for row, count in zip(_rows(drafts.tokens, plan), counts, strict=True)]
 
@@ -47,6 +51,12 @@ def to_proposal(drafts: Drafts, plan: DraftPlan, backend: Backend, *, supports_t
         counts=dict(zip(requests, counts, strict=True)),
         handle=Proposed(rows, tokens, parents, may_branch=drafts.parents is not None),
         cached={r: whole_number("cached", nodes, 0) for r, nodes in zip(requests, cached, strict=True)},
+        expected={
+            request: real_number("expected", nodes, 0, MAX_DRAFT_TOKENS)
+            for request, nodes in zip(requests, drafts.expected or (), strict=False)
+            if nodes is not None
+        },
+        sources=dict(zip(requests, drafts.sources or [drafter.name] * plan.batch, strict=True)),
     )
 
 

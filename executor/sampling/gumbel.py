@@ -20,13 +20,14 @@ def _int32(value: int) -> int:
     return value - (value >> 31 << 32)
 
 
-def noise(keys: Tensor, vocab_size: int) -> Tensor:
-    """[rows, vocab] standard Gumbel noise: a hash of the row's key and the token id.
+def noise(keys: Tensor, tokens: int | Tensor) -> Tensor:
+    """Standard Gumbel noise, a hash of the row's key and the token id, for a vocabulary or [rows, n] ids.
 
     The arithmetic is unsigned and modulo 2**32; the masks undo the sign extension of torch's shifts.
     """
     low, high = keys.contiguous().view(torch.int32).view(-1, 2, 1).unbind(1)
-    bits = torch.arange(vocab_size, dtype=torch.int32, device=keys.device) * _int32(0x9E3779B1) + low
+    ids = torch.arange(tokens, device=keys.device) if isinstance(tokens, int) else tokens
+    bits = ids.int() * _int32(0x9E3779B1) + low
     bits = (bits ^ (bits >> 16 & 0xFFFF)) * 0x7FEB352D + high
     bits = (bits ^ (bits >> 15 & 0x1FFFF)) * _int32(0x846CA68B)
     bits = (bits ^ (bits >> 16 & 0xFFFF)) & 0x7FFFFFFF

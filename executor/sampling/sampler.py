@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Backend
-from executor.sampling.gumbel import Draws
+from executor.sampling.gumbel import Draws, noise
 from executor.sampling.processors import process
 from executor.sampling.rows import Rows, Tail
 from phases.noise import noise_key
 from phases.plans import Entry
+
+RIVALS = 8  # The candidates among which a draft's chances are shared out.
 
 
 @attrs.frozen
@@ -31,6 +33,21 @@ class Sampler:
         """[rows, candidates] token ids, best first, for logits that have `counts[i]` rows of entry i."""
         rows = Rows(self.backend, entries, counts, tail)
         return self.backend.choose(process(logits, rows, self.eos_token_ids), self._draws(rows), candidates)
+
+    def rank(
+        self, logits: Tensor, entries: Sequence[Entry], counts: Sequence[int], tail: Tail, candidates: int
+    ) -> tuple[Tensor, Tensor]:
+        """As `choose`, with the log of each candidate's chance of being the target's pick.
+
+        The target adds the same noise, so that chance depends on the margins after noise, in units of logits.
+        """
+        rows = Rows(self.backend, entries, counts, tail)
+        logits, draws = process(logits, rows, self.eos_token_ids), self._draws(rows)
+        tokens = self.backend.choose(logits, draws, min(max(candidates, RIVALS), self.vocab_size))
+        scores = logits.gather(1, tokens)
+        if draws is not None:
+            scores = (scores + draws.temperature[:, None] * noise(draws.keys, tokens)).cummin(1).values
+        return tokens[:, :candidates], scores.log_softmax(1)[:, :candidates].nan_to_num(-50).clamp_(min=-50)
 
     def _draws(self, rows: Rows) -> Draws | None:
         params = [entry.params for entry in rows.entries]

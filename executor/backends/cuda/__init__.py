@@ -16,6 +16,7 @@ from executor.backends.cuda.graphs import Graphs
 from executor.backends.cuda.model import CudaModel
 from executor.models.description import Description, WeightSource
 from phases.errors import InvalidInputError
+from phases.loop import Reading
 from phases.shapes import DraftShape
 
 POOL_SHARE = 0.85  # Of the free memory; the rest is for activations, graphs and the sampler.
@@ -84,6 +85,9 @@ class CudaBackend(Backend):
             return [copy.tolist() for copy in copies]
 
         return read
+
+    def stopwatch(self) -> Callable[[], Reading]:
+        return self.gpu.stopwatch()
 
     def close(self) -> None:
         self.gpu.release_memory()

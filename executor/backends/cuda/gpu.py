@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from phases.errors import InvalidInputError
+from phases.loop import Reading
 
 Replay = Callable[[], None]
 
@@ -50,6 +51,16 @@ class Gpu:
                 graph.capture_end()
         current.wait_stream(self._capture_stream)
         return graph.replay, output
+
+    def stopwatch(self) -> Callable[[], Reading]:
+        stream = torch.cuda.current_stream(self.device)
+        start = stream.record_event(torch.cuda.Event(enable_timing=True))
+
+        def stop() -> Reading:
+            end = stream.record_event(torch.cuda.Event(enable_timing=True))
+            return lambda: start.elapsed_time(end) / 1000 if end.query() else None
+
+        return stop
 
     def free_bytes(self) -> int:
         self.release_memory()

@@ -278,7 +278,9 @@ class TestSearch:
             return keys, report.moves
 
         def left_out(rank):
-            requests = [(r.seen, r.prefilled, r.drafter_failed, r.accepted) for r in rank.requests.values()]
+            requests = [
+                (r.seen, r.prefilled, r.drafter_failed, tuple(r.runs)) for r in rank.requests.values()
+            ]
             return rank.executor.fingerprint(), *rank.loop.scheduler.ledger.free, *requests
 
         keys, moves = explore(lambda rank: None)

@@ -81,7 +81,7 @@ def logprobs_run_past_the_ending(commit, request, pick, eos, now):
 
 @bug(1, "one-commit", stages, "commit")
 def statistics_count_drafts_past_the_ending(commit, request, pick, eos, now):
-    accepted = request.accepted + len(pick.path)
+    accepted = sum(request.runs) + len(pick.path)
     event = commit(request, pick, eos, now)
     if result := event.result:
         result = attrs.evolve(result, stats=attrs.evolve(result.stats, accepted=accepted))

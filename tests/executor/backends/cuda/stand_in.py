@@ -39,6 +39,11 @@ class StandInGpu(Gpu):
         forward()
         return recorded_graph.capture(forward)
 
+    def stopwatch(self):
+        """Every step takes a millisecond, which is known only after the next wait."""
+        waits = self.waits
+        return lambda: lambda: 0.001 if self.waits > waits else None
+
     def free_bytes(self):
         return self.free
 
