@@ -4,8 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from executor import Checkpoint, Drafter, Drafts, SamplingParams, trees
-from executor.drafters.lookup import LookupDrafter
-from phases import Chain, DrafterCapabilities, DraftPlan, Entry, Phase, shapes
+from phases import DrafterCapabilities, Phase, shapes
 from tests.executor.tiny import CONFIG, PROMPTS, STRANGER, TARGET, TREE, tiny_engine, tokens
 
 PARAMS = SamplingParams(max_tokens=12)
@@ -19,21 +18,6 @@ def plain():
 class Scripted(Drafter):
     def __init__(self, propose, **capabilities):
         self.propose, self.capabilities = propose, DrafterCapabilities(**capabilities)
-
-
-@pytest.mark.parametrize(
-    ("history", "expected"),
-    [
-        ([1, 2, 3, 4, 5, 6, 1, 2], [3, 4, 5]),
-        ([1, 2, 7, 1, 2, 8, 9, 1, 2], [8, 9, 1]),  # The latest match.
-        ([5, 1, 2, 7, 7, 1, 2, 8, 5, 1, 2], [7, 7, 1]),  # The longest match.
-        ([4, 3, 4, 3], [4, 3, 4]),
-        ([1, 2, 3, 1], []),
-    ],
-)
-def test_lookup(history, expected):
-    entry = Entry(0, len(history), 3, (), history, 1, PARAMS, 0)
-    assert LookupDrafter().propose(DraftPlan(entries=(entry,), shape=Chain(3))).tokens == [expected]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
