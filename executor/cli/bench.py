@@ -1,48 +1,174 @@
 """`specphase bench`."""
 
-import json
+import functools
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
+import attrs
 import typer
 
 from executor.cli import engine_options as options
-from executor.cli.prompts_file import read_prompts
-from executor.cli.shape_option import ShapeOption, parse_shape
-from phases import SamplingParams
+from executor.cli.prompts_file import PromptLine, read_prompts
+from executor.cli.shape_option import parse_shape
+from phases import InvalidInputError, SamplingParams
 from phases.validation import whole_number
+
+if TYPE_CHECKING:
+    from executor.bench.measure import Workload
+    from executor.bench.report import Report
+    from executor.engine import Engine
+
+MAX_BATCH = 4096
+MAX_CONTEXT = 1 << 20
+MAX_REPEATS = 1000
 
 
 def bench(
-    prompts: Annotated[Path, typer.Option(help="A JSON Lines file of prompts, each with an optional task.")],
+    prompts: Annotated[
+        Path | None, typer.Option(help="A JSON Lines file of prompts and their tasks.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(help="Use only the first so many prompts.")] = None,
     raw: options.RawOption = False,
     model: options.ModelOption = options.DEFAULT_MODEL,
     draft: options.DraftOption = options.DEFAULT_DRAFT,
-    shape: ShapeOption = "auto",
+    shape: Annotated[list[str] | None, typer.Option(help="A mode, as in generate. Repeatable.")] = None,
+    plain: Annotated[bool, typer.Option(help="Run plain decoding as one of the modes.")] = True,
+    single: Annotated[bool, typer.Option(help="Run the prompts one at a time.")] = True,
+    batch: Annotated[list[int] | None, typer.Option(help="Run so many requests at once. Repeatable.")] = None,
+    context: Annotated[list[int] | None, typer.Option(help="Prefill so many tokens. Repeatable.")] = None,
+    bandwidth: Annotated[bool, typer.Option("--bandwidth", help="Measure how fast memory reads.")] = False,
+    repeats: Annotated[int, typer.Option(help="Run everything so many times, and take medians.")] = 1,
     backend: options.BackendOption = "auto",
     quantize: options.QuantizeOption = "none",
     draft_quantize: options.DraftQuantizeOption = "auto",
+    kv_tokens: Annotated[int | None, typer.Option(help="The size of the KV pool, for large batches.")] = None,
     max_tokens: options.MaxTokensOption = 64,
     temperature: options.TemperatureOption = 0.0,
     seed: Annotated[int, typer.Option(help="The seed of every request.")] = 0,
-    limit: Annotated[int | None, typer.Option(help="Use only the first so many prompts.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    name: Annotated[str | None, typer.Option(help="This run's name in tables and charts.")] = None,
+    report: Annotated[list[Path] | None, typer.Option(help="Show a saved report too. Repeatable.")] = None,
+    peer: Annotated[list[Path] | None, typer.Option(help="Show a peer's figures too. Repeatable.")] = None,
+    chart: Annotated[Path | None, typer.Option(help="Draw a bar chart in this SVG file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print this run's report as JSON.")] = False,
 ) -> None:
-    """Time plain against speculative decoding, one request at a time, taking turns."""
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
-    lines = read_prompts(prompts)[: limit if limit is None else whole_number("--limit", limit, 1)]
-    engine, encoded = options.open_engine(
-        model,
-        draft,
-        backend,
-        lines,
-        raw=raw,
-        shape=parse_shape(shape),
-        quantize=options.keyword(quantize),
-        draft_quantize=options.keyword(draft_quantize),
-    )
-    from executor.bench import measure, show
+    """Time plain against speculative decoding, taking turns; or show saved reports."""
+    from executor.bench import tables
+    from executor.bench.peers import read_peer
+    from executor.bench.report import PLAIN, Report, Setup, read_report, to_json
 
-    with engine:
-        report = measure(engine, encoded, [line.task for line in lines], params)
-    print(json.dumps(report)) if as_json else show(report)
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    whole_number("--repeats", repeats, 1, MAX_REPEATS)
+    batches = sorted({whole_number("--batch", size, 1, MAX_BATCH) for size in batch or ()})
+    lengths = sorted({whole_number("--context", size, 1, MAX_CONTEXT) for size in context or ()})
+    lines = read_prompts(prompts) if prompts else []
+    lines = lines[: limit if limit is None else whole_number("--limit", limit, 1)]
+    shapes = {"".join(text.lower().split()): parse_shape(text) for text in shape or ["auto"]}
+    drafting = options.keyword(draft) is not None
+    reports = [*map(read_report, report or ()), *map(read_peer, peer or ())]
+    runs = bool(lengths or batches or (lines and single))
+    for is_wrong, message in [
+        (batches and not lines, "--batch needs --prompts"),
+        (not runs and not reports, "nothing to do: give --prompts, --context, --report or --peer"),
+        (
+            not runs and (as_json or bandwidth),
+            "--json and --bandwidth need a run: give --prompts or --context",
+        ),
+        (not drafting and (shape or not plain), "--shape and --no-plain need a drafter, but --draft is none"),
+        (chart and chart.suffix.lower() != ".svg", f"--chart takes an .svg file, not {chart}"),
+        (chart and not chart.parent.is_dir(), f"cannot write {chart}: no such directory"),
+    ]:
+        if is_wrong:
+            raise InvalidInputError(message)
+
+    if runs:
+        from executor.bench.measure import Mode, Workload
+
+        drafting = drafting and bool(batches or (lines and single))  # Contexts run plain.
+        # The engine's own loop keeps what it learns from one request to the next, which `auto` relies on.
+        own_shape = None if "auto" in shapes else next(iter(shapes.values()))
+        modes = [Mode(PLAIN)] if plain else []
+        for text, parsed in shapes.items() if drafting else ():
+            modes.append(Mode(text if shape else "speculative", None if parsed is own_shape else parsed))
+        filler = [PromptLine(f"--context {size}", [at % 50 for at in range(size)]) for size in lengths]
+        weights = options.keyword(quantize)
+        engine, encoded = options.open_engine(
+            model,
+            draft if drafting else "none",
+            backend,
+            [*lines, *filler],
+            raw=raw,
+            shape=own_shape,
+            max_batch=max(batches, default=None),
+            kv_tokens=kv_tokens,
+            quantize=weights,
+            draft_quantize=options.keyword(draft_quantize),
+        )
+        workload = Workload(
+            modes=modes,
+            params=params,
+            prompts=encoded[: len(lines)],
+            tasks=[line.task for line in lines] if single else [],
+            batches=batches,
+            contexts=encoded[len(lines) :],
+            repeats=repeats,
+        )
+        setup = Setup(
+            model=model,
+            prompts=prompts.name if prompts else None,
+            prompt_count=len(lines),
+            max_tokens=max_tokens,
+            temperature=temperature,
+            threads=getattr(engine.backend, "threads", None),
+            repeats=repeats,
+            draft=draft if drafting else None,
+            backend=engine.backend.name,
+        )
+        blank = Report(name=name or f"specphase {weights or ''}".strip(), setup=setup)
+        with engine:
+            reports.insert(0, _measured(engine, workload, blank, weights, bandwidth))
+
+    print(to_json(reports[0])) if as_json else tables.show(reports)
+    if chart:
+        from executor.bench.chart import chart as draw
+
+        try:
+            chart.write_text(draw(reports), encoding="utf-8")
+        except OSError as error:
+            raise InvalidInputError(f"cannot write {chart}: {error.strerror}") from None
+
+
+def _measured(
+    engine: "Engine", workload: "Workload", blank: "Report", quantize: str | None, bandwidth: bool
+) -> "Report":
+    from executor.bench import process
+
+    start_up_s = process.seconds_since_start()
+
+    import rich.console
+    import rich.progress
+
+    from executor.backends.cpu import CpuBackend
+    from executor.bench.bandwidth import read_bandwidth, traffic_of
+    from executor.bench.measure import measure
+    from executor.bench.timing import RequestFailedError
+
+    cpu = engine.backend if isinstance(engine.backend, CpuBackend) else None
+    if bandwidth and not cpu:
+        raise InvalidInputError(f"--bandwidth needs the cpu back end, not {engine.backend.name}")
+    progress = functools.partial(
+        rich.progress.track,
+        description="Measuring",
+        auto_refresh=False,  # A thread that redraws would take time from the kernels.
+        console=rich.console.Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    )
+    try:
+        report = measure(engine, workload, blank, traffic_of(engine, quantize) if cpu else None, progress)
+    except RequestFailedError as error:
+        print(f"specphase: a request failed: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    # The peak is read first, since the bandwidth probe takes memory of its own.
+    report = attrs.evolve(report, start_up_s=start_up_s, peak_rss_mib=process.peak_rss_mib())
+    return attrs.evolve(report, bandwidth_gb_s=read_bandwidth(cpu) / 1e9) if bandwidth and cpu else report

@@ -46,14 +46,6 @@ def test_results_come_in_order_and_the_trace_passes(run, prompts, tmp_path):
     assert check_trace(trace).ok
 
 
-def test_bench_compares_each_task(run, prompts):
-    code, out, _ = run("bench", *SMALL, "--raw", "--prompts", prompts, "--max-tokens", 8, "--json")
-    report = json.loads(out)
-    assert (code, report["same_output"], list(report["per_task"])) == (0, True, ["[b]", "all"])
-    assert report["per_task"]["[b]"]["speculative"]["tokens_per_pass"] > 2
-    assert report["overall"]["plain"]["tokens_per_pass"] == 1
-
-
 def test_piped_output_is_plain():
     done = subprocess.run(
         [*COMMAND, "--raw", "--max-tokens", "6"], input=b"a b a b a b\r\n", capture_output=True

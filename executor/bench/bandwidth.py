@@ -1,0 +1,61 @@
+"""The bytes that plain decoding reads on the cpu back end, and how fast this machine can read any."""
+
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from executor.backends.cpu import CpuBackend
+from executor.engine import Engine
+from executor.models.description import Description, Linear
+
+PROBE_BYTES = 1 << 30  # Far more than any cache.
+PASSES = 5
+BITS_PER_WEIGHT = {None: 16, "int8": 8.5, "int4": 4.5}  # With a 16-bit scale for each block of 32.
+
+
+@attrs.frozen
+class Traffic:
+    weight_bytes: int
+    kv_bytes_per_token: int
+
+    def bytes_read(self, forwards: int, kv_tokens: int) -> int:
+        return forwards * self.weight_bytes + kv_tokens * self.kv_bytes_per_token
+
+
+def traffic_of(engine: Engine, quantize: str | None) -> Traffic:
+    description = engine.loop.executor._target.description  # type: ignore[attr-defined]
+    kv_bytes = description.kv_values_per_token * engine.backend.kv_dtype.itemsize
+    return Traffic(_weight_bytes(description, BITS_PER_WEIGHT[quantize]), kv_bytes)
+
+
+def _weight_bytes(description: Description, bits: float) -> int:
+    *layers, head = (
+        sum(math.prod(weight.shape) for weight in operation.weights)
+        for operation in description.operations
+        if isinstance(operation, Linear)
+    )
+    return int(sum(layers) * bits + head * max(bits, BITS_PER_WEIGHT["int8"])) // 8
+
+
+def read_bandwidth(backend: CpuBackend) -> float:
+    """In bytes per second: the best pass, with one or two streams for each of the back end's threads."""
+    # numpy asks for huge pages for an array of this size, and releases the GIL while it reads.
+    parts = np.ones((backend.threads, 2, PROBE_BYTES // (backend.threads * 8)), np.float32)
+
+    def one_stream(part: NDArray[np.float32]) -> object:
+        return part.view(np.int32).max()
+
+    def two_streams(part: NDArray[np.float32]) -> object:
+        return np.dot(part[0], part[1])
+
+    best = math.inf
+    with ThreadPoolExecutor(backend.threads) as pool:
+        for read in (one_stream, two_streams) * PASSES:
+            began = time.perf_counter()
+            list(pool.map(read, parts))
+            best = min(best, time.perf_counter() - began)
+    return parts.nbytes / best

@@ -1,0 +1,128 @@
+"""Runs the workloads. Modes take turns over one engine, so that a machine's drift touches them alike."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import attrs
+
+from executor.bench.bandwidth import Traffic
+from executor.bench.figures import figures_of, medians
+from executor.bench.report import PLAIN, ByMode, Report
+from executor.bench.timing import Run, timed_run
+from executor.engine import Engine
+from phases import SamplingParams
+from phases.intake import check_request
+from phases.shapes import DraftShape
+
+WARM_UP_TOKENS = 8
+
+Prompts = Sequence[Sequence[int]]
+
+
+@attrs.frozen
+class Mode:
+    name: str
+    shape: DraftShape | None = None  # None is the engine's own.
+
+    @property
+    def speculates(self) -> bool:
+        return self.name != PLAIN
+
+
+@attrs.frozen(kw_only=True)
+class Workload:
+    modes: Sequence[Mode]
+    params: SamplingParams
+    prompts: Prompts = ()
+    tasks: Sequence[str] = ()  # One for each prompt. Without any, the prompts serve only the batches.
+    batches: Sequence[int] = ()
+    contexts: Prompts = ()
+    repeats: int = 1
+
+
+@attrs.frozen(eq=False)
+class _Case:
+    """Requests that are submitted together."""
+
+    prompts: Prompts
+    params: SamplingParams
+    modes: Sequence[Mode]
+    runs: dict[str, list[Run]] = attrs.field(factory=lambda: collections.defaultdict(list))  # By mode.
+
+
+Turn = tuple[_Case, Mode]
+
+
+def measure(
+    engine: Engine,
+    workload: Workload,
+    report: Report,
+    traffic: Traffic | None = None,
+    progress: Callable[[Sequence[Turn]], Iterable[Turn]] = iter,
+) -> Report:
+    """`report`, with its figures filled in."""
+    prompts, params, modes = workload.prompts, workload.params, workload.modes
+    singles = [_Case([prompt], params, modes) for prompt in prompts] if workload.tasks else []
+    batches = {
+        size: _Case(list(itertools.islice(itertools.cycle(prompts), size)), params, modes)
+        for size in workload.batches
+    }
+    # These prompts are filler, so acceptance after them would say nothing.
+    endless = attrs.evolve(params, ignore_eos=True)
+    contexts = {len(prompt): _Case([prompt], endless, [Mode(PLAIN)]) for prompt in workload.contexts}
+    _take_turns(engine, [*singles, *batches.values(), *contexts.values()], workload.repeats, progress)
+
+    by_task: dict[str, list[_Case]] = {}
+    for task, case in zip(workload.tasks, singles, strict=True):
+        by_task.setdefault(task, []).append(case)
+    return attrs.evolve(
+        report,
+        overall=_summary(singles, traffic) if singles else {},
+        per_task={task: _summary(cases, traffic) for task, cases in by_task.items()},
+        per_batch={size: _summary([case], traffic) for size, case in batches.items()},
+        per_context={length: _summary([case], traffic) for length, case in contexts.items()},
+    )
+
+
+def _take_turns(
+    engine: Engine, cases: Sequence[_Case], repeats: int, progress: Callable[[Sequence[Turn]], Iterable[Turn]]
+) -> None:
+    scheduler = engine.loop.scheduler
+    for case in cases:  # A refusal must not come after minutes of measuring.
+        for prompt in case.prompts:
+            check_request(prompt, case.params, scheduler.config, scheduler.capabilities.vocab_size)
+    first_cases = {mode: case for case in reversed(cases) for mode in case.modes}
+    for mode, case in first_cases.items():
+        brief = attrs.evolve(case.params, max_tokens=WARM_UP_TOKENS)
+        _run(engine, mode, [case.prompts[0][:WARM_UP_TOKENS]], brief)
+
+    # Each mode goes first in its turn.
+    turns = [
+        (case, case.modes[(repeat + number + offset) % len(case.modes)])
+        for repeat in range(repeats)
+        for number, case in enumerate(cases)
+        for offset in range(len(case.modes))
+    ]
+    for case, mode in progress(turns):
+        case.runs[mode.name].append(_run(engine, mode, case.prompts, case.params))
+
+
+def _run(engine: Engine, mode: Mode, prompts: Prompts, params: SamplingParams) -> Run:
+    with contextlib.nullcontext() if mode.shape is None else engine.with_shape(mode.shape):
+        return timed_run(engine, prompts, attrs.evolve(params, speculate=mode.speculates))
+
+
+def _summary(cases: Sequence[_Case], traffic: Traffic | None) -> ByMode:
+    def outputs(mode: str) -> list[list[int]]:
+        return [result.token_ids for case in cases for run in case.runs[mode] for result in run.results]
+
+    summary, modes = {}, cases[0].modes
+    for mode in modes:
+        repeats = zip(*(case.runs[mode.name] for case in cases), strict=True)
+        figures = medians([figures_of(runs, None if mode.speculates else traffic) for runs in repeats])
+        compared = mode.speculates and Mode(PLAIN) in modes
+        same_output = outputs(mode.name) == outputs(PLAIN) if compared else None
+        summary[mode.name] = attrs.evolve(figures, same_output=same_output)
+    return summary

@@ -1,0 +1,156 @@
+"""Reports side by side, as tables for a terminal. A column that no row fills is left out."""
+
+import sys
+from collections.abc import Iterator, Sequence
+
+import rich.console
+import rich.table
+import rich.text
+
+from executor.bench.report import PLAIN, Figures, Report, Row, grouped, printable
+
+Cells = dict[str, str]
+
+
+def show(reports: Sequence[Report]) -> None:
+    # In a pipe, no width forces a cell to wrap.
+    console = rich.console.Console(width=None if sys.stdout.isatty() else 1000, highlight=False)
+    for title, rows in _tables(reports):
+        if rows:
+            console.print(
+                rich.text.Text(title, style="bold"), _table(rows, narrow=console.width < 120), "", sep="\n"
+            )
+
+
+def _tables(reports: Sequence[Report]) -> Iterator[tuple[str, list[Cells]]]:
+    def label(row: Row) -> Cells:
+        return {"": row.report.label(row.mode) if len(reports) > 1 else row.mode or row.report.name}
+
+    overall = grouped(reports, lambda report: {"": report.overall}).get("", [])
+    yield "Setup", [_setup(report) for report in reports]
+    yield "One request at a time; rates in tokens/s", [label(row) | _overall(row) for row in overall]
+
+    tasks = grouped(reports, lambda report: report.per_task)
+    if len(tasks) > 1:
+        yield (
+            "By task",
+            [{"task": task} | label(row) | _task(row, task) for task, rows in tasks.items() for row in rows],
+        )
+    yield "Where the time goes", [label(row) | _time(row) for row in overall if row.figures.phase_s]
+
+    batches = sorted(grouped(reports, lambda report: report.per_batch).items())
+    yield (
+        "Requests at once",
+        [{"requests": str(size)} | label(row) | _batch(row, size) for size, rows in batches for row in rows],
+    )
+    contexts = sorted(grouped(reports, lambda report: report.per_context).items())
+    yield (
+        "Context length",
+        [{"context": str(size)} | label(row) | _context(row) for size, rows in contexts for row in rows],
+    )
+
+
+def _setup(report: Report) -> Cells:
+    setup = report.setup
+    return {
+        "": report.name,
+        "model": setup.model.rstrip("/").rpartition("/")[2],
+        "prompts": f"{setup.prompt_count} of {setup.prompts}" if setup.prompts else "",
+        "new tokens": str(setup.max_tokens),
+        "T": f"{setup.temperature:g}",
+        "threads": _cell(setup.threads, "d"),
+        "repeats": str(setup.repeats),
+        "start-up s": _cell(report.start_up_s, ".1f"),
+        "peak MiB": _cell(report.peak_rss_mib, ".0f"),
+        "memory GB/s": _cell(report.bandwidth_gb_s, ".1f"),
+    }
+
+
+def _overall(row: Row) -> Cells:
+    plain, figures = row.report.overall.get(PLAIN, Figures()), row.figures
+    return {
+        "decode": _cell(figures.decode_tok_s),
+        "speed-up": _speed_up(figures.decode_tok_s, plain.decode_tok_s),
+        "prefill": _cell(figures.prefill_tok_s, ".1f"),
+        "throughput": _cell(figures.throughput_tok_s),
+        "first token ms": _cell(figures.first_token_ms, ".0f"),
+    } | _drafting(row)
+
+
+def _task(row: Row, task: str) -> Cells:
+    plain = row.report.per_task[task].get(PLAIN, Figures())
+    return {
+        "decode": _cell(row.figures.decode_tok_s),
+        "speed-up": _speed_up(row.figures.decode_tok_s, plain.decode_tok_s),
+    } | _drafting(row)
+
+
+def _time(row: Row) -> Cells:
+    figures = row.figures
+    return {
+        "outside kernels": _cell(figures.host_share, ".1%"),
+        "host ms per round": _cell(figures.host_ms_per_round),
+        **_reading(row),
+        **{f"{phase} s": _cell(seconds) for phase, seconds in figures.phase_s.items()},
+    }
+
+
+def _batch(row: Row, size: int) -> Cells:
+    plain, figures = row.report.per_batch[size].get(PLAIN, Figures()), row.figures
+    return {
+        "throughput": _cell(figures.throughput_tok_s),
+        "speed-up": _speed_up(figures.throughput_tok_s, plain.throughput_tok_s),
+        "mean batch": _cell(figures.mean_batch, ".1f"),
+        "host ms per request": _cell(figures.host_ms_per_request, ".3f"),
+    } | _drafting(row)
+
+
+def _context(row: Row) -> Cells:
+    return {
+        "prefill": _cell(row.figures.prefill_tok_s, ".1f"),
+        "first token ms": _cell(row.figures.first_token_ms, ".0f"),
+        "decode": _cell(row.figures.decode_tok_s),
+    } | _reading(row)
+
+
+def _drafting(row: Row) -> Cells:
+    figures = row.figures
+    return {
+        "accepted": _cell(figures.acceptance, ".0%"),
+        "tokens per pass": "" if row.mode == PLAIN else _cell(figures.tokens_per_pass),
+        "same output": {None: "", True: "yes", False: "NO"}[figures.same_output],
+    }
+
+
+def _reading(row: Row) -> Cells:
+    read, bandwidth = row.figures.read_gb_s, row.report.bandwidth_gb_s
+    return {
+        "read GB/s": _cell(read, ".1f"),
+        "of bandwidth": f"{read / bandwidth:.0%}" if read and bandwidth else "",
+    }
+
+
+def _speed_up(rate: float | None, plain: float | None) -> str:
+    return f"{rate / plain:.2f}x" if rate and plain else ""
+
+
+def _cell(value: float | None, form: str = ".2f") -> str:
+    return "" if value is None else format(value, form)
+
+
+def _table(rows: Sequence[Cells], narrow: bool) -> rich.table.Table:
+    table = rich.table.Table(box=None, pad_edge=False, collapse_padding=narrow, header_style="dim")
+    headers = [h for h in dict.fromkeys(h for row in rows for h in row) if any(row.get(h) for row in rows)]
+    for header in headers:
+        is_text = header in ("", "task", "model", "prompts")
+        # A narrow terminal wraps the names, and of the other columns only the headers, between words.
+        words = [*header.split(), *(row.get(header, "") for row in rows)]
+        fixed = max(map(len, words)) if narrow and not is_text else None
+        table.add_column(_text(header), justify="left" if is_text else "right", width=fixed, overflow="fold")
+    for row in rows:
+        table.add_row(*(_text(row.get(header, "")) for header in headers))
+    return table
+
+
+def _text(text: str) -> rich.text.Text:
+    return rich.text.Text(printable(text))

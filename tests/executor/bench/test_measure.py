@@ -1,0 +1,163 @@
+import itertools
+
+import attrs
+import pytest
+
+from executor import Checkpoint, SamplingParams
+from executor.backends.cpu import _native
+from executor.bench import bandwidth
+from executor.bench.figures import figures_of, medians
+from executor.bench.measure import Mode, Workload, measure
+from executor.bench.report import Figures, Report, Setup, read_report, to_json
+from executor.bench.timing import RequestFailedError, Run, timed_run
+from phases import Chain, InvalidInputError, Phase
+from tests.executor.tiny import CONFIG, PROMPTS, TARGET, TREE, every_backend, tiny_engine
+
+PARAMS = SamplingParams(max_tokens=13)
+BLANK = Report(name="tiny", setup=Setup(model="tiny", max_tokens=13, temperature=0.0))
+MODES = [Mode("plain"), Mode("own"), Mode("three", Chain(3))]
+
+
+@every_backend
+def test_each_mode_drafts_in_its_own_shape_over_one_engine(backend, tmp_path):
+    workload = Workload(
+        modes=MODES, params=PARAMS, prompts=PROMPTS, tasks="aba", batches=[4], contexts=[[1] * 40]
+    )
+    report = measure(tiny_engine(backend, draft=TARGET, shape=Chain(1)), workload, BLANK)
+    assert (list(report.per_task), list(report.per_batch)) == (["a", "b"], [4])
+    for modes in (report.overall, report.per_task["b"], report.per_batch[4]):
+        assert [(f.tokens_per_pass, f.acceptance, f.same_output) for f in modes.values()] == [
+            (1, None, None),
+            (2, 1, True),
+            (4, 1, True),
+        ]
+    assert (report.overall["own"].mean_batch, report.per_batch[4]["plain"].mean_batch) == (1, 4)
+    assert list(report.per_context[40]) == ["plain"]
+    assert set(report.overall["plain"].phase_s) == {Phase.EXTEND, Phase.DECODE, Phase.IDLE}
+    assert (report.overall["own"].host_share is None) == (backend != "cpu")
+    (tmp_path / "report.json").write_text(to_json(report))
+    assert read_report(tmp_path / "report.json") == report
+
+
+def test_modes_take_turns_and_nothing_runs_twice_for_another_table():
+    engine, calls = tiny_engine(draft=TARGET, shape=Chain(1)), []
+    generate = engine.generate
+
+    def noted(prompts, params):
+        depth = engine.loop.scheduler.config.shape.max_draft_len if params.speculate else 0
+        calls.append((prompts[0][0], depth))
+        return generate(prompts, params)
+
+    engine.generate = noted
+    measure(engine, Workload(modes=MODES, params=PARAMS, prompts=PROMPTS[:2], tasks="ab", repeats=2), BLANK)
+    warm_up, timed = calls[:3], calls[3:]
+    assert [depth for _, depth in warm_up] == [0, 1, 3]
+    assert [first for first, _ in timed] == [1, 1, 1, 7, 7, 7] * 2
+    assert [depth for _, depth in timed] == [0, 1, 3, 1, 3, 0, 1, 3, 0, 3, 0, 1]
+
+
+def test_a_different_output_is_reported():
+    engine = tiny_engine(draft="lookup")
+    generate = engine.generate
+    engine.generate = lambda prompts, params: generate(
+        prompts, attrs.evolve(params, logit_bias={3: 100} if params.speculate else {})
+    )
+    report = measure(engine, Workload(modes=MODES, params=PARAMS, prompts=PROMPTS[:1], tasks="a"), BLANK)
+    assert report.overall["own"].same_output is False
+
+
+def test_a_prompt_too_long_for_the_pool_is_refused_before_anything_runs():
+    engine = tiny_engine(kv_tokens=32)
+    engine.generate = pytest.fail
+    workload = Workload(modes=MODES[:1], params=PARAMS, prompts=[[1]], tasks="a", contexts=[[1] * 60])
+    with pytest.raises(InvalidInputError, match="pool"):
+        measure(engine, workload, BLANK)
+
+
+def test_kernel_time_covers_the_native_calls_of_both_models(monkeypatch):
+    """On a clock that only native calls advance, no time lies outside them."""
+    calls = []
+
+    def counted(name, kernel):
+        return lambda *arguments: (calls.append(name), kernel(*arguments))[1]
+
+    for owner in (_native.Program, _native.Context):
+        for name in {"run", "move", "choose", "log_normalizers"} & set(vars(owner)):
+            monkeypatch.setattr(owner, name, counted(name, getattr(owner, name)))
+    engine, before = tiny_engine(draft=TARGET, shape=TREE), _native.Program.run
+    run = timed_run(engine, PROMPTS, attrs.evolve(PARAMS, logprobs=0), clock=lambda: float(len(calls)))
+    assert set(calls) == {"run", "move", "choose", "log_normalizers"}
+    assert 0 < run.round_kernel_seconds == run.round_seconds < run.seconds
+    assert (_native.Program.run, engine.loop.observers) == (before, [])
+
+
+def test_rounds_and_the_context_that_they_read_are_counted():
+    run = timed_run(tiny_engine(), [[1] * 10] * 2, SamplingParams(max_tokens=4), itertools.count().__next__)
+    assert (run.rounds, run.round_requests, run.round_kv_tokens) == (3, 6, 2 * (11 + 12 + 13))
+    assert 0 < run.round_kernel_seconds < run.round_seconds
+
+
+def test_reading_a_prompt_is_no_part_of_a_round():
+    def round_kernels(length):
+        engine = tiny_engine(draft=TARGET, shape=Chain(3), chunk_tokens=8)
+        return timed_run(engine, [[1] * length], PARAMS, itertools.count().__next__).round_kernel_seconds
+
+    assert round_kernels(4) == round_kernels(60) > 0
+
+
+def test_a_failed_request_gives_no_figures():
+    engine = tiny_engine()
+    engine.loop.executor.decode = lambda plan: 1 / 0
+    with pytest.raises(RequestFailedError, match="ZeroDivisionError"):
+        timed_run(engine, PROMPTS, PARAMS)
+
+
+def test_rates_are_total_tokens_over_total_seconds():
+    (real,) = tiny_engine().generate([[1] * 20], PARAMS)
+
+    def run(tokens, decode_seconds):
+        stats = attrs.evolve(
+            real.stats,
+            drafted=8,
+            accepted=2,
+            target_passes=6,
+            prefill_seconds=0.5,
+            decode_seconds=decode_seconds,
+        )
+        result = attrs.evolve(real, token_ids=[0] * tokens, stats=stats)
+        return Run([result], 4.0, {"DECODE": 1.5}, 5, 10, 100, round_seconds=2.0, round_kernel_seconds=1.5)
+
+    assert figures_of([run(11, 1.0), run(21, 4.0)], bandwidth.Traffic(10**9, 10**7)) == Figures(
+        decode_tok_s=6,
+        prefill_tok_s=40,
+        throughput_tok_s=4,
+        first_token_ms=500,
+        acceptance=0.25,
+        tokens_per_pass=3,
+        mean_batch=2,
+        host_share=0.25,
+        host_ms_per_round=100,
+        host_ms_per_request=50,
+        read_gb_s=3,
+        phase_s={"DECODE": 3},
+    )
+
+
+def test_each_figure_has_its_own_median():
+    repeats = [
+        Figures(decode_tok_s=1.0, prefill_tok_s=5.0, phase_s={"DRAFT": 9.0}),
+        Figures(decode_tok_s=90.0, prefill_tok_s=6.0, acceptance=0.5),
+        Figures(decode_tok_s=2.0, prefill_tok_s=70.0, phase_s={"DRAFT": 1.0}),
+    ]
+    assert medians(repeats) == Figures(decode_tok_s=2, prefill_tok_s=6, acceptance=0.5, phase_s={"DRAFT": 1})
+
+
+@pytest.mark.parametrize(
+    ("quantize", "layer_bits", "head_bits"), [(None, 16, 16), ("int8", 8.5, 8.5), ("int4", 4.5, 8.5)]
+)
+def test_the_bytes_that_a_forward_reads(quantize, layer_bits, head_bits):
+    target = Checkpoint.random(CONFIG | {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 128})
+    layers, head = 2 * 256 * (512 + 256 + 3 * 128), 256 * 256
+    assert bandwidth.traffic_of(tiny_engine(target=target, quantize=quantize), quantize) == bandwidth.Traffic(
+        weight_bytes=(layers * layer_bits + head * head_bits) / 8, kv_bytes_per_token=2 * 2 * 2 * 64 * 2
+    )

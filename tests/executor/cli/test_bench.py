@@ -1,0 +1,146 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from executor.cli import main
+from tests.executor.test_real_model import MODEL
+
+SMALL = ["--model", MODEL, "--draft", "lookup", "--backend", "cpu", "--raw"]
+SAMPLE = Path(__file__).parents[1] / "bench" / "report-v1.json"  # Its figures are made up, as are PEER's.
+PEER = {
+    "config": {"peer": "other", "target": "made/up", "new_tokens": 64, "temperature": 0, "quant": "q8_0"},
+    "overall": {"decode_tok_s": 5, "prefill_tok_s": 50, "end_to_end_tok_s": 4, "throughput_tok_s": 4},
+    "per_task": {"code": {"decode_tok_s": 6}},
+    "peak_rss_mib": 777,
+    "outputs": [{"id": "a", "prefill_s": 1.0}, {"id": "b", "prefill_s": 2.0}],
+}
+
+
+@pytest.fixture
+def bench(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("p.jsonl").write_text('{"prompt": "a b a b a b", "task": "[b]"}\n"1, 2, 3,"\n')
+    Path("peer.json").write_text(json.dumps(PEER))
+
+    def bench(*arguments):
+        monkeypatch.setattr(sys, "argv", ["specphase", "bench", *map(str, arguments)])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return caught.value.code, *capsys.readouterr()
+
+    return bench
+
+
+def rows(out):
+    return [re.split(r"\s{2,}", line.strip()) for line in out.splitlines()]
+
+
+def test_bench_compares_each_task(bench):
+    shapes = ["--shape", "chain:5", "--shape", "Chain:1"]
+    code, out, _ = bench(*SMALL, *shapes, "--prompts", "p.jsonl", "--max-tokens", 8, "--json")
+    report = json.loads(out)
+    assert (code, list(report["per_task"])) == (0, ["[b]", "all"])
+    assert [figures["same_output"] for figures in report["overall"].values()] == [None, True, True]
+    passes = {mode: figures["tokens_per_pass"] for mode, figures in report["per_task"]["[b]"].items()}
+    assert 1 == passes["plain"] < passes["chain:1"] <= 2 < passes["chain:5"]
+    assert report["start_up_s"] > 0
+    assert report["peak_rss_mib"] > 256  # The weights alone.
+    assert (report["per_batch"], report["per_context"], report["bandwidth_gb_s"]) == ({}, {}, None)
+
+
+def test_the_sweeps_and_the_bandwidth_run_without_the_single_requests(bench, monkeypatch):
+    monkeypatch.setattr("executor.bench.bandwidth.PROBE_BYTES", 1 << 20)
+    sweeps = ["--no-single", "--batch", 3, "--context", 9, "--bandwidth"]
+    code, out, _ = bench(*SMALL, *sweeps, "--prompts", "p.jsonl", "--max-tokens", 3, "--json")
+    report = json.loads(out)
+    assert (code, report["overall"], list(report["per_batch"]["3"])) == (0, {}, ["plain", "speculative"])
+    assert report["per_batch"]["3"]["plain"]["mean_batch"] == 3
+    assert min(report["per_context"]["9"]["plain"]["read_gb_s"], report["bandwidth_gb_s"]) > 0
+
+
+def test_a_version_1_report_is_shown_beside_peers(bench):
+    eight = PEER | {"name": "crowd", "config": PEER["config"] | {"concurrency": 8}}
+    Path("eight.json").write_bytes(
+        b"\xef\xbb\xbf" + json.dumps(eight, indent=1).replace("\n", "\r\n").encode()
+    )
+    code, out, _ = bench("--report", SAMPLE, "--peer", "peer.json", "--peer", "eight.json")
+    assert code == 0
+    for row in [
+        ["sample, chain:4", "25.00", "2.50x", "50%", "3.00", "yes"],
+        ["other q8_0", "5.00", "50.0", "4.00", "1500"],
+        ["code", "sample, chain:4", "30.00", "3.00x"],
+        ["code", "other q8_0", "6.00"],
+        ["sample, plain", "1.0%", "1.00", "15.0", "75%", "1.00", "12.00"],
+        ["8", "sample, plain", "40.00", "1.00x", "8.0", "0.250"],
+        ["8", "crowd", "4.00"],
+        ["512", "sample, plain", "90.0", "9.00", "14.0", "70%"],
+    ]:
+        assert row in rows(out)
+
+
+def test_the_chart_is_to_scale_and_names_stay_text(bench):
+    Path("peer.json").write_text(json.dumps(PEER | {"name": "<b>&[red]\x1b"}))
+    code, out, _ = bench("--report", SAMPLE, "--peer", "peer.json", "--chart", "chart.svg")
+    marks = list(ElementTree.parse("chart.svg").getroot())
+    assert (code, "<b>&[red]\ufffd" in out) == (0, True)
+    assert [mark.text for mark in marks if mark.tag.endswith("text")][:7] == [
+        "Decode, one request (tokens per second)",
+        *["sample, chain:4", "25.0", "sample, plain", "10.0", "<b>&[red]\ufffd", "5.0"],
+    ]
+    widths = [float(mark.get("width")) for mark in marks if mark.tag.endswith("rect")][1:4]
+    assert [width / widths[-1] for width in widths] == [5, 2, 1]
+
+
+def test_showing_reports_does_not_load_torch():
+    script = "import sys; sys.modules['torch'] = None; from executor.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, "bench", "--report", SAMPLE], capture_output=True)
+    assert (done.returncode, b"2.50x" in done.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "nothing to do"),
+        ("--batch 2", "--batch needs --prompts"),
+        ("--prompts p.jsonl --batch 0", "--batch must be"),
+        ("--prompts p.jsonl --repeats 0", "--repeats must be"),
+        ("--prompts p.jsonl --shape star", "--shape takes"),
+        ("--prompts p.jsonl --draft none --no-plain", "need a drafter"),
+        ("--prompts p.jsonl --chart chart.png", "takes an .svg file"),
+        ("--prompts p.jsonl --chart absent/chart.svg", "cannot write"),
+        ("--prompts p.jsonl --peer absent.json", "cannot read absent.json"),
+        ("--prompts p.jsonl --peer p.jsonl", "not valid JSON"),
+        ("--context 9000", "--context 9000: "),
+        ("--report peer.json", "goes with --peer"),
+        ("--peer peer.json --json", "need a run"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_weights_load(bench, monkeypatch, arguments, message):
+    monkeypatch.setattr("executor.models.files.SafetensorsWeights.read", pytest.fail)
+    code, out, err = bench(*SMALL, *arguments.split())
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ([], "one JSON object"),
+        ({}, "$.config"),
+        (PEER | {"overall": {"decode_tok_s": float("nan")}}, "$.overall.decode_tok_s"),
+        (PEER | {"overall": {"decode_tok_s": "5"}}, "$.overall.decode_tok_s"),
+        (PEER | {"per_task": 3}, "$.per_task"),
+        (PEER | {"config": None}, "$.config"),
+    ],
+    ids=range(6),
+)
+def test_a_malformed_peer_file_names_the_field(bench, content, message):
+    Path("peer.json").write_text(json.dumps(content))
+    code, _, err = bench("--peer", "peer.json")
+    assert (code, err.count("\n")) == (2, 1)
+    assert message in err
