@@ -25,7 +25,7 @@ class Drafts:
     """A draft for each entry of a `DraftPlan`, as lists or as int64 [batch, budget] tensors.
 
     Nodes past an entry's budget are dropped. A tensor is never read on the host: it gives each entry its
-    `counts`, or else its whole budget, and values out of range are clamped, which can only make a guess wrong.
+    `counts`, or else its whole budget. Values out of range are clamped, which only makes a guess wrong.
     """
 
     tokens: Sequence[Sequence[int]] | Tensor

@@ -67,8 +67,7 @@ _SCHEDULER = _fields_but(
 )
 _REQUEST = _fields_but(
     Request,
-    "tokens prefilled params stream _cursor lifecycle "
-    "pieces logprobs drafted accepted target_passes admitted_at first_token_at",
+    "tokens prefilled params stream _cursor lifecycle pieces logprobs runs drafts admitted_at first_token_at",
 )
 
 

@@ -34,6 +34,10 @@ def audit_draft_len(
     if plan.runtime_draft_len != max(nodes.values(), default=0):
         detail = f"runtime_draft_len is {plan.runtime_draft_len} in {plan.phase}, for drafts of {nodes}"
         raise BrokenError(Rule.DRAFT_LEN, detail)
+    if isinstance(plan, DraftPlan) and (schedule := config.draft_len_schedule):
+        allowed = max((depth for size, depth in schedule.items() if size >= plan.batch), default=0)
+        if any(order.depth > allowed for order in plan.orders):
+            raise BrokenError(Rule.DRAFT_LEN, f"{plan.orders} go deeper than the schedule {schedule} allows")
     drafter = capabilities.drafter or DrafterCapabilities()
     for number, count in nodes.items():
         request = requests[number]

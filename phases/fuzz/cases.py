@@ -7,7 +7,7 @@ import attrs
 
 from phases.errors import InvalidInputError
 from phases.params import SamplingParams
-from phases.shapes import StaticTree
+from phases.shapes import DraftShape, DynamicTree, StaticTree
 from phases.toy import Aim
 from phases.validation import whole_number
 
@@ -45,6 +45,9 @@ class Setup:
     max_batch: int = 4
     chunk_tokens: int = 64
     tree: tuple[tuple[int, ...], ...] = ((0,), (0, 0))  # The draft shape's paths.
+    dynamic: tuple[int, int, int] | None = None  # Depth, top_k and nodes, in place of `tree`.
+    timings: int = 0  # Unless 0, the planner is on, and this seeds the clock that it measures with.
+    schedule: tuple[tuple[int, int], ...] = ()  # `draft_len_schedule`, as pairs.
     overlap: bool = False
     batch_sizes: tuple[int, ...] = ()  # The buckets to pad to.
     drafter: DrafterSetup | None = None
@@ -56,7 +59,11 @@ class Setup:
             whole_number(name, getattr(self, name), 1, MAX_SIZE)
         for size in self.batch_sizes:
             whole_number("a batch size", size, 1, MAX_SIZE)
-        StaticTree(self.tree)
+        _ = self.shape
+
+    @property
+    def shape(self) -> DraftShape:
+        return StaticTree(self.tree) if self.dynamic is None else DynamicTree(*self.dynamic)
 
 
 @attrs.frozen

@@ -1,8 +1,9 @@
 """One simulated rank: the production loop, audited after every transition."""
 
+import itertools
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from phases.errors import Rule
@@ -34,6 +35,12 @@ class CountingMachine(Machine):
         return row
 
 
+def _erratic_clock(generator: random.Random) -> Callable[[], float]:
+    """Steps seem to take anything from no time to a long stall, so that the planner keeps changing its mind."""
+    ticks = (generator.choice((0.0, 0.01, 0.1, 1.0, 1.0, 30.0)) for _ in itertools.count())
+    return itertools.accumulate(ticks).__next__
+
+
 class Rank:
     def __init__(
         self, target: Target, setup: Setup, number: int, phases: Machine, lifecycle: Machine
@@ -43,6 +50,8 @@ class Rank:
         self.probe = Probe(target.executor(setup, self._config))
         self.loop = target.loop(cast(Executor, self.probe), self._config, number)
         self.loop.machine = phases
+        if setup.timings:
+            self.loop.scheduler.clock = _erratic_clock(random.Random(f"{setup.timings} {number}"))
         if setup.page_order:
             random.Random(setup.page_order).shuffle(self.loop.scheduler.ledger.free)
         self.requests: dict[int, Expectation] = {}

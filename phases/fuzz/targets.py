@@ -11,7 +11,6 @@ from phases.fuzz.cases import DrafterKind, DrafterSetup, Setup
 from phases.loop import Loop
 from phases.params import SamplingParams
 from phases.protocol import Executor
-from phases.shapes import StaticTree
 from phases.table import TABLE, Table
 from phases.toy import Aim, HeadDrafter, ModelDrafter, Output, ToyDrafter, ToyExecutor, ToyModel
 
@@ -35,7 +34,9 @@ class Target(ABC):
             page_size=setup.page_size,
             max_batch=setup.max_batch,
             chunk_tokens=setup.chunk_tokens,
-            shape=StaticTree(setup.tree),
+            shape=setup.shape,
+            adapt=bool(setup.timings),
+            draft_len_schedule=dict(setup.schedule),
             overlap=setup.overlap,
             eos_token_ids=self.eos_token_ids,
         )

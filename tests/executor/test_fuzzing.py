@@ -1,0 +1,26 @@
+"""The fuzzer that drives the toy, on the real executor and all three back ends."""
+
+import pytest
+
+from executor.runner import Runner
+from executor.testing import targets
+from phases.fuzz import search
+from tests.executor.backends.cuda.stand_in import stand_in_backend
+
+
+class StandInCuda(targets.Cuda):
+    def backend(self, setup):
+        return stand_in_backend(graphs=bool(setup.batch_sizes))
+
+
+@pytest.mark.parametrize(
+    ("target", "examples"), [(targets.Reference, 30), (targets.Cpu, 80), (StandInCuda, 20)]
+)
+def test_nothing_is_found(target, examples):
+    findings = search(target(), seed=0, examples=examples)
+    assert findings.failure is None, findings.failure
+
+
+def test_a_path_whose_kv_is_not_moved_is_found(monkeypatch):
+    monkeypatch.setattr(Runner, "_move_path", lambda *arguments: None)
+    assert search(targets.Cpu(), seed=0, examples=400).failure is not None

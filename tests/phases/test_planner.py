@@ -1,0 +1,159 @@
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from phases import Chain, Config, DynamicTree, InvalidInputError, Loop, Phase, SamplingParams
+from phases.acceptance import trust_after
+from phases.costs import MEMORY, CostCurve, Costs
+from phases.planner import MARGIN, Ask, choose, prices
+from phases.toy import Aim, ModelDrafter, ToyExecutor, ToyModel
+
+
+def target_seconds(rows):
+    """Bound by memory up to 8 rows, and by arithmetic after that."""
+    return max(1.0, rows / 8) + rows / 100
+
+
+def curve(seconds, counts=(*range(1, 17), 32, 64, 128, 256)):
+    built = CostCurve()
+    for rows in counts:
+        built = built.after(rows, seconds(rows))
+    return built
+
+
+COSTS = Costs(curve(target_seconds), curve(lambda rows: target_seconds(rows) / 20))
+
+
+def rate(asks, depths):
+    tokens = sum(
+        sum(ask.chance**d for d in range(depth + 1)) for ask, depth in zip(asks, depths, strict=True)
+    )
+    levels = [sum(depth > level for depth in depths) for level in range(max(depths))]
+    return tokens / (COSTS.target(len(asks) + sum(depths)) + sum(map(COSTS.drafter, levels)))
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.builds(Ask, st.floats(0, 0.99), st.integers(1, 5)), min_size=1, max_size=3))
+def test_the_choice_is_close_to_the_best_of_all_depths(asks):
+    depths = choose(asks, len(asks), COSTS).depths
+    assert all(depth <= ask.max_depth for ask, depth in zip(asks, depths, strict=True))
+    best = max(rate(asks, each) for each in itertools.product(*(range(ask.max_depth + 1) for ask in asks)))
+    assert rate(asks, depths) >= max(rate(asks, [0] * len(asks)), 0.95 * best / MARGIN)
+
+
+def test_depth_falls_with_acceptance_load_and_backlog():
+    def depth(chance, batch=1, **more):
+        return choose([Ask(chance, 12, **more)] * batch, batch, COSTS).depths[0]
+
+    assert depth(0.95) > depth(0.6) > depth(0.2) > depth(0.02) == 0
+    assert depth(0.8) > depth(0.8, batch=4) > depth(0.8, batch=32) == 0
+    assert depth(0.8, backlog=4000, remaining=10) == 0 < depth(0.8, backlog=4000 // 100, remaining=10)
+
+
+def test_nothing_is_drafted_before_anything_is_measured():
+    assert choose([Ask(0.9, 5)], 1, Costs()).depths == (0,)
+
+
+def test_prices_are_seconds_at_the_rounds_rate():
+    choice = choose([Ask(0.8, 12)], 1, COSTS)
+    priced = prices(choice, choice.depths[0], 15, 1, COSTS)
+    extra = [target_seconds(1 + nodes) - target_seconds(1) for nodes in range(1, 16)]
+    assert priced.nodes == pytest.approx([choice.tokens_per_second * seconds for seconds in extra])
+    assert priced.level == pytest.approx(choice.tokens_per_second * target_seconds(1) / 20)
+
+
+def test_a_stall_does_not_bend_the_curve_and_old_points_are_forgotten():
+    stalled = curve(target_seconds, [1, 2, 6]).after(4, 50.0)
+    assert target_seconds(2) <= stalled(4) <= target_seconds(6)
+    for _ in range(MEMORY + 1):
+        stalled = stalled.after(1, 1.0)
+    assert [point.rows for point in stalled.points] == [1]
+
+
+def test_trust_follows_results():
+    assert (
+        trust_after(1.0, expected=4.0, accepted=0) < trust_after(1.0, 2.0, 2) == 1 < trust_after(1.0, 1.0, 4)
+    )
+
+
+class Simulation:
+    """The production loop on a simulated machine: its stopwatch reads what each step would cost."""
+
+    def __init__(self, aim, batch=1, **options):
+        config = Config(max_context=4096, pages=4096, max_batch=batch, **{"shape": Chain(12)} | options)
+        self.executor = ToyExecutor(config, ModelDrafter(aim, True, False, None), ToyModel(), ())
+        self.steps, self.batch = [], batch
+        self.loop = Loop(self.executor, config, stopwatch=self._stopwatch, observers=[self.steps.append])
+
+    def _stopwatch(self):
+        number = len(self.steps)
+        return lambda: lambda: self._seconds(self.steps[number]) if number < len(self.steps) else None
+
+    @staticmethod
+    def _seconds(step):
+        share = 1 / 20 if step.plan.phase in (Phase.DRAFT, Phase.DRAFT_EXTEND) else 1
+        return share * sum(target_seconds(sum(forward.ran.rows)) for forward in step.outcome.report.forwards)
+
+    def run(self, tokens=100, **options):
+        first = len(self.steps)
+        for request in range(self.batch):
+            params = SamplingParams(
+                max_tokens=tokens, ignore_eos=True, temperature=1.0, seed=request, **options
+            )
+            self.loop.submit([1, 2, 3], params)
+        results = []
+        while self.loop.busy:
+            results += [event.result for event in self.loop.step() if event.result]
+        return sum(map(self._seconds, self.steps[first:])), results
+
+
+@pytest.mark.parametrize(
+    ("aim", "batch"), [(Aim.SILENT, 1), (Aim.HOSTILE, 1), (Aim.NOISY, 32), (Aim.PERFECT, 32)]
+)
+def test_a_useless_drafter_or_a_full_machine_costs_little(aim, batch):
+    tokens = 150 if batch == 1 else 20
+    plain, expected = Simulation(aim, batch).run(tokens, speculate=False)
+    planned, results = Simulation(aim, batch, adapt=True).run(tokens)
+    assert plain / planned >= 0.95
+    assert sorted(r.token_ids for r in results) == sorted(r.token_ids for r in expected)
+
+
+@pytest.mark.parametrize("aim", [Aim.NOISY, Aim.PERFECT])
+def test_it_keeps_up_with_the_best_fixed_chain(aim):
+    best = min(Simulation(aim, shape=Chain(depth)).run(300)[0] for depth in (2, 4, 7))
+    assert best / Simulation(aim, adapt=True).run(300)[0] >= 0.93
+
+
+def test_it_comes_back_to_a_drafter_that_gets_better():
+    simulation = Simulation(Aim.SILENT, adapt=True)
+    simulation.run(150)
+    simulation.executor.drafter = ModelDrafter(Aim.PERFECT, True, False, None)
+    assert simulation.run(150)[1][0].stats.accepted > 100
+
+
+@pytest.mark.parametrize(("batch", "depth"), [(1, 4), (2, 4), (3, 1), (5, 0)])
+def test_the_schedule_sets_the_depth_by_batch_size(batch, depth):
+    simulation = Simulation(Aim.PERFECT, batch, draft_len_schedule={4: 1, 2: 4})
+    _, results = simulation.run(11)
+    assert max(step.plan.runtime_draft_len for step in simulation.steps) == depth
+    rounds = 10 // (depth + 1) if depth else 0
+    assert (results[0].stats.drafts, results[0].stats.accepted_by_depth) == (rounds, (rounds,) * depth)
+
+
+@pytest.mark.parametrize("schedule", [{0: 1}, {1: -1}, {1: 1.5}, [1]])
+def test_a_bad_schedule_is_refused(schedule):
+    with pytest.raises(InvalidInputError, match="draft_len_schedule"):
+        Config(max_context=8, pages=1, draft_len_schedule=schedule)
+
+
+@pytest.mark.parametrize("sizes", [(0, 1, 1), (2, 0, 2), (2, 17, 2), (5, 4, 4), (2, 2, 7), (9, 9, 65)])
+def test_an_impossible_dynamic_tree_is_refused(sizes):
+    with pytest.raises(InvalidInputError, match="dynamic tree"):
+        DynamicTree(*sizes)
+
+
+def test_a_dynamic_tree_has_its_three_sizes():
+    shape = DynamicTree(depth=5, top_k=4, nodes=8)
+    assert (shape.max_draft_len, shape.max_total_draft_tokens, shape.scratch_slots(8)) == (5, 8, 16)
