@@ -8,14 +8,15 @@ from typing import Any
 import attrs
 import torch
 
-from benchmarks.gpu_check.models import LARGE, SMALL, random_model, windowed_model
+from benchmarks.gpu_check.models import LARGE, SMALL, random_head, random_model, windowed_model
 from executor import Checkpoint, Engine, Result, SamplingParams
+from executor.assembly import Draft
 from executor.backends.base import Backend
 from executor.backends.cuda import CudaBackend
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.reference import ReferenceBackend
 from executor.testing.shadow import ShadowedBackend
-from phases import Chain, InvalidInputError, Phase, StaticTree
+from phases import Chain, DynamicTree, InvalidInputError, Phase, StaticTree
 from phases.shapes import DraftShape
 
 Figures = dict[str, Any]
@@ -23,6 +24,7 @@ Figures = dict[str, Any]
 MAX_ERROR = 0.05  # Of a row of logits, relative to its length.
 NEAR_TIE = 0.25  # In logits, whose standard deviation is about 1.
 TREE = StaticTree([[0], [1], [0, 0], [0, 1], [1, 0], [0, 0, 0]])
+DYNAMIC = DynamicTree(depth=5, top_k=4, nodes=8)
 ROUND = (Phase.DECODE, Phase.DRAFT, Phase.VERIFY, Phase.DRAFT_EXTEND)
 SAMPLED = SamplingParams(
     max_tokens=20, temperature=0.8, seed=1, top_p=0.9, repetition_penalty=1.1, logprobs=2
@@ -35,7 +37,7 @@ def prompts(*lengths: int) -> list[list[int]]:
 
 
 def _small_engine(
-    target: Checkpoint, draft: Checkpoint, backend: Backend, shape: DraftShape, **more: Any
+    target: Checkpoint, draft: Draft, backend: Backend, shape: DraftShape | None, **more: Any
 ) -> Engine:
     sizes: dict[str, Any] = {"max_context": 1024, "max_batch": 4, "kv_tokens": 2048, "chunk_tokens": 256}
     return Engine(target, draft=draft, backend=backend, shape=shape, **sizes | more)
@@ -45,9 +47,7 @@ def _errors(results: list[Result]) -> list[str]:
     return [result.error for result in results if result.error]
 
 
-def shadowed(
-    target: Checkpoint, draft: Checkpoint, shape: DraftShape, oracle: Callable[[], Backend]
-) -> Figures:
+def shadowed(target: Checkpoint, draft: Draft, shape: DraftShape, oracle: Callable[[], Backend]) -> Figures:
     """Every forward of a mixed, padded batch against the oracle's, with graphs and overlap on."""
     cuda = CudaBackend()
     backend = ShadowedBackend(cuda, oracle())
@@ -96,10 +96,10 @@ class _CountingGpu(Gpu):
         return super().download(tensors)
 
 
-def one_wait_per_round(shape: DraftShape) -> Figures:
+def one_wait_per_round(draft: Draft, shape: DraftShape | None) -> Figures:
     """Torch raises on any implicit wait, and the explicit ones are counted."""
     model, gpu = random_model(SMALL), _CountingGpu()
-    with _small_engine(model, model, CudaBackend(gpu=gpu), shape) as engine:
+    with _small_engine(model, draft, CudaBackend(gpu=gpu), shape) as engine:
         phases: list[str] = []
         engine.loop.observers.append(lambda step: phases.append(step.error or step.row.target))
         gpu.waits = 0
@@ -148,11 +148,16 @@ def all_checks() -> Mapping[str, Callable[[], Figures]]:
         "8B with 1B, chain, against reference": lambda: shadowed(large, small, Chain(5), reference),
         "1B with itself, tree, against reference": lambda: shadowed(small, small, TREE, reference),
         "window and soft cap, tree, against reference": lambda: shadowed(windowed, windowed, TREE, reference),
+        "EAGLE-3 head, dynamic tree, against reference": lambda: shadowed(
+            small, random_head(), DYNAMIC, reference
+        ),
         "graphs against eager, chain": lambda: shadowed(small, small, Chain(5), eager),
         "graphs against eager, tree": lambda: shadowed(small, small, TREE, eager),
         "overlap against none, chain": lambda: overlap_against_none(Chain(5)),
         "overlap against none, tree": lambda: overlap_against_none(TREE),
-        "one wait per round, chain": lambda: one_wait_per_round(Chain(5)),
-        "one wait per round, tree": lambda: one_wait_per_round(TREE),
+        "one wait per round, chain": lambda: one_wait_per_round(small, Chain(5)),
+        "one wait per round, tree": lambda: one_wait_per_round(small, TREE),
+        "one wait per round, head, dynamic tree": lambda: one_wait_per_round(random_head(), DYNAMIC),
+        "one wait per round, two drafters, planner": lambda: one_wait_per_round([small, "lookup"], None),
         "memory": memory,
     }

@@ -9,7 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from executor import Checkpoint
+from executor import Checkpoint, Head
 from executor.models.description import Attend, Weight
 from executor.models.random import RandomWeights
 from phases import AttentionSettings
@@ -38,6 +38,13 @@ SMALL: Mapping[str, Any] = {
 
 def random_model(config: Mapping[str, Any]) -> Checkpoint:
     return Checkpoint.random(config, device="cuda")
+
+
+def random_head() -> Head:
+    """An EAGLE-3 head for the small model."""
+    return Head.random(
+        {**SMALL, "num_hidden_layers": 1, "draft_vocab_size": 32000, "tie_word_embeddings": False}
+    )
 
 
 def windowed_model() -> Checkpoint:

@@ -110,6 +110,8 @@ def specphase_speed() -> Figures:
         figures: Figures = {"start_up_seconds": round(time.perf_counter() - started, 1)}
         for name, params in MODES.items():
             figures[name] = {size: _rate(engine, size, params) for size in BATCH_SIZES}
+        with engine.with_shape(None):
+            figures["planner"] = {size: _rate(engine, size, MODES["speculative"]) for size in BATCH_SIZES}
         device_ms = _device_ms(engine, MODES["plain"]) | _device_ms(engine, MODES["speculative"])
         busy = {name: _busy_share(engine, MODES[name]) for name in ("plain", "speculative")}
     return figures | {
