@@ -9,8 +9,19 @@ if TYPE_CHECKING:
     from executor.drafters.base import Backlog, Drafter, Drafts
     from executor.engine import Engine
     from executor.models.checkpoint import Checkpoint
+    from executor.models.head import Head
 
-__all__ = ["Backlog", "Checkpoint", "Drafter", "Drafts", "Engine", "Event", "Result", "SamplingParams"]
+__all__ = [
+    "Backlog",
+    "Checkpoint",
+    "Drafter",
+    "Drafts",
+    "Engine",
+    "Event",
+    "Head",
+    "Result",
+    "SamplingParams",
+]
 
 _MODULES = {
     "Backlog": "drafters.base",
@@ -18,6 +29,7 @@ _MODULES = {
     "Drafter": "drafters.base",
     "Drafts": "drafters.base",
     "Engine": "engine",
+    "Head": "models.head",
 }
 
 

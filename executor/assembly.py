@@ -8,11 +8,13 @@ from torch import Tensor
 
 from executor.backends.base import Backend, Model
 from executor.drafters.base import Drafter
+from executor.drafters.eagle import EagleDrafter
 from executor.drafters.ensemble import Ensemble, check_members, keeps_state
 from executor.drafters.lookup import LookupDrafter
 from executor.drafters.model import ModelDrafter
 from executor.models.checkpoint import Checkpoint
 from executor.models.description import Weight, WeightSource
+from executor.models.head import Head, HeadWeights
 from executor.runner import Runner
 from executor.sampling.sampler import Sampler
 from executor.warm_up import warm_up
@@ -20,7 +22,7 @@ from phases import Chain, Config, DrafterCapabilities, DynamicTree, InvalidInput
 from phases.shapes import DraftShape
 from phases.validation import whole_number
 
-OneDraft = Checkpoint | Drafter | str
+OneDraft = Checkpoint | Head | Drafter | str
 Draft = OneDraft | Sequence[OneDraft] | None
 Progress = Callable[[str, int, int], None]  # A model's name, tensors read, tensors in all.
 
@@ -69,18 +71,23 @@ def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
         overlap=backend.is_asynchronous if overlap is None else overlap,
         eos_token_ids=target.eos_token_ids,
     )
-    ranks = (
-        config.shape.top_k if isinstance(config.shape, DynamicTree) else 1 + max(map(max, config.shape.paths))
-    )
-    if ranks > target.description.vocab_size:
-        raise InvalidInputError("the tree ranks more candidates than the vocabulary has tokens")
+    _check_candidates(config.shape, target.description.vocab_size)
     return config
+
+
+def _check_candidates(shape: DraftShape, vocab_size: int) -> None:
+    ranks = shape.top_k if isinstance(shape, DynamicTree) else 1 + max(map(max, shape.paths))
+    if ranks > vocab_size:
+        raise InvalidInputError("the tree ranks more candidates than the vocabulary has tokens")
 
 
 def assemble(target: Checkpoint, draft: Draft, backend: Backend, options: Options) -> tuple[Runner, Config]:
     config = configure(target, backend, options)
     wanted = _wanted_drafters(draft)
     checkpoints = [target, *(member for member in wanted if isinstance(member, Checkpoint))]
+    if head := next((member for member in wanted if isinstance(member, Head)), None):
+        checkpoints = list(head.pair_with(target))
+        _check_candidates(config.shape, head.config.draft_vocab_size)
     formats = [_quantization(backend, "quantize", options.get("quantize"))]
     formats += [_quantization(backend, "draft_quantize", options.get("draft_quantize", "auto"))]
     backend.prepare([checkpoint.description for checkpoint in checkpoints])
@@ -95,7 +102,10 @@ def assemble(target: Checkpoint, draft: Draft, backend: Backend, options: Option
             model.allocate(1 + config.pages, config.page_size, config.max_context)
 
     sampler = Sampler(backend, target.description.vocab_size, config.eos_token_ids)
-    members = [ModelDrafter(models[1], sampler) if isinstance(m, Checkpoint) else m for m in wanted]
+    members = [
+        _neural_drafter(models[1], sources[1].weights, sampler) if isinstance(m, Checkpoint | Head) else m
+        for m in wanted
+    ]
     drafter = Ensemble(members, backend) if len(members) > 1 else next(iter(members), None)
     if drafter is not None and config.adapt:
         config = attrs.evolve(config, shape=largest_shape(drafter.capabilities, backend))
@@ -105,6 +115,12 @@ def assemble(target: Checkpoint, draft: Draft, backend: Backend, options: Option
         for batch_size in batch_sizes:
             warm_up(runner, attrs.evolve(config, adapt=False, draft_len_schedule=None), batch_size)
     return runner, config
+
+
+def _neural_drafter(model: Model[Any], weights: WeightSource, sampler: Sampler) -> Drafter:
+    if isinstance(weights, HeadWeights):
+        return EagleDrafter(model, weights.token_ids, sampler)
+    return ModelDrafter(model, sampler)
 
 
 def _quantization(backend: Backend, option: str, value: str | None) -> str | None:
@@ -125,14 +141,15 @@ def largest_shape(drafter: DrafterCapabilities, backend: Backend) -> DraftShape:
     return DynamicTree(depth=12, top_k=3, nodes=15) if drafter.cuts_by_confidence else Chain(15)
 
 
-def _wanted_drafters(draft: Draft) -> list[Checkpoint | Drafter]:
+def _wanted_drafters(draft: Draft) -> list[Checkpoint | Head | Drafter]:
     if draft is None:
         return []
     listed = draft if isinstance(draft, list | tuple) else [draft]
     wanted = [
-        member if isinstance(member, Checkpoint) else _drafter_without_weights(member) for member in listed
+        member if isinstance(member, Checkpoint | Head) else _drafter_without_weights(member)
+        for member in listed
     ]
-    check_members([isinstance(member, Checkpoint) or keeps_state(member) for member in wanted])
+    check_members([isinstance(member, Checkpoint | Head) or keeps_state(member) for member in wanted])
     return wanted
 
 
@@ -144,7 +161,7 @@ def _drafter_without_weights(draft: object) -> Drafter:
             f"draft must be a model, 'lookup', a Drafter, a list of those or None, not {draft!r:.60}"
         )
     if draft.capabilities.needs_target_features:
-        raise InvalidInputError("the drafter needs target features, which these back ends do not give")
+        raise InvalidInputError("the drafter needs target features, which only an EAGLE-3 head is given")
     return draft
 
 
@@ -160,7 +177,7 @@ class _Counted:
     """Reports progress as a back end reads the weights."""
 
     checkpoint: Checkpoint
-    _source: WeightSource
+    weights: WeightSource
     _progress: Progress | None
     _read: int = 0
 
@@ -176,4 +193,4 @@ class _Counted:
         self._read += 1
         if self._progress:
             self._progress(self.checkpoint.name, self._read, len(self.checkpoint.description.weights))
-        return self._source.read(weight)
+        return self.weights.read(weight)

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from executor.assembly import Draft, OneDraft
 from executor.models.checkpoint import Checkpoint
+from executor.models.eagle import is_head
+from executor.models.files import read_json
+from executor.models.head import Head
 from executor.tokenization import Tokenizer, check_same_tokens, load_tokenizer
 from phases import InvalidInputError
-
 
 Named = str | os.PathLike[str]
 NamedDraft = OneDraft | Named | Sequence[OneDraft | Named] | None
@@ -29,6 +31,8 @@ def _open_drafter(draft: OneDraft | Named, tokenizer: Tokenizer | None) -> OneDr
         return draft
     if draft == "lookup":
         return "lookup"
+    if is_head(read_json(os.fspath(draft), "config.json") or {}):
+        return Head.open(draft)
     checkpoint = Checkpoint.open(draft)
     if tokenizer is not None and (theirs := load_tokenizer(checkpoint.name)) is not None:
         check_same_tokens(tokenizer, theirs, checkpoint.name)

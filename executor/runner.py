@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from executor import trees
-from executor.backends.base import Model
+from executor.backends.base import Contents, Model, Outputs
 from executor.backends.batch import Batch, pool_slots
 from executor.drafters.base import Backlog, Drafter
 from executor.drafters.proposals import Proposed, to_proposal
@@ -42,11 +42,13 @@ from phases.plans import Handle, Plan
 
 @attrs.frozen(eq=False)
 class Carry:
-    """A round's picks on the device, for the step that is launched before the host reads them."""
+    """What a target forward leaves on the device for the next step, maybe before the host has read it."""
 
     entries: Sequence[Entry]
-    tokens: Tensor  # [batch, 1 + depth]; past a request's accepted path, valid ids of no meaning.
-    lengths: Tensor | None = None  # [batch] accepted nodes, after `VERIFY`.
+    features: Tensor | None  # [rows, feature_size]
+    # [batch, 1 + depth], after a round; past a request's accepted path, valid ids of no meaning.
+    tokens: Tensor | None = None
+    accepted: trees.Accepted | None = None  # After `VERIFY`.
 
     @property
     def rows(self) -> Mapping[int, int]:
@@ -73,13 +75,15 @@ class Runner:
         tokens, picking = self._committed_tokens(plan), plan.picking
         last_rows = dict(zip((entry.request for entry in plan.entries), _last_rows(plan), strict=True))
         wanted = self._backend.upload([last_rows[entry.request] for entry in picking])
-        logits, forward = self._forward(Batch.of(plan), tokens, wanted=wanted)
-        report = _report([forward], picking, tokens=tokens, logits=logits)
+        (logits, features), forward = self._forward(Batch.of(plan), tokens, wanted=wanted)
+        report = _report([forward], picking, tokens=tokens, logits=logits, features=features)
+        carry = Carry(plan.entries, features)
         if not picking:
-            return ExtendOutcome(report=report)
+            return ExtendOutcome(report=report, carry=carry)
         ones = [1] * len(picking)
         picked = self._sampler.choose(logits, picking, ones)[:, 0]
-        return ExtendOutcome(report=report, wait=read_back(self._backend, picking, ones, logits, picked))
+        wait = read_back(self._backend, picking, ones, logits, picked)
+        return ExtendOutcome(report=report, wait=wait, carry=carry)
 
     def decode(self, plan: DecodePlan) -> DecodeOutcome:
         if not plan.entries:
@@ -90,12 +94,14 @@ class Runner:
             tail = Tail(tokens[:, None], torch.ones_like(tokens[:, None], dtype=torch.bool))
         else:
             tokens, tail = self._committed_tokens(plan), None
-        logits, forward = self._forward(Batch.of(plan), tokens)
+        (logits, features), forward = self._forward(Batch.of(plan), tokens)
         picked = self._sampler.choose(logits, entries, ones, tail)
         return DecodeOutcome(
-            report=_report([forward], entries, unread=tail is not None, tokens=tokens, logits=logits),
+            report=_report(
+                [forward], entries, tail is not None, tokens=tokens, logits=logits, features=features
+            ),
             wait=read_back(self._backend, entries, ones, logits, picked[:, 0]),
-            carry=Carry(entries, picked),
+            carry=Carry(entries, features, picked),
         )
 
     def draft(self, plan: DraftPlan) -> DraftOutcome:
@@ -121,7 +127,7 @@ class Runner:
         batch = Batch.of(plan, tree=may_branch)
         cells = self._cells(range(plan.batch), batch.rows, width)
         tokens, row_mask = grid.flatten()[cells], mask.flatten(0, 1)[cells]
-        logits, forward = self._forward(batch, tokens, mask=row_mask if may_branch else None)
+        (logits, features), forward = self._forward(batch, tokens, mask=row_mask if may_branch else None)
         picked = self._sampler.choose(logits, entries, batch.rows, Tail(drafts, row_mask[:, 1:]))[:, 0]
 
         picks = torch.full_like(grid, -1).put_(cells, picked)
@@ -131,28 +137,33 @@ class Runner:
             self._move_path(plan, accepted)
         buffers = {"draft_tokens": drafts, "tree_mask": mask, "tokens": tokens, "logits": logits}
         return VerifyOutcome(
-            report=_report([forward], entries, unread=False, **buffers),
+            report=_report([forward], entries, unread=False, features=features, **buffers),
             wait=wait,
-            carry=Carry(entries, picks.gather(1, accepted.rows).clamp_(min=0), accepted.lengths),
+            carry=Carry(entries, features, picks.gather(1, accepted.rows).clamp_(min=0), accepted),
         )
 
     def draft_extend(self, plan: DraftExtendPlan) -> DraftExtendOutcome:
         if self._drafter is None or not plan.entries:
             return DraftExtendOutcome()
         last_rows = _last_rows(plan)
+        features = self._carried_features(plan, plan.carry) if plan.feature_size else None
         if plan.entries[0].unread:
             carry = plan.carry
             assert isinstance(carry, Carry)
-            assert carry.lengths is not None
+            assert carry.accepted is not None
             rows, pairs = carry.rows, zip(plan.entries, last_rows, strict=True)
             sources, firsts = self._backend.upload(
                 [(rows[e.request], last + 1 - e.rows) for e, last in pairs]
             ).T
-            backlog = Backlog(self._carried_tokens(plan, carry), firsts + carry.lengths[sources])
+            backlog = Backlog(
+                self._carried_tokens(plan, carry), firsts + carry.accepted.lengths[sources], features
+            )
         else:
-            backlog = Backlog(self._committed_tokens(plan), self._backend.upload(last_rows))
+            backlog = Backlog(self._committed_tokens(plan), self._backend.upload(last_rows), features)
         forwards = self._drafter.catch_up(plan, backlog)
-        return DraftExtendOutcome(report=_report(forwards or (), (), tokens=backlog.tokens))
+        return DraftExtendOutcome(
+            report=_report(forwards or (), (), tokens=backlog.tokens, features=features)
+        )
 
     def release(self, request: int) -> None:
         if self._drafter is not None:
@@ -160,18 +171,33 @@ class Runner:
 
     def _forward(
         self, batch: Batch, tokens: Tensor, mask: Tensor | None = None, wanted: Tensor | None = None
-    ) -> tuple[Tensor, Forward]:
+    ) -> tuple[Outputs, Forward]:
         self._target.plan(batch)
-        return self._target.run(batch, tokens, mask, wanted)
+        return self._target.run_with_features(batch, Contents(tokens, mask, wanted, None))
 
     def _committed_tokens(self, plan: Plan) -> Tensor:
         return self._backend.upload([token for e in plan.entries for token in e.tokens[e.start : e.end]])
 
     def _carried_tokens(self, plan: Plan, carry: Handle) -> Tensor:
         assert isinstance(carry, Carry)
+        assert carry.tokens is not None
         rows = carry.rows
         sources, counts = [rows[e.request] for e in plan.entries], [e.rows for e in plan.entries]
         return carry.tokens.take(self._cells(sources, counts, carry.tokens.shape[1]))
+
+    def _carried_features(self, plan: Plan, carry: Handle) -> Tensor:
+        """For each row's token, the feature of the position before it."""
+        assert isinstance(carry, Carry)
+        assert carry.features is not None
+        rows, firsts = carry.rows, list(itertools.accumulate((e.rows for e in carry.entries), initial=0))
+        wanted = []
+        for entry in plan.entries:
+            source = rows[entry.request]
+            skipped = entry.start - 1 - carry.entries[source].start
+            wanted += [(source, firsts[source], skipped + row) for row in range(entry.rows)]
+        sources, first_rows, steps = self._backend.upload(wanted).T
+        offsets = steps if carry.accepted is None else carry.accepted.rows[sources, steps]
+        return carry.features.index_select(0, first_rows + offsets)
 
     def _cells(self, rows: Sequence[int], counts: Sequence[int], width: int) -> Tensor:
         """Flat indices of the first `counts[i]` cells in row `rows[i]` of a grid."""
@@ -200,10 +226,10 @@ def _last_rows(plan: Plan) -> list[int]:
 
 
 def _report(
-    forwards: Sequence[Forward], picking: Sequence[Entry], unread: bool = False, **buffers: Tensor
+    forwards: Sequence[Forward], picking: Sequence[Entry], unread: bool = False, **buffers: Tensor | None
 ) -> Report:
     return Report(
-        buffers={name: tuple(tensor.shape) for name, tensor in buffers.items()},
+        buffers={name: tuple(tensor.shape) for name, tensor in buffers.items() if tensor is not None},
         forwards=tuple(forwards),
         seed_keys=tuple(
             SeedKey(e.request, e.seed, len(e.tokens) + unread) for e in picking if not e.params.greedy

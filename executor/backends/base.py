@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,22 @@ from phases.shapes import DraftShape
 HOST_POOL_BYTES = 4 << 30
 
 Metadata = TypeVar("Metadata")
+
+
+class Contents(NamedTuple):
+    """A forward's inputs, on the device."""
+
+    tokens: Tensor  # [rows] int64
+    mask: Tensor | None  # [rows, tree columns] bool, given with `batch.tree_starts`.
+    wanted: Tensor | None  # [any number] int64: the rows that get logits, or None for every row.
+    states: Tensor | None  # [rows, state size], for a head: features from this back end.
+
+
+class Outputs(NamedTuple):
+    """The caller owns both."""
+
+    logits: Tensor  # [wanted, vocab] float32
+    features: Tensor | None  # [rows, feature size], from a model with taps.
 
 
 class Model(ABC, Generic[Metadata]):
@@ -40,16 +56,16 @@ class Model(ABC, Generic[Metadata]):
     def run(
         self, batch: Batch, tokens: Tensor, mask: Tensor | None = None, wanted: Tensor | None = None
     ) -> tuple[Tensor, Forward]:
-        """Float32 logits [wanted, vocab], which the caller owns.
+        """The logits alone, of a model that takes no states."""
+        outputs, forward = self.run_with_features(batch, Contents(tokens, mask, wanted, None))
+        return outputs.logits, forward
 
-        tokens: [rows] int64. mask: [rows, tree columns] bool, given with `batch.tree_starts`.
-        wanted: [any number] int64 row indices, or None for every row.
-        """
+    def run_with_features(self, batch: Batch, contents: Contents) -> tuple[Outputs, Forward]:
         held, self._held = self._held, None
         if held is None or held[0] != batch:
             detail = f"planned {held[0] if held else 'nothing'}, but ran {batch}"
             raise RuleViolationError(Rule.PLAN_BEFORE_RUN, batch.phase, detail)
-        return self._run(held[1], tokens, mask, wanted), self._report(batch, held[1])
+        return self._run(held[1], contents), self._report(batch, held[1])
 
     def _report(self, batch: Batch, metadata: Metadata) -> Forward:
         """For a back end that does not pad."""
@@ -71,9 +87,7 @@ class Model(ABC, Generic[Metadata]):
     def _plan(self, batch: Batch) -> Metadata: ...
 
     @abstractmethod
-    def _run(
-        self, metadata: Metadata, tokens: Tensor, mask: Tensor | None, wanted: Tensor | None
-    ) -> Tensor: ...
+    def _run(self, metadata: Metadata, contents: Contents) -> Outputs: ...
 
 
 class Backend(ABC):

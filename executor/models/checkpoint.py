@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from executor.models import llama
+from executor.models import eagle, llama
 from executor.models.description import Description, WeightSource
 from executor.models.files import SafetensorsWeights, read_json
 from executor.models.random import RandomWeights
@@ -28,6 +28,8 @@ class Checkpoint:
         name = os.fspath(model)
         if (config := read_json(name, "config.json")) is None:
             raise InvalidInputError(f"found no model at {name!r}: there is no config.json")
+        if eagle.is_head(config):
+            raise InvalidInputError(f"{name!r} is a draft head, not a whole model: give its path as `draft`")
         description = llama.describe(config)
         generation = read_json(name, "generation_config.json") or {}
         eos = _eos_token_ids(generation, description) or _eos_token_ids(config, description)

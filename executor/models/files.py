@@ -7,6 +7,8 @@ from typing import Any
 
 import huggingface_hub
 import safetensors
+import safetensors.torch
+import torch
 from huggingface_hub import errors as hub_errors
 from torch import Tensor
 
@@ -76,6 +78,26 @@ class SafetensorsWeights:
                     self._paths[name] = path
         except (safetensors.SafetensorError, OSError) as error:
             raise InvalidInputError(f"{path} is truncated or damaged: {error}") from error
+
+
+def read_tensors(model: str) -> dict[str, Tensor]:
+    """Every tensor of a small checkpoint, which may be pickled."""
+    paths = [path for filename in _shard_names(model) if (path := find(model, filename))]
+    pickled = None if paths else find(model, "pytorch_model.bin")
+    if not paths and not pickled:
+        raise InvalidInputError(f"{model} has neither model.safetensors nor pytorch_model.bin")
+    try:
+        if pickled:
+            tensors = torch.load(pickled, map_location="cpu", weights_only=True)
+        else:
+            tensors = {name: t for path in paths for name, t in safetensors.torch.load_file(path).items()}
+    except Exception as error:  # Unpickling raises many types.
+        raise InvalidInputError(
+            f"the weights of {model} are damaged, or hold more than tensors ({type(error).__name__})"
+        ) from error
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise InvalidInputError(f"{pickled} must hold tensors by name")
+    return tensors
 
 
 def _shard_names(model: str) -> list[str]:

@@ -1,6 +1,6 @@
 """The Llama family."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,46 +39,54 @@ _SIZES = (
 
 def describe(settings: Mapping[str, Any]) -> Description:
     """The model that a `config.json` stands for."""
-    config = _config(settings)
+    config = checked_config(settings)
+    table = Weight("model.embed_tokens.weight", (config.vocab_size, config.hidden_size))
+    head = table if config.tie_word_embeddings else Weight("lm_head.weight", table.shape)
+    operations: list[Operation] = [Embed(table)]
+    for index in range(config.num_hidden_layers):
+        prefix = f"model.layers.{index}"
+        operations += [norm(config, f"{prefix}.input_layernorm"), *layer(config, prefix, index)]
+    return description(config, [*operations, norm(config, "model.norm")], head)
+
+
+def norm(config: Any, name: str) -> AddNorm:
+    return AddNorm(Weight(f"{name}.weight", (config.hidden_size,)), config.rms_norm_eps)
+
+
+def layer(config: Any, prefix: str, index: int, input_size: int | None = None) -> list[Operation]:
+    """A decoder layer, from after its first norm."""
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
     queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
 
-    def norm(name: str) -> AddNorm:
-        return AddNorm(Weight(f"{name}.weight", (hidden,)), config.rms_norm_eps)
-
     def linear(module: str, inputs: int, **outputs: int) -> Linear:
         return Linear(
-            tuple(Weight(f"{module}.{n}_proj.weight", (size, inputs)) for n, size in outputs.items())
+            tuple(Weight(f"{prefix}.{module}.{n}_proj.weight", (size, inputs)) for n, size in outputs.items())
         )
 
-    table = Weight("model.embed_tokens.weight", (config.vocab_size, hidden))
-    head = table if config.tie_word_embeddings else Weight("lm_head.weight", table.shape)
-    operations: list[Operation] = [Embed(table)]
-    for layer in range(config.num_hidden_layers):
-        prefix = f"model.layers.{layer}"
-        operations += [
-            norm(f"{prefix}.input_layernorm"),
-            linear(f"{prefix}.self_attn", hidden, q=queries, k=keys, v=keys),
-            Attend(layer, AttentionSettings(scale=head_dim**-0.5)),
-            linear(f"{prefix}.self_attn", queries, o=hidden),
-            norm(f"{prefix}.post_attention_layernorm"),
-            linear(f"{prefix}.mlp", hidden, gate=inner, up=inner),
-            SiluGate(),
-            linear(f"{prefix}.mlp", inner, down=hidden),
-        ]
-    operations += [norm("model.norm"), KeepWanted(), Linear((head,))]
+    return [
+        linear("self_attn", input_size or hidden, q=queries, k=keys, v=keys),
+        Attend(index, AttentionSettings(scale=head_dim**-0.5)),
+        linear("self_attn", queries, o=hidden),
+        norm(config, f"{prefix}.post_attention_layernorm"),
+        linear("mlp", hidden, gate=inner, up=inner),
+        SiluGate(),
+        linear("mlp", inner, down=hidden),
+    ]
+
+
+def description(config: Any, body: Sequence[Operation], output_head: Weight) -> Description:
     return Description(
-        operations=tuple(operations),
-        vocab_size=config.vocab_size,
+        operations=(*body, KeepWanted(), Linear((output_head,))),
+        vocab_size=output_head.shape[0],
         max_context=config.max_position_embeddings,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
+        head_dim=config.head_dim,
         rope_frequencies=_rope_frequencies(config),
     )
 
 
-def _config(settings: Mapping[str, Any]) -> Any:
+def checked_config(settings: Mapping[str, Any]) -> Any:
     if (family := settings.get("model_type")) != "llama":
         raise InvalidInputError(f"the architecture {family!r} is not supported; 'llama' is")
     for name, supported in _FIXED.items():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from executor.backends.base import Backend, Model
+from executor.backends.base import Backend, Contents, Model, Outputs
 from executor.backends.batch import Batch
 from executor.models.description import Description, WeightSource
 from executor.sampling.gumbel import Draws
@@ -23,7 +23,7 @@ class ShadowedBackend(Backend):
 
     def __init__(self, primary: Backend, oracle: Backend) -> None:
         self.primary, self.oracle, self.device = primary, oracle, primary.device
-        # By phase, the worst row's |logits - oracle's| / |oracle's|; infinite after a NaN.
+        # By phase, the worst |row - oracle's| / |oracle's| of logits and features; infinite after a NaN.
         self.errors: dict[str, float] = {}
 
     def prepare(self, descriptions: Sequence[Description]) -> None:
@@ -75,16 +75,15 @@ class _ShadowedModel(Model[None]):
         for model in self._models:
             model.plan(batch)
 
-    def _run(self, metadata: None, tokens: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Tensor:
-        (logits, self._forward), (expected, _) = (
-            m.run(self._batch, tokens, mask, wanted) for m in self._models
+    def _run(self, metadata: None, contents: Contents) -> Outputs:
+        (outputs, self._forward), (expected, _) = (
+            model.run_with_features(self._batch, contents) for model in self._models
         )
-        if len(logits):
-            error = (
-                ((logits - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(torch.inf).max().item()
-            )
-            self._errors[self._batch.phase] = max(error, self._errors.get(self._batch.phase, 0.0))
-        return logits
+        for ours, theirs in zip(outputs, expected, strict=True):
+            if ours is not None and theirs is not None and len(theirs):
+                error = ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).nan_to_num(torch.inf).max().item()
+                self._errors[self._batch.phase] = max(error, self._errors.get(self._batch.phase, 0.0))
+        return outputs
 
     def _report(self, batch: Batch, metadata: None) -> Forward:
         return self._forward

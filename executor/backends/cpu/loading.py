@@ -11,9 +11,14 @@ from executor.models.description import (
     Attend,
     Description,
     Embed,
+    JoinEmbedding,
     KeepWanted,
     Linear,
+    Overwrite,
+    Register,
     SiluGate,
+    TakeStates,
+    Tap,
     Weight,
     WeightSource,
 )
@@ -49,6 +54,16 @@ def build_program(context: Context, description: Description, source: WeightSour
                 program.silu_gate()
             case KeepWanted():
                 program.keep_wanted()
+            case Tap(register):
+                program.tap(register is Register.X)
+            case Overwrite(register):
+                program.overwrite(register is Register.X)
+            case TakeStates(projection, norms, eps):
+                program.take_states(
+                    matrix((projection,), bits), [_read(source, n).tolist() for n in norms], eps
+                )
+            case JoinEmbedding(table, norm, eps):
+                program.join_embedding(matrix((table,), vocabulary_bits), _read(source, norm).tolist(), eps)
             case _:
                 assert_never(operation)
     return program

@@ -65,7 +65,7 @@ class CudaBackend(Backend):
         tokens = int(free * POOL_SHARE - RESERVED_BYTES) // bytes_per_token
         if tokens < min(max_context, 256):
             raise InvalidInputError(
-                f"out of memory on {self.device}: the weights leave {free >> 20} MiB, too little for a KV pool"
+                f"out of memory on {self.device}: the weights leave {free >> 20} MiB, too little for KV"
             )
         return min(tokens, max_batch * max_context)
 

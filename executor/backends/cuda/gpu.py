@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from executor.backends.base import Outputs
 from phases.errors import InvalidInputError
 from phases.loop import Reading
 
@@ -38,7 +39,7 @@ class Gpu:
         """Logits rounded to bfloat16 would often tie."""
         return torch.mm(left, right, out_dtype=torch.float32)
 
-    def capture(self, forward: Callable[[], Tensor]) -> tuple[Replay, Tensor]:
+    def capture(self, forward: Callable[[], Outputs]) -> tuple[Replay, Outputs]:
         """`forward` must be safe to repeat. Graphs share memory: read the output before replaying another."""
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
         self._capture_stream.wait_stream(current)

@@ -4,10 +4,12 @@ import attrs
 import torch
 from torch import Tensor
 
+from executor.backends.base import Contents, Outputs
 from executor.backends.batch import Batch, pool_slots
 from executor.backends.cuda.attention import PagedAttention
 from executor.backends.cuda.gpu import Replay
 from executor.backends.cuda.graphs import Graphs
+from executor.backends.cuda.kernels import DTYPE
 from executor.backends.cuda.layers import Inputs, Layers
 from executor.backends.cuda.masks import PackedMask
 from phases.buckets import Bucket
@@ -38,10 +40,13 @@ class RaggedLane:
         layout = layers.gpu.pinned([positions, slots], torch.int32)
         self._positions, self._slots = layout.to(layers.gpu.device, non_blocking=True)
 
-    def run(self, tokens: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Tensor:
+    def run(self, contents: Contents) -> Outputs:
+        tokens, _, wanted, states = contents
         self._graphs.eager[self.planned.phase] += 1
         wrappers = {attention.settings: attention.wrapper for attention in self._attentions}
-        return self._layers.forward(Inputs(tokens, self._positions, self._slots, wanted, wrappers))
+        return self._layers.forward(
+            Inputs(tokens, self._positions, self._slots, wanted, wrappers, states, self.planned.level)
+        )
 
 
 class PaddedLane:
@@ -50,9 +55,9 @@ class PaddedLane:
     A request's filler rows come before its own, since attention aligns the last row with the last key.
     """
 
-    def __init__(self, layers: Layers, graphs: Graphs, bucket: Bucket, columns: int) -> None:
-        self._layers, self._graphs, self._bucket = layers, graphs, bucket
-        self._captured: dict[int, tuple[Replay, Tensor]] = {}  # By the number of rows that get logits.
+    def __init__(self, layers: Layers, graphs: Graphs, bucket: Bucket, columns: int, level: int) -> None:
+        self._layers, self._graphs, self._bucket, self._level = layers, graphs, bucket, level
+        self._captured: dict[int, tuple[Replay, Outputs]] = {}  # By the number of rows that get logits.
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=layers.gpu.device)
@@ -60,6 +65,7 @@ class PaddedLane:
         # Callers' tensors are copied to the front of these, unpadded. What lies behind is stale but in range.
         self._tokens, self._wanted = zeros(2, bucket.rows, dtype=torch.int64)
         self._mask = zeros(bucket.rows, columns, dtype=torch.bool)
+        self._states = zeros(bucket.rows, layers.description.state_size(level), dtype=DTYPE)
         self._layout = zeros(5, bucket.rows)
 
         page_size = layers.page_size
@@ -117,30 +123,35 @@ class PaddedLane:
         layout = [sources, starts, tree_lens, slots, places + [0] * (size - len(places))]
         self._layout.copy_(self._layers.gpu.pinned(layout, torch.int32), non_blocking=True)
 
-    def run(self, tokens: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Tensor:
-        self._stage(tokens, mask, wanted)
+    def run(self, contents: Contents) -> Outputs:
+        self._stage(contents)
+        rows, wanted = len(contents.tokens), contents.wanted
         few = wanted is not None and len(wanted) <= self._bucket.requests
         outputs = 0 if wanted is None else self._bucket.requests if few else self._bucket.rows
         if self._graphs.may_capture and outputs not in self._captured:
             self._captured[outputs] = self._layers.gpu.capture(lambda: self._forward(outputs))
-        real = len(tokens if wanted is None else wanted)
-        if outputs not in self._captured:
+        if outputs in self._captured:
+            self._graphs.replayed[self.planned.phase] += 1
+            replay, (logits, features) = self._captured[outputs]
+            replay()
+        else:
             self._graphs.eager[self.planned.phase] += 1
-            return self._forward(outputs)[:real]
-        self._graphs.replayed[self.planned.phase] += 1
-        replay, logits = self._captured[outputs]
-        replay()
-        return logits[:real].clone()
+            logits, features = self._forward(outputs)
+        real = rows if wanted is None else len(wanted)
+        return Outputs(logits[:real].clone(), None if features is None else features[:rows].clone())
 
-    def _stage(self, tokens: Tensor, mask: Tensor | None, wanted: Tensor | None) -> None:
+    def _stage(self, contents: Contents) -> None:
+        tokens, mask, wanted, states = contents
         self._tokens[: len(tokens)] = tokens
+        if states is not None:
+            self._states[: len(states)] = states
         if wanted is not None:
             self._wanted[: len(wanted)] = wanted
         if mask is not None:
             mask = mask[:, : self._mask.shape[1]]
             self._mask[: len(mask), : mask.shape[1]] = mask
 
-    def _forward(self, outputs: int) -> Tensor:
+    def _forward(self, outputs: int) -> Outputs:
         """Logits for the first `outputs` wanted rows, or with 0 for all, real rows first."""
         sources, starts, tree_lens, slots, places = self._layout
         positions = starts
@@ -153,6 +164,10 @@ class PaddedLane:
                 packed.write(starts, positions, in_tree, visible)
         kept = places.index_select(0, self._wanted[:outputs]) if outputs else places
         wrappers = {attention.settings: attention.wrapper for attention, _ in self._groups}
-        return self._layers.forward(
-            Inputs(self._tokens.index_select(0, sources), positions, slots, kept, wrappers)
+        states = self._states.index_select(0, sources) if self._states.numel() else None
+        logits, features = self._layers.forward(
+            Inputs(
+                self._tokens.index_select(0, sources), positions, slots, kept, wrappers, states, self._level
+            )
         )
+        return Outputs(logits, None if features is None else features.index_select(0, places))

@@ -1,4 +1,4 @@
-"""Interprets a description with FlashInfer's kernels. Nothing here reads the device, so it can be captured."""
+"""Interprets a description with FlashInfer's kernels. It never reads the device, so it can be captured."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from executor.backends.base import Outputs
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.cuda.kernels import DTYPE
 from executor.models.description import (
@@ -14,11 +15,17 @@ from executor.models.description import (
     Attend,
     Description,
     Embed,
+    JoinEmbedding,
     KeepWanted,
     Linear,
+    Overwrite,
+    Register,
     SiluGate,
+    TakeStates,
+    Tap,
     Weight,
     WeightSource,
+    weight_groups,
 )
 from phases.reports import AttentionSettings
 
@@ -32,6 +39,8 @@ class Inputs:
     slots: Tensor  # [rows] int32: where in the pool each row's KV goes.
     kept: Tensor | None  # The rows that get logits.
     wrappers: Mapping[AttentionSettings, Any]  # Planned for this batch.
+    states: Tensor | None  # [rows, state size]
+    level: int
 
 
 class Layers:
@@ -42,11 +51,8 @@ class Layers:
         self.workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=gpu.device)
         self._fused: dict[tuple[Weight, ...], Tensor] = {}
         for operation in description.operations:
-            match operation:
-                case Embed(weight) | AddNorm(weight):
-                    self._load((weight,), weights)
-                case Linear(group):
-                    self._load(group, weights)
+            for group in weight_groups(operation):
+                self._load(group, weights)
 
     def allocate(self, pages: int, page_size: int, max_context: int) -> None:
         d, device = self.description, self.gpu.device
@@ -68,9 +74,9 @@ class Layers:
         slots = self._pool.flatten(2, 3)
         slots.index_copy_(2, destination, slots.index_select(2, source))
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, inputs: Inputs) -> Outputs:
         only_request = torch.zeros_like(inputs.slots)
-        operations = self.description.operations
+        operations, taps = self.description.operations, []
         for operation in operations:
             match operation:
                 case Embed(table):
@@ -87,7 +93,29 @@ class Layers:
                     x = self.flashinfer.silu_and_mul(x)
                 case KeepWanted():
                     x = x if inputs.kept is None else x.index_select(0, inputs.kept)
-        return x
+                case Tap(source):  # Norms work in place.
+                    taps.append((x if source is Register.X else residual).clone())
+                case Overwrite(Register.X):
+                    x = residual.clone()
+                case Overwrite(Register.RESIDUAL):
+                    residual = x.clone()
+                case TakeStates():
+                    assert inputs.states is not None
+                    x = inputs.states.clone() if inputs.level else self._project(operation, inputs.states)
+                    residual = torch.zeros_like(x)
+                case JoinEmbedding(table, norm, eps):
+                    embedded = self._fused[table,].index_select(0, inputs.tokens)
+                    x = torch.cat([self._norm(embedded, norm, eps), x], 1)
+        return Outputs(x, torch.cat(taps, 1) if taps else None)
+
+    def _norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
+        return torch.nn.functional.rms_norm(x, weight.shape, self._fused[weight,], eps)
+
+    def _project(self, take: TakeStates, features: Tensor) -> Tensor:
+        if take.norms:
+            parts = zip(features.chunk(len(take.norms), 1), take.norms, strict=True)
+            features = torch.cat([self._norm(part, norm, take.eps) for part, norm in parts], 1)
+        return torch.mm(features, self._fused[take.projection,].T)
 
     def _attend(self, attend: Attend, x: Tensor, inputs: Inputs, only_request: Tensor) -> Tensor:
         d, cache = self.description, self._caches[attend.layer]

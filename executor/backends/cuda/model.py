@@ -4,7 +4,7 @@ import operator
 
 from torch import Tensor
 
-from executor.backends.base import Model
+from executor.backends.base import Contents, Model, Outputs
 from executor.backends.batch import Batch
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.cuda.graphs import Graphs
@@ -39,8 +39,8 @@ class CudaModel(Model[Lane]):
         lane.plan(batch)
         return lane
 
-    def _run(self, metadata: Lane, tokens: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Tensor:
-        return metadata.run(tokens, mask, wanted)
+    def _run(self, metadata: Lane, contents: Contents) -> Outputs:
+        return metadata.run(contents)
 
     def _report(self, batch: Batch, metadata: Lane) -> Forward:
         groups, planned, ran = self.description.attention_groups, metadata.planned, metadata.pad(batch)
@@ -65,7 +65,7 @@ class CudaModel(Model[Lane]):
         # A wrapper waits for its upload from two plans ago, so each level of a draft has its own.
         key = (batch.phase, batch.level, bucket, columns)
         if key not in self._padded:
-            self._padded[key] = PaddedLane(self._layers, self._graphs, bucket, columns)
+            self._padded[key] = PaddedLane(self._layers, self._graphs, bucket, columns, batch.level)
         return self._padded[key]
 
 

@@ -4,16 +4,22 @@ import attrs
 import torch
 from torch import Tensor
 
-from executor.backends.base import Model
+from executor.backends.base import Contents, Model, Outputs
 from executor.backends.batch import Batch, pool_slots
 from executor.models.description import (
     AddNorm,
     Attend,
     Description,
     Embed,
+    JoinEmbedding,
     KeepWanted,
     Linear,
+    Overwrite,
+    Register,
     SiluGate,
+    TakeStates,
+    Tap,
+    Weight,
     WeightSource,
 )
 
@@ -33,7 +39,7 @@ class _Request:
         return torch.cat([everything[:, : self.tree_start], mask[:, : kv_len - self.tree_start]], 1)
 
 
-class ReferenceModel(Model[list[_Request]]):
+class ReferenceModel(Model[Batch]):
     kernel = "torch-float32"
 
     def __init__(self, description: Description, weights: WeightSource, device: torch.device) -> None:
@@ -51,7 +57,10 @@ class ReferenceModel(Model[list[_Request]]):
     def move(self, source: Tensor, destination: Tensor) -> None:
         self._pool[:, :, destination] = self._pool[:, :, source]
 
-    def _plan(self, batch: Batch) -> list[_Request]:
+    def _plan(self, batch: Batch) -> Batch:
+        return batch
+
+    def _requests(self, batch: Batch) -> list[_Request]:
         starts = batch.tree_starts or [None] * len(batch.rows)
         return [
             _Request(
@@ -60,12 +69,11 @@ class ReferenceModel(Model[list[_Request]]):
             for rows, kv_len, pages, start in zip(batch.rows, batch.kv_lens, batch.pages, starts, strict=True)
         ]
 
-    def _run(
-        self, metadata: list[_Request], tokens: Tensor, mask: Tensor | None, wanted: Tensor | None
-    ) -> Tensor:
-        rows = [request.rows for request in metadata]
+    def _run(self, metadata: Batch, contents: Contents) -> Outputs:
+        tokens, mask, wanted, states = contents
+        requests, rows, taps = self._requests(metadata), list(metadata.rows), []
         masks = [None] * len(rows) if mask is None else mask.split(rows)
-        visible = [request.visible(part) for request, part in zip(metadata, masks, strict=True)]
+        visible = [request.visible(part) for request, part in zip(requests, masks, strict=True)]
         for operation in self.description.operations:
             match operation:
                 case Embed(table):
@@ -73,19 +81,37 @@ class ReferenceModel(Model[list[_Request]]):
                     residual = torch.zeros_like(x)
                 case AddNorm(weight, eps):
                     residual = residual + x
-                    x = residual * (residual.square().mean(-1, keepdim=True) + eps).rsqrt()
-                    x = x * self._weights[weight]
+                    x = self._norm(residual, weight, eps)
                 case Linear(weights):
                     x = torch.cat([x @ self._weights[weight].T for weight in weights], -1)
                 case Attend():
-                    parts = zip(metadata, visible, x.split(rows), strict=True)
+                    parts = zip(requests, visible, x.split(rows), strict=True)
                     x = torch.cat([self._attend(operation, *part) for part in parts])
                 case SiluGate():
                     gate, up = x.chunk(2, -1)
                     x = torch.nn.functional.silu(gate) * up
                 case KeepWanted():
                     x = x if wanted is None else x[wanted]
-        return x
+                case Tap(source):
+                    taps.append(x if source is Register.X else residual)
+                case Overwrite(destination):
+                    x = residual = residual if destination is Register.X else x
+                case TakeStates():
+                    assert states is not None
+                    x = states.float() if metadata.level else self._project(operation, states.float())
+                    residual = torch.zeros_like(x)
+                case JoinEmbedding(table, norm, eps):
+                    x = torch.cat([self._norm(self._weights[table][tokens], norm, eps), x], -1)
+        return Outputs(x, torch.cat(taps, -1) if taps else None)
+
+    def _norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
+        return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * self._weights[weight]
+
+    def _project(self, take: TakeStates, features: Tensor) -> Tensor:
+        if take.norms:
+            parts = zip(features.chunk(len(take.norms), -1), take.norms, strict=True)
+            features = torch.cat([self._norm(part, norm, take.eps) for part, norm in parts], -1)
+        return features @ self._weights[take.projection].T
 
     def _attend(self, attend: Attend, request: _Request, visible: Tensor, x: Tensor) -> Tensor:
         d, settings = self.description, attend.settings

@@ -12,7 +12,8 @@ from tests.executor.models.logits import logits_of
 from tests.executor.tiny import BACKENDS, CONFIG
 
 LLAMA_3 = {
-    "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0,
+    "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }  # fmt: skip
 IDS = [(7 * n + 3) % 61 for n in range(70)]
@@ -94,7 +95,7 @@ def test_a_truncated_drafter_is_refused_before_the_target_loads(tmp_path):
     shard.write_bytes(shard.read_bytes()[:-10])
     with pytest.raises(InvalidInputError, match=f"{shard.name} is truncated"):
         Engine.from_pretrained(
-            tmp_path / "target", draft=tmp_path / "draft", progress=lambda *_: pytest.fail("")
+            tmp_path / "target", draft=tmp_path / "draft", progress=lambda *_: pytest.fail("read")
         )
 
 

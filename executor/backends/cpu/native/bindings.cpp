@@ -76,11 +76,15 @@ Plan plan(const Program& program, Integers rows, Integers kv_lens, std::vector<I
 
 void run(Program& program, const Plan& plan, const Column<std::int64_t>& tokens,
          const std::optional<Array<const bool, 2>>& mask, const Column<std::int64_t>& wanted,
-         const Array<float, 2>& logits) {
+         const Array<float, 2>& logits, const std::optional<Array<float, 2>>& features,
+         const std::optional<Array<const float, 2>>& states, bool states_are_features) {
   std::optional<Mask> cells;
   if (mask) cells = Mask{reinterpret_cast<const std::uint8_t*>(mask->data()), mask->shape(0), mask->shape(1)};
-  program.run(plan, copy_of(tokens), cells, copy_of(wanted), {logits.data(), logits.shape(1)},
-              logits.shape(0));
+  States given;
+  if (states) given = {states->data(), states->shape(0), states->shape(1), states_are_features};
+  const Rows tapped = features ? Rows{features->data(), features->shape(1)} : Rows{nullptr, 0};
+  program.run(plan, copy_of(tokens), cells, copy_of(wanted), given,
+              {{logits.data(), logits.shape(1)}, tapped, logits.shape(0), features ? features->shape(0) : 0});
 }
 
 void define(nb::module_& module) {
@@ -106,10 +110,15 @@ void define(nb::module_& module) {
       .def("attend", &Program::attend, "layer"_a, "scale"_a, "window"_a.none(), "soft_cap"_a.none())
       .def("silu_gate", &Program::silu_gate)
       .def("keep_wanted", &Program::keep_wanted)
+      .def("tap", &Program::tap)
+      .def("overwrite", &Program::overwrite)
+      .def("take_states", &Program::take_states)
+      .def("join_embedding", &Program::join_embedding)
       .def("allocate", &Program::allocate, WithoutGil())
       .def("move", move_slots, "sources"_a, "destinations"_a, WithoutGil())
       .def("plan", plan, "rows"_a, "kv_lens"_a, "pages"_a, "tree_starts"_a.none(), WithoutGil())
       .def("run", run, "plan"_a, "tokens"_a, "mask"_a.none(), "wanted"_a, "logits"_a.noconvert(),
+           "features"_a.noconvert() = nb::none(), "states"_a = nb::none(), "states_are_features"_a = false,
            WithoutGil());
 }
 

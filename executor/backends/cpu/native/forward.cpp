@@ -25,11 +25,12 @@ void rotate(float* head, const float* turn, size_t half) {
 
 class Forward {
  public:
-  Forward(Context& context, const Architecture& architecture, const Inputs& inputs)
+  Forward(Context& context, const Architecture& architecture, const Inputs& inputs, const Outputs& outputs)
       : context_(context),
         kernels_(context.kernels),
         architecture_(architecture),
         inputs_(inputs),
+        outputs_(outputs),
         group_(architecture.heads / architecture.kv_heads),
         rows_(inputs.plan.rows()) {
     lay_out_registers();
@@ -37,14 +38,14 @@ class Forward {
     cut_spans();
   }
 
-  void run(Rows logits) {
+  void run() {
     const std::vector<Operation>& operations = architecture_.operations;
     for (size_t i = 0; i + 1 < operations.size(); ++i) {
       next_ = std::get_if<Linear>(&operations[i + 1]);
       std::visit([this](const auto& operation) { apply(operation); }, operations[i]);
       if (next_ && !encoded_) rewrite_rows(width_, [](size_t, float*) {});
     }
-    multiply(std::get<Linear>(operations.back()).matrix, logits);
+    multiply(std::get<Linear>(operations.back()).matrix, outputs_.logits);
   }
 
  private:
@@ -163,6 +164,52 @@ class Forward {
     });
   }
 
+  void apply(const Tap& tap) {
+    rewrite_rows(width_, [&](size_t row, float* x) {
+      const float* const source = tap.from_x ? x : row_of(residual_, row);
+      std::copy_n(source, width_, row_of(outputs_.features, row) + tap.column);
+    });
+  }
+
+  void apply(const Overwrite& overwrite) {
+    rewrite_rows(width_, [&](size_t row, float* x) {
+      float* const residual = row_of(residual_, row);
+      std::copy_n(overwrite.onto_x ? residual : x, width_, overwrite.onto_x ? x : residual);
+    });
+  }
+
+  void apply(const TakeStates& take) {
+    const States& states = inputs_.states;
+    const Linear* const following = next_;
+    if (states.are_features) next_ = &take.projection;
+    rewrite_rows(states.width, [&](size_t row, float* x) {
+      std::fill_n(row_of(residual_, row), architecture_.hidden, 0.f);
+      std::copy_n(states.values + row * states.width, states.width, x);
+      if (!states.are_features) return;
+      for (const std::vector<float>& norm : take.norms) {
+        normalize(std::exchange(x, x + norm.size()), norm, take.eps, row_of(spare_, row));
+      }
+    });
+    if (states.are_features) apply(take.projection);
+    next_ = following;
+  }
+
+  void apply(const JoinEmbedding& join) {
+    const size_t hidden = architecture_.hidden;
+    const Rows before = replace_x(2 * hidden);
+    rewrite_rows(width_, [&](size_t row, float* x) {
+      unpack_row(join.table, inputs_.tokens[row], x);
+      normalize(x, join.norm, join.eps, row_of(spare_residual_, row));
+      std::copy_n(row_of(before, row), hidden, x + hidden);
+    });
+  }
+
+  // A norm with no residual stream.
+  void normalize(float* x, const std::vector<float>& weight, float eps, float* scratch) const {
+    std::fill_n(scratch, weight.size(), 0.f);
+    kernels_.add_norm(x, scratch, weight.data(), weight.size(), eps);
+  }
+
   void apply(const Attend& attend) {
     const size_t kv_heads = architecture_.kv_heads, head_dim = architecture_.head_dim();
     const size_t first_head = attend.layer * kv_heads;
@@ -217,6 +264,7 @@ class Forward {
   const Kernels& kernels_;
   const Architecture& architecture_;
   const Inputs& inputs_;
+  const Outputs& outputs_;
   const size_t group_;  // Query heads per KV head.
   size_t rows_, width_ = 0;
   Rows x_, spare_, residual_, spare_residual_;
@@ -230,8 +278,9 @@ class Forward {
 
 }  // namespace
 
-void forward(Context& context, const Architecture& architecture, const Inputs& inputs, Rows logits) {
-  Forward(context, architecture, inputs).run(logits);
+void forward(Context& context, const Architecture& architecture, const Inputs& inputs,
+             const Outputs& outputs) {
+  Forward(context, architecture, inputs, outputs).run();
 }
 
 }  // namespace specphase

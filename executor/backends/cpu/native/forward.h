@@ -7,13 +7,27 @@
 
 namespace specphase {
 
+// A head's second input.
+struct States {
+  const float* values = nullptr;  // [rows][width]
+  size_t rows = 0, width = 0;
+  bool are_features = false;  // The target's, rather than the head's own.
+};
+
+struct Outputs {
+  Rows logits, features;  // Each with its width as its stride.
+  size_t logit_rows, feature_rows;
+};
+
 struct Inputs {
   const Plan& plan;
   const Sights& sights;
   const Integers &tokens, &wanted;
+  const States& states;
 };
 
 // The caller has checked the inputs and holds the pool's lock.
-void forward(Context& context, const Architecture& architecture, const Inputs& inputs, Rows logits);
+void forward(Context& context, const Architecture& architecture, const Inputs& inputs,
+             const Outputs& outputs);
 
 }  // namespace specphase

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "forward.h"
 #include "matrix.h"
 #include "require.h"
 
@@ -33,8 +32,10 @@ void Program::pack(size_t matrix, size_t first, const std::uint16_t* weights, si
 }
 
 void Program::append(Operation operation, size_t width) {
-  require(architecture_.operations.empty() == std::holds_alternative<Embed>(operation),
-          "Embed must be the first operation, and only that");
+  const bool starts =
+      std::holds_alternative<Embed>(operation) || std::holds_alternative<TakeStates>(operation);
+  require(architecture_.operations.empty() == starts,
+          "TakeStates or Embed must be the first operation, and only that");
   architecture_.operations.push_back(std::move(operation));
   architecture_.widest = std::max(architecture_.widest, width_);
   width_ = width;
@@ -78,6 +79,36 @@ void Program::keep_wanted() {
   keeps_wanted_ = true;
 }
 
+void Program::tap(bool from_x) {
+  require(width_ == architecture_.hidden && !keeps_wanted_, "Tap needs the hidden width and every row");
+  append(Tap{from_x, architecture_.feature_size}, width_);
+  architecture_.feature_size += width_;
+}
+
+void Program::overwrite(bool onto_x) {
+  require(width_ == architecture_.hidden, "Overwrite needs the hidden width");
+  append(Overwrite{onto_x}, width_);
+}
+
+void Program::take_states(size_t projection, std::vector<std::vector<float>> norms, float eps) {
+  const Matrix& matrix = matrix_at(projection);
+  for (const std::vector<float>& norm : norms) {
+    require(norm.size() * norms.size() == matrix.inputs, "the norms must share the features equally");
+  }
+  append(TakeStates{{matrix}, std::move(norms), eps}, matrix.outputs);
+  architecture_.hidden = matrix.outputs;
+  architecture_.widest = matrix.inputs;
+}
+
+void Program::join_embedding(size_t table, std::vector<float> norm, float eps) {
+  const Matrix& matrix = matrix_at(table);
+  require(width_ == architecture_.hidden && matrix.inputs == width_ && norm.size() == width_,
+          "JoinEmbedding needs the hidden width");
+  require(architecture_.vocab_size == 0 && !keeps_wanted_, "tokens are embedded once, before KeepWanted");
+  append(JoinEmbedding{matrix, std::move(norm), eps}, 2 * width_);
+  architecture_.vocab_size = matrix.outputs;
+}
+
 void Program::allocate(size_t pages, size_t page_size, size_t max_context) {
   const auto held = context_->pool.lock();
   const size_t heads = checked_product(architecture_.layers, architecture_.kv_heads);
@@ -97,18 +128,31 @@ Plan Program::plan(const Batch& batch) const {
   return Plan(kv_pool_, batch);
 }
 
+void Program::check_states(const States& states, size_t rows) const {
+  const auto* const take = std::get_if<TakeStates>(&architecture_.operations.front());
+  if (!take) return require(states.width == 0, "only a head takes states");
+  const Matrix& projection = take->projection.matrix;
+  const size_t width = states.are_features ? projection.inputs : projection.outputs;
+  require(states.rows == rows && states.width == width, "states must be [rows, state size]");
+}
+
 void Program::run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask,
-                  const Integers& wanted, Rows logits, size_t logit_rows) {
+                  const Integers& wanted, const States& states, const Outputs& outputs) {
   const auto held = context_->pool.lock();
   require(keeps_wanted_ && std::holds_alternative<Linear>(architecture_.operations.back()),
           "the operations must include KeepWanted and end with a Linear");
   require(plan.kv_pool == kv_pool_, "the plan was made for another KV pool");
   require(tokens.size() == plan.rows(), "the batch needs one token for each row");
-  require(logit_rows == wanted.size() && logits.stride == width_, "logits must be [wanted, vocabulary]");
+  require(outputs.logit_rows == wanted.size() && outputs.logits.stride == width_,
+          "logits must be [wanted, vocabulary]");
+  require(outputs.features.stride == architecture_.feature_size &&
+              (architecture_.feature_size == 0 || outputs.feature_rows == plan.rows()),
+          "features must be [rows, feature size]");
+  check_states(states, plan.rows());
   for (const std::int64_t token : tokens) checked_index(token, architecture_.vocab_size, "token");
   for (const std::int64_t row : wanted) checked_index(row, plan.rows(), "wanted row");
   const Sights sights(plan, mask, max_context_);
-  forward(*context_, architecture_, {plan, sights, tokens, wanted}, logits);
+  forward(*context_, architecture_, {plan, sights, tokens, wanted, states}, outputs);
 }
 
 }  // namespace specphase

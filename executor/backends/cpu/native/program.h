@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "context.h"
+#include "forward.h"
 #include "operations.h"
 #include "plan.h"
 
@@ -29,16 +30,20 @@ class Program {
   void attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap);
   void silu_gate();
   void keep_wanted();
+  void tap(bool from_x);
+  void overwrite(bool onto_x);
+  void take_states(size_t projection, std::vector<std::vector<float>> norms, float eps);
+  void join_embedding(size_t table, std::vector<float> norm, float eps);
 
   void allocate(size_t pages, size_t page_size, size_t max_context);
   void move(const Integers& sources, const Integers& destinations);
   Plan plan(const Batch& batch) const;
-  // logits: [logit_rows][logits.stride]
   void run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask, const Integers& wanted,
-           Rows logits, size_t logit_rows);
+           const States& states, const Outputs& outputs);
 
  private:
   const Matrix& matrix_at(size_t matrix) const;
+  void check_states(const States& states, size_t rows) const;
   void append(Operation operation, size_t width);
 
   std::shared_ptr<Context> context_;

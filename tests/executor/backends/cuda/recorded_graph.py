@@ -1,7 +1,7 @@
 """A stand-in for CUDA graph capture on CPU tensors.
 
 As on a GPU, capture keeps the operations with the very tensors and Python numbers that they were given. A
-replay therefore misses a number that has changed since, and a tensor that was replaced rather than written to.
+replay therefore misses a number that has changed since, and a tensor that was replaced, not written to.
 """
 
 import contextlib
@@ -77,5 +77,6 @@ def kernel(function):
 def capture(forward):
     with recording() as recorder:
         output = forward()
-    output.fill_(torch.nan)  # Capture computes nothing.
+    for tensor in filter(torch.is_tensor, tree_leaves(output)):
+        tensor.fill_(torch.nan)  # Capture computes nothing.
     return recorder.replay, output

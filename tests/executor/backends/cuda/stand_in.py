@@ -1,4 +1,4 @@
-"""The real `cuda` back end on CPU tensors: FlashInfer's own Python, over stand-in kernels and a stand-in GPU."""
+"""The real `cuda` back end on CPU tensors: FlashInfer's own Python, over stand-ins for kernels and GPU."""
 
 import contextlib
 import functools

@@ -44,9 +44,9 @@ def test_warm_up_captures_the_largest_batch_first(monkeypatch):
     capture = StandInGpu.capture
 
     def noting(gpu, forward):
-        replay, logits = capture(gpu, forward)
-        rows.append(len(logits))
-        return replay, logits
+        replay, outputs = capture(gpu, forward)
+        rows.append(len(outputs.logits))
+        return replay, outputs
 
     monkeypatch.setattr(StandInGpu, "capture", noting)
     tiny_engine("cuda", max_batch=6)

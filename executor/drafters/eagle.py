@@ -1,0 +1,32 @@
+"""Drafts with an EAGLE-3 head, which continues from the target's features."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from executor.backends.base import Contents, Model
+from executor.backends.batch import Batch
+from executor.drafters.frontier import Frontier
+from executor.drafters.neural import NeuralDrafter
+from executor.sampling.sampler import Sampler
+from phases.reports import Forward
+
+
+class EagleDrafter(NeuralDrafter):
+    name = "eagle3"
+
+    def __init__(self, model: Model[Any], token_ids: Tensor, sampler: Sampler) -> None:
+        """`token_ids` has the target's id for each of the head's logits."""
+        super().__init__(sampler, model.description.max_context, model.description.state_size(level=0))
+        self._model, self._token_ids = model, token_ids.to(sampler.backend.device)
+
+    def forward(
+        self, batch: Batch, tokens: Tensor, states: Tensor | None, mask: Tensor | None, wanted: Tensor | None
+    ) -> tuple[Frontier, Forward]:
+        self._model.plan(batch)
+        (own, states), forward = self._model.run_with_features(batch, Contents(tokens, mask, wanted, states))
+        assert states is not None
+        logits = own.new_full((len(own), self._sampler.vocab_size), -torch.inf)
+        logits.index_copy_(1, self._token_ids, own)
+        return Frontier(logits, states if wanted is None else states.index_select(0, wanted)), forward

@@ -1,0 +1,163 @@
+"""EAGLE-3 heads: the three dialects of `config.json`, and the operations that they stand for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from transformers import LlamaConfig
+
+from executor.models import llama
+from executor.models.description import (
+    Description,
+    JoinEmbedding,
+    Operation,
+    Overwrite,
+    Register,
+    TakeStates,
+    Tap,
+    Weight,
+)
+from phases.errors import InvalidInputError
+from phases.validation import whole_number
+
+EMBEDDING, OUTPUT_HEAD = "embed_tokens.weight", "lm_head.weight"
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "use_aux_hidden_state")
+_TRAINING_FLAGS = ("embed_requires_grad", "gradient_checkpointing")
+_SPECFORGE = "LlamaForCausalLMEagle3"
+
+
+def is_head(settings: Mapping[str, Any]) -> bool:
+    names = str(settings.get("architectures"))
+    return "draft_vocab_size" in settings or "speculators_model_type" in settings or "Eagle3" in names
+
+
+@attrs.frozen
+class HeadConfig:
+    """What the dialects say, in one form."""
+
+    layer: Any  # A `LlamaConfig`, whose vocabulary is the target's.
+    prefixes: tuple[str, ...]  # Of each layer's tensors.
+    draft_vocab_size: int
+    target_hidden_size: int
+    taps: tuple[int, ...] | None  # The target layers whose inputs it takes; None for the usual three.
+    norm_before_residual: bool
+    norm_before_fc: bool
+    fc_norm: bool
+    normed_state: bool  # The next step takes the state from after the last norm.
+    normed_logits: bool
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> "HeadConfig":
+        speculators = "speculators_model_type" in settings
+        specforge = not speculators and _SPECFORGE in str(settings.get("architectures"))
+        if speculators and (kind := settings["speculators_model_type"]) != "eagle3":
+            raise InvalidInputError(f"speculators_model_type={kind!r:.40} is not supported; 'eagle3' is")
+        layer_settings = _section(settings, "transformer_layer_config") if speculators else settings
+        layer, nested = llama.checked_config(layer_settings), _section(settings, "eagle_config")
+        flags = _flags({**layer_settings, **settings, **nested})
+        if not speculators and layer.num_hidden_layers != 1:
+            raise InvalidInputError(f"num_hidden_layers={layer.num_hidden_layers}: this kind of head has one")
+
+        def size(name: str, default: int, high: int | None = None) -> int:
+            return default if settings.get(name) is None else whole_number(name, settings[name], 1, high)
+
+        numbered = tuple(f"layers.{index}" for index in range(layer.num_hidden_layers))
+        return cls(
+            layer=layer,
+            prefixes=numbered if speculators else ("midlayer",),
+            draft_vocab_size=size("draft_vocab_size", layer.vocab_size, layer.vocab_size),
+            target_hidden_size=size("target_hidden_size", layer.hidden_size),
+            # Under `eagle_config` the numbers are of layers' outputs.
+            taps=_taps(settings.get(_TAPS), 0) or _taps(nested.get(_TAPS), 1),
+            norm_before_residual=flags.get("norm_before_residual", False),
+            norm_before_fc=flags.get("norm_before_fc", False),
+            fc_norm=flags.get("fc_norm", False),
+            # SpecForge gives `norm_output` another meaning, and another default.
+            normed_state=not specforge and flags.get("norm_output", False),
+            normed_logits=not specforge or flags.get("norm_output", True),
+        )
+
+    def taps_in(self, target: Description) -> tuple[int, ...]:
+        """Refuses a target that the head was not made for."""
+        for name, own, theirs in (
+            ("hidden size", self.target_hidden_size, target.hidden_size),
+            ("vocabulary size", self.layer.vocab_size, target.vocab_size),
+        ):
+            if own != theirs:
+                raise InvalidInputError(f"the head is for a target with {name} {own}, and this has {theirs}")
+        layers = target.layers
+        taps = self.taps or (2, layers // 2, layers - 3)
+        if list(taps) != sorted(set(taps)) or taps[-1] > layers:
+            raise InvalidInputError(
+                f"the head taps layers {list(taps)}, which does not suit the target's layer count of {layers}"
+            )
+        return taps
+
+    def describe(self) -> Description:
+        config, hidden, first = self.layer, self.layer.hidden_size, self.prefixes[0]
+        taps = len(self.taps) if self.taps else 3
+        features = taps * self.target_hidden_size
+        norms = [Weight("input_norm.weight", (features,))] if self.norm_before_fc else []
+        if self.fc_norm:
+            norms = [Weight(f"fc_norm.{tap}.weight", (self.target_hidden_size,)) for tap in range(taps)]
+        embedding_norm = llama.norm(config, f"{first}.input_layernorm")
+
+        operations: list[Operation] = [
+            TakeStates(Weight("fc.weight", (hidden, features)), tuple(norms), config.rms_norm_eps),
+            llama.norm(config, f"{first}.hidden_norm"),
+            *([Overwrite(Register.RESIDUAL)] if self.norm_before_residual else []),
+            JoinEmbedding(
+                Weight(EMBEDDING, (config.vocab_size, hidden)), embedding_norm.weight, embedding_norm.eps
+            ),
+            *llama.layer(config, first, 0, input_size=2 * hidden),
+        ]
+        for index, prefix in enumerate(self.prefixes[1:], 1):
+            operations += [
+                llama.norm(config, f"{prefix}.input_layernorm"),
+                *llama.layer(config, prefix, index),
+            ]
+        operations += [
+            llama.norm(config, "norm"),
+            Tap(Register.X if self.normed_state else Register.RESIDUAL),
+            *([] if self.normed_logits else [Overwrite(Register.X)]),
+        ]
+        return llama.description(config, operations, Weight(OUTPUT_HEAD, (self.draft_vocab_size, hidden)))
+
+
+def _section(settings: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    section = settings.get(name) or {}
+    if not isinstance(section, Mapping):
+        raise InvalidInputError(f"{name} must be a JSON object, not {section!r:.40}")
+    return section
+
+
+def _flags(settings: Mapping[str, Any]) -> dict[str, bool]:
+    """A flag that we misread would only lower acceptance, unseen, so an unknown one must be off."""
+    known = {*_FLAGS, *_TRAINING_FLAGS, *LlamaConfig().to_dict()}
+    for name, value in settings.items():
+        if value is True and name not in known:
+            raise InvalidInputError(f"the head's config sets {name!r:.60}, a flag that is not supported")
+    flags = {name: settings[name] for name in _FLAGS if settings.get(name) is not None}
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise InvalidInputError(f"{name} must be true or false, not {value!r:.40}")
+    rope = _section(settings, "rope_parameters")
+    for unsupported, what in (
+        (not flags.get("use_aux_hidden_state", True), "use_aux_hidden_state=false"),
+        (flags.get("norm_before_fc") and flags.get("fc_norm"), "norm_before_fc together with fc_norm"),
+        ("sliding" in str(settings.get("layer_types")), "sliding attention in layer_types"),
+        ({**settings, **rope}.get("partial_rotary_factor") not in (None, 1), "partial_rotary_factor"),
+    ):
+        if unsupported:
+            raise InvalidInputError(f"a head with {what} is not supported")
+    return flags
+
+
+def _taps(listed: object, offset: int) -> tuple[int, ...] | None:
+    if listed is None:
+        return None
+    if not isinstance(listed, list) or not 1 <= len(listed) <= llama.MAX_LAYERS:
+        raise InvalidInputError(f"{_TAPS} must be a list of layer numbers, not {listed!r:.40}")
+    return tuple(whole_number(_TAPS, layer, 0) + offset for layer in listed)

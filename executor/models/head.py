@@ -1,0 +1,100 @@
+"""An EAGLE-3 head's checkpoint, and pairing it with its target."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from executor.models.checkpoint import Checkpoint
+from executor.models.description import Weight, weight_groups
+from executor.models.eagle import EMBEDDING, OUTPUT_HEAD, HeadConfig, is_head
+from executor.models.files import read_json, read_tensors
+from executor.models.random import RandomWeights
+from phases.errors import InvalidInputError
+
+_OFFSETS = "d2t"
+_FOR_TRAINING = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
+
+
+@attrs.frozen
+class Head:
+    name: str
+    config: HeadConfig
+    open_tensors: Callable[[], Mapping[str, Tensor]]  # May download.
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str]) -> "Head":
+        """From a hub id or a directory, in any dialect. Only the config is read here."""
+        name = os.fspath(model)
+        if not is_head(settings := read_json(name, "config.json") or {}):
+            raise InvalidInputError(f"found no EAGLE-3 head at {name!r}")
+        return cls(name, HeadConfig.parse(settings), functools.partial(read_tensors, name))
+
+    @classmethod
+    def random(cls, settings: Mapping[str, Any], *, seed: int = 0) -> "Head":
+        """Seeded random weights for the keys of a `config.json`, over the target's first tokens."""
+        config = HeadConfig.parse({"model_type": "llama", **settings})
+
+        def tensors() -> dict[str, Tensor]:
+            drawn = {weight.name: RandomWeights(seed).read(weight) for weight in config.describe().weights}
+            return drawn | {_OFFSETS: torch.zeros(config.draft_vocab_size, dtype=torch.int64)}
+
+        return cls("a random head", config, tensors)
+
+    def pair_with(self, target: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
+        """The target with this head's taps, and the head as a model whose weights are `HeadWeights`."""
+        tapped = target.description.tapped(self.config.taps_in(target.description))
+        own = Checkpoint(self.name, self.config.describe(), functools.partial(HeadWeights, self, target))
+        return attrs.evolve(target, description=tapped), own
+
+
+class HeadWeights:
+    """Checks every tensor first. An embedding or an output head that is left out is the target's."""
+
+    def __init__(self, head: Head, target: Checkpoint) -> None:
+        self._name, self._tensors, self._target = head.name, head.open_tensors(), target
+        first, *_, last = target.description.operations
+        self._lent = {EMBEDDING: weight_groups(first)[0][0], OUTPUT_HEAD: weight_groups(last)[0][0]}
+        weights = head.config.describe().weights
+        for weight in weights:
+            self._check(weight)
+        if extra := self._tensors.keys() - {_OFFSETS, *_FOR_TRAINING, *(weight.name for weight in weights)}:
+            raise InvalidInputError(
+                f"{head.name} has {min(map(str, extra))}, which its config has no use for"
+            )
+        # [draft vocab]: the target's id for each of the head's logits.
+        self.token_ids = self._token_ids(head.config.draft_vocab_size, target.description.vocab_size)
+
+    def read(self, weight: Weight) -> Tensor:
+        if weight.name in self._tensors:
+            return self._tensors[weight.name].detach()
+        return self._target.open_weights().read(self._lent[weight.name])
+
+    def _check(self, weight: Weight) -> None:
+        tensor, lent = self._tensors.get(weight.name), self._lent.get(weight.name)
+        if tensor is None:
+            if lent is None or lent.shape != weight.shape:
+                raise InvalidInputError(f"{self._name} lacks the tensor {weight.name}")
+        elif tensor.shape != weight.shape or not tensor.is_floating_point():
+            found = f"{tensor.dtype} {tuple(tensor.shape)}"
+            raise InvalidInputError(
+                f"{weight.name} in {self._name} is {found}; the config needs floats {weight.shape}"
+            )
+
+    def _token_ids(self, count: int, vocab_size: int) -> Tensor:
+        ids, offsets = torch.arange(count), self._tensors.get(_OFFSETS)
+        if offsets is None:
+            if count != vocab_size:
+                raise InvalidInputError(f"{self._name} lacks the tensor {_OFFSETS}")
+            return ids
+        if offsets.shape == ids.shape and offsets.dtype in (torch.int32, torch.int64):
+            ids += offsets
+            if ids.min() >= 0 and ids.max() < vocab_size and len(ids.unique()) == count:
+                return ids
+        raise InvalidInputError(
+            f"{_OFFSETS} in {self._name} must be {count} integer offsets to distinct tokens of the target"
+        )
