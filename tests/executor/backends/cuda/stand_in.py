@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import types
 from unittest import mock
 
@@ -84,6 +85,8 @@ def install():
     """Once for the process; nothing else in the tests uses FlashInfer's kernels."""
     import flashinfer
 
+    # Recording would import this, and that import keeps its callers' frames, and so the models, alive.
+    importlib.import_module("torch._dynamo")
     for module, name, value in (
         (flashinfer.prefill, "torch", TorchWithoutCuda()),
         (flashinfer.prefill, "get_batch_prefill_module", stand_in_kernels.Attention),
