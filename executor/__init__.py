@@ -7,6 +7,7 @@ from phases import Event, Result, SamplingParams
 
 if TYPE_CHECKING:
     from executor.drafters.base import Backlog, Drafter, Drafts
+    from executor.drafters.lookup import LookupDrafter
     from executor.engine import Engine
     from executor.models.checkpoint import Checkpoint
     from executor.models.head import Head
@@ -19,6 +20,7 @@ __all__ = [
     "Engine",
     "Event",
     "Head",
+    "LookupDrafter",
     "Result",
     "SamplingParams",
 ]
@@ -30,6 +32,7 @@ _MODULES = {
     "Drafts": "drafters.base",
     "Engine": "engine",
     "Head": "models.head",
+    "LookupDrafter": "drafters.lookup",
 }
 
 

@@ -1,5 +1,6 @@
 """The `specphase` command. Commands import what they need when they run, so that most never load torch."""
 
+import io
 import logging
 import sys
 
@@ -25,6 +26,8 @@ for command in (generate, bench, diagram, check, fuzz):
 
 def main() -> None:
     """Exit with 2 for bad input, and 1 for a failed check."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model can write what the locale cannot.
     notes = logging.StreamHandler()
     notes.setFormatter(logging.Formatter("specphase: %(message)s"))
     logging.getLogger("specphase").addHandler(notes)

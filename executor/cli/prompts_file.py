@@ -45,4 +45,4 @@ def _parse(line: str, where: str) -> PromptLine:
     given = [fields[name] for name in ("prompt", "messages") if fields.get(name) is not None]
     if len(given) != 1 or not isinstance(given[0], str | list):
         raise InvalidInputError(f'{where}: expected either "prompt", with text or token ids, or "messages"')
-    return PromptLine(where, given[0], str(fields.get("task") or "all"))
+    return PromptLine(where, given[0], str(fields.get("task") or "all").strip().lower())

@@ -87,7 +87,7 @@ def test_a_bad_option_is_refused_before_weights_load(options, message):
 
 
 def test_an_interrupted_generate_leaves_nothing_behind():
-    engine = tiny_engine(draft=TARGET, overlap=True)
+    engine = tiny_engine(draft=TARGET, shape=Chain(3), overlap=True)
     expected = tokens(engine.generate(PROMPTS, PARAMS))
 
     def interrupt(step):
