@@ -17,6 +17,7 @@ nanobind_add_module(_native NOMINSIZE
   ${NATIVE}/matrix.cpp
   ${NATIVE}/memory.cpp
   ${NATIVE}/plan.cpp
+  ${NATIVE}/probe.cpp
   ${NATIVE}/program.cpp
   ${NATIVE}/sampler.cpp
   ${NATIVE}/thread_pool.cpp

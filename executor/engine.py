@@ -48,7 +48,7 @@ class Engine:
     ) -> None:
         if not isinstance(target, Checkpoint):
             raise InvalidInputError("Engine takes a Checkpoint; for a hub id use Engine.from_pretrained")
-        self.tokenizer = tokenizer
+        self.description, self.tokenizer = target.description, tokenizer
         self.backend = backend if isinstance(backend, Backend) else open_backend(backend)
         try:
             with torch.inference_mode():

@@ -21,7 +21,7 @@ def orders(scheduler: "Scheduler", *, priced: bool = False) -> dict[int, Order]:
     """By request, oldest first. Only `DRAFT` itself needs them `priced`."""
     drafter, shape, running = scheduler.capabilities.drafter, scheduler.shape, scheduler.running
     # A decode in flight hides the newest tokens from the drafter.
-    if drafter is None or isinstance(scheduler.in_flight, DecodePlan):
+    if drafter is None or scheduler.proposal is not None or isinstance(scheduler.in_flight, DecodePlan):
         return {}
     deepest = min(shape.max_draft_len, scheduler.config.scheduled_depth(len(running)))
     most = len(shape.paths) if isinstance(shape, DynamicTree) else shape.nodes_within(deepest)

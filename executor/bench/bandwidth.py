@@ -2,11 +2,9 @@
 
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
 
 from executor.backends.cpu import CpuBackend
 from executor.engine import Engine
@@ -27,7 +25,7 @@ class Traffic:
 
 
 def traffic_of(engine: Engine, quantize: str | None) -> Traffic:
-    description = engine.loop.executor._target.description  # type: ignore[attr-defined]
+    description = engine.description
     kv_bytes = description.kv_values_per_token * engine.backend.kv_dtype.itemsize
     return Traffic(_weight_bytes(description, BITS_PER_WEIGHT[quantize]), kv_bytes)
 
@@ -42,20 +40,11 @@ def _weight_bytes(description: Description, bits: float) -> int:
 
 
 def read_bandwidth(backend: CpuBackend) -> float:
-    """In bytes per second: the best pass, with one or two streams for each of the back end's threads."""
-    # numpy asks for huge pages for an array of this size, and releases the GIL while it reads.
-    parts = np.ones((backend.threads, 2, PROBE_BYTES // (backend.threads * 8)), np.float32)
-
-    def one_stream(part: NDArray[np.float32]) -> object:
-        return part.view(np.int32).max()
-
-    def two_streams(part: NDArray[np.float32]) -> object:
-        return np.dot(part[0], part[1])
-
+    """In bytes per second: the best pass, with 1 to 8 prefetched streams for each of the back end's threads."""
+    words = np.ones(PROBE_BYTES // 8, np.uint64)  # numpy asks for huge pages for an array of this size.
     best = math.inf
-    with ThreadPoolExecutor(backend.threads) as pool:
-        for read in (one_stream, two_streams) * PASSES:
-            began = time.perf_counter()
-            list(pool.map(read, parts))
-            best = min(best, time.perf_counter() - began)
-    return parts.nbytes / best
+    for streams in (1, 2, 4, 8) * PASSES:
+        began = time.perf_counter()
+        backend.read_memory(words, streams)
+        best = min(best, time.perf_counter() - began)
+    return words.nbytes / best

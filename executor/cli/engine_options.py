@@ -1,6 +1,7 @@
 """The options that choose an engine, shared by the commands that run one."""
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
@@ -46,6 +47,8 @@ def open_engine(
     **options: Unpack["Options"],
 ) -> tuple["Engine", list[list[int]]]:
     """The engine, and the prompts as token ids. They are checked before any weights load."""
+    # These imports make millions of objects that live on, and the collector would spend a second on them.
+    gc.disable()
     import huggingface_hub.utils
 
     from executor.backends import open_backend
@@ -53,6 +56,8 @@ def open_engine(
     from executor.pretrained import open_pretrained
     from executor.tokenization import encode
 
+    gc.freeze()
+    gc.enable()
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
     opened = open_backend(backend.strip().lower())

@@ -1,8 +1,4 @@
-"""Grows drafts by path probability.
-
-With no prices, every count is fixed beforehand and nothing is read from the device. With prices, a node is
-expanded and kept only while its chance of being accepted is worth the time that it takes.
-"""
+"""Grows dynamic trees on the device. Every count is fixed beforehand, so nothing is read back."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +15,7 @@ from phases.plans import DraftPlan, Order
 from phases.reports import Forward
 from phases.shapes import ROOT
 
-SUREST = math.log(0.99)  # A child is always less likely than its parent, so sorting keeps parents first.
+SUREST = 0.99  # A child is always less likely than its parent, so sorting keeps parents first.
 
 
 @attrs.frozen(eq=False)
@@ -34,37 +30,35 @@ class _Candidates:
 
 def grow(plan: DraftPlan, top_k: int, frontier: Frontier, expand: Expand, sampler: Sampler) -> Drafts:
     backend, orders, cells = sampler.backend, plan.orders, top_k * top_k
-    log_trust = backend.upload([math.log(order.trust) for order in orders], torch.float32)
     scratch = torch.zeros(
         plan.batch, max(o.scratch for o in orders), dtype=torch.int64, device=backend.device
     )
     widths, used, found = [1] * plan.batch, [0] * plan.batch, [0] * plan.batch
     # For each row of the frontier: its path's score, its column, and the scratch slots on its path.
-    scores, columns = torch.zeros_like(log_trust), torch.full_like(log_trust, ROOT, dtype=torch.int64)
+    scores, columns = torch.zeros(plan.batch, device=backend.device), backend.upload([ROOT] * plan.batch)
     mask = torch.zeros_like(scratch, dtype=torch.bool)
-    owners = members = list(range(plan.batch))
+    members = list(range(plan.batch))
     levels: list[_Candidates] = []
     forwards: list[Forward] = []
     while True:
         entries, counts = [plan.entries[index] for index in members], [widths[index] for index in members]
         tail = Tail(scratch if len(members) == plan.batch else scratch[backend.upload(members)], mask)
         tokens, log_chances = sampler.rank(frontier.logits, entries, counts, tail, top_k)
-        log_chances = (log_chances + log_trust[backend.upload(owners), None]).clamp_(max=SUREST)
+        log_chances = log_chances.clamp_(max=math.log(SUREST))
         children = backend.upload(_child_grid(widths, top_k))  # Flat indices; -1 for none.
         rows = children // top_k
         path_scores = (scores[:, None] + log_chances).take(children).masked_fill_(children < 0, -torch.inf)
         levels.append(level := _Candidates(tokens.take(children), path_scores, columns.take(rows), rows))
         found = [count + width * top_k for count, width in zip(found, widths, strict=True)]
 
-        best_scores, best = level.scores.topk(top_k)
-        widths = _next_widths(orders, len(levels), top_k, used, best_scores)
+        widths = _next_widths(orders, len(levels), top_k, used)
         places = [(i, rank, used[i] + rank) for i, width in enumerate(widths) for rank in range(width)]
         if not places:
             break
-        owners, members = [place[0] for place in places], [i for i, width in enumerate(widths) if width]
+        members = [i for i, width in enumerate(widths) if width]
         used = [slots + width for slots, width in zip(used, widths, strict=True)]
         owner, rank, slot = backend.upload(places).T
-        chosen = best[owner, rank]
+        chosen = level.scores.topk(top_k).indices[owner, rank]
         flat = owner * cells + chosen
         tokens, scores, above = level.tokens.take(flat), level.scores.take(flat), level.rows.take(flat)
         columns, mask = (len(levels) - 1) * cells + chosen, mask[above].scatter_(1, slot[:, None], True)
@@ -84,24 +78,14 @@ def _child_grid(widths: Sequence[int], top_k: int) -> list[list[int]]:
     return grid
 
 
-def _next_widths(
-    orders: Sequence[Order], depth: int, top_k: int, used: Sequence[int], best_scores: Tensor
-) -> list[int]:
+def _next_widths(orders: Sequence[Order], depth: int, top_k: int, used: Sequence[int]) -> list[int]:
     """How many of each request's best nodes at `depth` get children."""
-    widths = [
+    return [
         min(top_k, order.scratch - slots)
         if depth < min(order.depth, order.nodes) and (slots or depth == 1)
         else 0
         for order, slots in zip(orders, used, strict=True)
     ]
-    if orders[0].prices is None:
-        return widths
-    for index, (order, chances) in enumerate(zip(orders, best_scores.exp().tolist(), strict=True)):
-        assert order.prices is not None
-        # A node's descendants are worth about its own chance, and cost a forward and a row or more.
-        price = order.prices.level + order.prices.nodes[min(depth, order.nodes - 1)] / (depth + 1)
-        widths[index] = sum(chance > price for chance in chances[: widths[index]])
-    return widths
 
 
 def _keep_best(
@@ -111,23 +95,11 @@ def _keep_best(
     scores = torch.nn.functional.pad(
         torch.cat([level.scores for level in levels], 1), (0, plan.budget), value=-torch.inf
     )
-    scores, kept = (part[:, : plan.budget] for part in scores.sort(dim=1, descending=True, stable=True))
+    kept = scores.argsort(dim=1, descending=True, stable=True)[:, : plan.budget]
     kept = kept.clamp(max=len(levels) * levels[0].scores.shape[1] - 1)
     tokens = torch.cat([level.tokens for level in levels], 1).gather(1, kept)
     above = torch.cat([level.parents for level in levels], 1).gather(1, kept)
     is_parent = above[:, :, None] == kept[:, None, :]  # [batch, node, its parent]
     parents = torch.where(above == ROOT, ROOT, is_parent.to(torch.uint8).argmax(2))
     counts = [min(entry.rows, count) for entry, count in zip(plan.entries, found, strict=True)]
-    if plan.orders[0].prices is None:
-        return Drafts(tokens, parents, counts=counts, forwards=forwards)
-
-    expected = []
-    for index, (order, gains) in enumerate(zip(plan.orders, scores.exp().cumsum(1).tolist(), strict=True)):
-        assert order.prices is not None
-        # One node at least: the drafter has run already, and the planner learns only from a try.
-        profits = [
-            gain - price for gain, price in zip(gains[: counts[index]], order.prices.nodes, strict=False)
-        ]
-        counts[index] = 1 + profits.index(max(profits))
-        expected.append(gains[counts[index] - 1])
-    return Drafts(tokens, parents, counts=counts, expected=expected, forwards=forwards)
+    return Drafts(tokens, parents, counts=counts, forwards=forwards)

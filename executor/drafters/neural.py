@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from executor.backends.batch import Batch
-from executor.drafters import dynamic_tree, static_tree
+from executor.drafters import dynamic_tree, priced_tree, static_tree
 from executor.drafters.base import Backlog, Drafter, Drafts
 from executor.drafters.frontier import Frontier
 from executor.sampling.sampler import Sampler
@@ -60,7 +60,8 @@ class NeuralDrafter(Drafter, ABC):
         logits, states = zip(*(self._roots.pop(entry.request) for entry in plan.entries), strict=True)
         roots = Frontier(torch.stack(logits), None if states[0] is None else torch.stack(states))
         if isinstance(plan.shape, DynamicTree):
-            return dynamic_tree.grow(plan, plan.shape.top_k, roots, self.forward, self._sampler)
+            grow = priced_tree.grow if plan.orders[0].prices else dynamic_tree.grow
+            return grow(plan, plan.shape.top_k, roots, self.forward, self._sampler)
         levels = self._levels(plan.shape, tuple(entry.rows for entry in plan.entries))
         return static_tree.grow(plan, levels, roots, self.forward, self._sampler)
 

@@ -35,7 +35,12 @@ class Sampler:
         return self.backend.choose(process(logits, rows, self.eos_token_ids), self._draws(rows), candidates)
 
     def rank(
-        self, logits: Tensor, entries: Sequence[Entry], counts: Sequence[int], tail: Tail, candidates: int
+        self,
+        logits: Tensor,
+        entries: Sequence[Entry],
+        counts: Sequence[int],
+        tail: Tail | None,
+        candidates: int,
     ) -> tuple[Tensor, Tensor]:
         """As `choose`, with the log of each candidate's chance of being the target's pick.
 

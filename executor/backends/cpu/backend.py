@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from executor.backends.base import Backend
@@ -104,6 +105,10 @@ class CpuBackend(Backend):
         normalizers = np.empty(logits.shape[0], np.float32)
         self._context.log_normalizers(logits.numpy(), normalizers)
         return torch.from_numpy(normalizers)
+
+    def read_memory(self, words: NDArray[np.uint64], streams: int) -> int:
+        """Fetch each cache line on the back end's threads, and return the sum of one word from each."""
+        return self._context.read_memory(words, streams)
 
     def close(self) -> None:
         self._context.close()

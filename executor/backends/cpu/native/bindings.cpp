@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "probe.h"
 #include "program.h"
 #include "require.h"
 #include "sampler.h"
@@ -60,6 +61,10 @@ void normalize_into(Context& context, const Array<const float, 2>& logits,
   log_normalizers(context, view_of(logits), normalizers.data());
 }
 
+std::uint64_t read_words(Context& context, const Column<std::uint64_t>& words, size_t streams) {
+  return read_memory(context, words.data(), words.size(), streams);
+}
+
 void pack(Program& program, size_t matrix, size_t first, const Array<const std::uint16_t, 2>& weights) {
   program.pack(matrix, first, weights.data(), weights.shape(0), weights.shape(1));
 }
@@ -96,6 +101,7 @@ void define(nb::module_& module) {
            "temperature"_a = nb::none(), "min_p"_a = nb::none(), "top_k"_a = nb::none(),
            "top_p"_a = nb::none(), WithoutGil())
       .def("log_normalizers", normalize_into, "logits"_a, "normalizers"_a.noconvert(), WithoutGil())
+      .def("read_memory", read_words, "words"_a.noconvert(), "streams"_a, WithoutGil())
       .def("close", [](Context& context) { context.close(); }, WithoutGil());
 
   nb::class_<Plan>(module, "Plan");

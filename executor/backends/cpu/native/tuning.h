@@ -15,16 +15,13 @@ constexpr Tile kAvx512Tile{6, 24};
 
 // Panels that a thread reads side by side, each a memory stream of its own. A power of two.
 constexpr std::size_t kStreams = 4;
-// How far each stream is prefetched; never less than one turn.
-constexpr std::size_t kPrefetchBytes = 2048;
+// How far each stream is prefetched. Where streams take turns, it is one turn.
+constexpr std::size_t kPrefetchBytes = 1024;
 // As for __builtin_prefetch: 3 fetches into every cache level, 2 skips the first.
 constexpr int kPrefetchLocality = 3;
-// A turn is rounded up to whole stripes of quantised weights.
-// Up to this many rows memory is the limit, so the streams take short turns and all stay busy.
-constexpr std::size_t kStreamingRows = 18;
-constexpr std::size_t kStreamingTurnLines = 32;
-// With more rows arithmetic is the limit, and long turns reload the accumulators less often.
-constexpr std::size_t kBlockedTurnLines = 256;
+// Lines of one panel that a tile takes before the next panel's turn, rounded up to whole stripes of quantised
+// weights. Long turns reload the accumulators less often, and prefetching keeps every stream busy meanwhile.
+constexpr std::size_t kTurnLines = 256;
 // Rows per pass over a matrix. Their inputs should fit the last-level cache.
 constexpr std::size_t kBlockRows = 192;
 

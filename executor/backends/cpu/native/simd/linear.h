@@ -84,10 +84,9 @@ void multiply_group(const Matrix& matrix, size_t group, Rows operands, size_t ro
   for (size_t stream = 0; stream < kStreams; ++stream) {
     panels[stream] = matrix.panels + (stream * matrix.groups + group) * matrix.lines * kPanel;
   }
-  const size_t turn_lines =
-      padded_to(rows <= tuning::kStreamingRows ? tuning::kStreamingTurnLines : tuning::kBlockedTurnLines,
-                kBits == 16 ? 1 : kStripeLines<kBits>);
-  const size_t distance = greater(tuning::kPrefetchBytes, lesser(turn_lines, matrix.lines) * kLineBytes);
+  const size_t turn_lines = padded_to(tuning::kTurnLines, kBits == 16 ? 1 : kStripeLines<kBits>);
+  const bool take_turns = rows * kPanelVectors * kStreams > kTile.accumulators;
+  const size_t distance = take_turns ? lesser(turn_lines, matrix.lines) * kLineBytes : tuning::kPrefetchBytes;
   alignas(64) float sums[tuning::kBlockRows * kGroupOutputs];
   multiply_panels<kBits>(panels, matrix.lines, turn_lines, distance, operands, rows, sums);
 
