@@ -1,6 +1,7 @@
 """The executor: one method for each phase, the same on every back end."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -166,8 +167,11 @@ class Runner:
         )
 
     def release(self, request: int) -> None:
-        if self._drafter is not None:
-            self._drafter.release(request)
+        try:
+            if self._drafter is not None:
+                self._drafter.release(request)
+        except Exception as error:  # A user's drafter must not cost another request its step.
+            logging.getLogger("specphase").warning("the drafter failed to release a request: %r", error)
 
     def _forward(
         self, batch: Batch, tokens: Tensor, mask: Tensor | None = None, wanted: Tensor | None = None

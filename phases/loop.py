@@ -22,7 +22,6 @@ from phases.stages import STAGES, Stage
 from phases.table import TABLE, Row, Table, Trigger
 from phases.text import Decode
 
-
 Reading = Callable[[], float | None]  # Seconds, or None while the device has not got that far.
 Stopwatch = Callable[[], Callable[[], Reading]]  # Calling it starts it, and calling the result stops it.
 
@@ -145,10 +144,11 @@ class Loop:
         started = scheduler.clock()
         step = Step(self.rank, self._steps, row, stage.plan(scheduler), started)
         self._steps += 1
+        # Taken first, so that an interrupt drops the step in flight, whose work is then simply done again.
+        earlier, self._in_flight, scheduler.in_flight = self._in_flight, None, None
         step = self._guarded(self._launch, step)
 
         # The device now has this step to work on while the host waits for the one before and commits it.
-        earlier, self._in_flight, scheduler.in_flight = self._in_flight, None, None
         if earlier:
             self._settle(earlier)
         went_well = step.error is None and step.violation is None

@@ -1,5 +1,6 @@
 """Chooses the drafts that give the most tokens per second. Pure functions of measurements."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -41,6 +42,7 @@ def choose(asks: Sequence[Ask], batch: int, costs: Costs) -> Choice:
         for index, ask in enumerate(asks)
         for depth in range(1, ask.max_depth + 1)
     )
+    level_seconds = functools.cache(costs.drafter.__call__)
     stride = -(-len(nodes) // MAX_CANDIDATES)
     best_rate, best_count = MARGIN * batch / plain, 0
     tokens, backlog, horizon = float(batch), 0, HORIZON
@@ -51,7 +53,7 @@ def choose(asks: Sequence[Ask], batch: int, costs: Costs) -> Choice:
         if depth == 1:
             backlog, horizon = backlog + asks[index].backlog, min(horizon, asks[index].remaining)
         if count % stride == 0 or count == len(nodes):
-            seconds = costs.target(batch + count) + sum(map(costs.drafter, levels.values()))
+            seconds = costs.target(batch + count) + sum(map(level_seconds, levels.values()))
             seconds += costs.drafter(backlog) * min(1.0, tokens / batch / horizon)
             if tokens / seconds > best_rate:
                 best_rate, best_count = tokens / seconds, count

@@ -72,6 +72,8 @@ class Proposal:
     cached: Mapping[int, int] = attrs.field(factory=dict)
     expected: Mapping[int, float] = attrs.field(factory=dict)  # Accepted nodes, by the drafter's confidence.
     sources: Mapping[int, str] = attrs.field(factory=dict)  # The drafter's name, for statistics.
+    # Where the host made the draft, its nodes' parents. Only traces use them.
+    parents: Mapping[int, Sequence[int]] = attrs.field(factory=dict)
 
 
 @attrs.frozen

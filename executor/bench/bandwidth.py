@@ -40,7 +40,7 @@ def _weight_bytes(description: Description, bits: float) -> int:
 
 
 def read_bandwidth(backend: CpuBackend) -> float:
-    """In bytes per second: the best pass, with 1 to 8 prefetched streams for each of the back end's threads."""
+    """Bytes per second in the best pass, with 1 to 8 prefetched streams on each of the back end's threads."""
     words = np.ones(PROBE_BYTES // 8, np.uint64)  # numpy asks for huge pages for an array of this size.
     best = math.inf
     for streams in (1, 2, 4, 8) * PASSES:

@@ -47,6 +47,9 @@ def to_proposal(drafts: Drafts, plan: DraftPlan, backend: Backend, drafter: Draf
     requests = [entry.request for entry in plan.entries]
     cached = [0] * plan.batch if drafts.cached is None else drafts.cached
     rows = {request: row for row, request in enumerate(requests)}
+    on_host = not isinstance(drafts.tokens, Tensor) and not isinstance(drafts.parents, Tensor)
+    listed = [range(ROOT, plan.budget)] * plan.batch if drafts.parents is None else drafts.parents
+    known = zip(requests, listed, counts, strict=True) if on_host else ()
     return Proposal(
         counts=dict(zip(requests, counts, strict=True)),
         handle=Proposed(rows, tokens, parents, may_branch=drafts.parents is not None),
@@ -56,6 +59,7 @@ def to_proposal(drafts: Drafts, plan: DraftPlan, backend: Backend, drafter: Draf
             for request, nodes in zip(requests, drafts.expected or (), strict=False)
             if nodes is not None
         },
+        parents={request: tuple(map(int, own[:count])) for request, own, count in known},
         sources=dict(zip(requests, drafts.sources or [drafter.name] * plan.batch, strict=True)),
     )
 

@@ -24,6 +24,9 @@ def find(model: str, filename: str) -> Path | None:
         path = Path(model, filename)
         return path if path.is_file() else None
     try:
+        # The config is read first and asks the hub for the newest revision, so the other files need not.
+        if filename != "config.json" and (cached := huggingface_hub.try_to_load_from_cache(model, filename)):
+            return Path(cached) if isinstance(cached, str) else None  # It also records what does not exist.
         return Path(huggingface_hub.hf_hub_download(model, filename))
     except hub_errors.EntryNotFoundError:
         return None

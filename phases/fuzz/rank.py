@@ -36,7 +36,7 @@ class CountingMachine(Machine):
 
 
 def _erratic_clock(generator: random.Random) -> Callable[[], float]:
-    """Steps seem to take anything from no time to a long stall, so that the planner keeps changing its mind."""
+    """Steps seem to take anything from no time to a stall, so the planner keeps changing its mind."""
     ticks = (generator.choice((0.0, 0.01, 0.1, 1.0, 1.0, 30.0)) for _ in itertools.count())
     return itertools.accumulate(ticks).__next__
 

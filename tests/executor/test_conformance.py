@@ -26,7 +26,8 @@ from tests.executor.tiny import (
 GREEDY = SamplingParams(max_tokens=16, logprobs=2)
 SAMPLED = SamplingParams(
     max_tokens=16, logprobs=2, temperature=0.8, seed=5, top_k=20, top_p=0.95, min_p=0.01, min_tokens=6,
-    stop_token_ids=[4], repetition_penalty=1.2, frequency_penalty=0.3, presence_penalty=0.2, logit_bias={3: 1.0},
+    stop_token_ids=[4], repetition_penalty=1.2, frequency_penalty=0.3, presence_penalty=0.2,
+    logit_bias={3: 1.0},
 )  # fmt: skip
 MAX_ERROR = 0.04  # Rounding to bfloat16 gives about a third of this.
 

@@ -131,3 +131,20 @@ assert len(engine.generate([[1]])[0].token_ids) == 7
 assert state() == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("phase", ["extend", "draft", "verify", "draft_extend"])
+def test_the_engine_survives_an_interrupt_inside_any_phase(monkeypatch, phase):
+    engine = tiny_engine(draft=TARGET, shape=Chain(2), overlap=True, chunk_tokens=16)
+    expected = tokens(engine.generate(PROMPTS, PARAMS))
+    method, calls = getattr(engine.loop.executor, phase), iter([False, True])
+
+    def interrupted(plan):
+        if next(calls, False):
+            raise KeyboardInterrupt
+        return method(plan)
+
+    monkeypatch.setattr(engine.loop.executor, phase, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(PROMPTS, PARAMS)
+    assert tokens(engine.generate(PROMPTS, PARAMS)) == expected

@@ -13,7 +13,8 @@ VERSION = 1
 VERSION_FIELD = "specphase_trace"
 # A step's lists that have one item for each request.
 PER_REQUEST = (
-    "requests", "starts", "rows", "draft_lens", "drafter_lens", "accepted", "picked", "tokens", "inputs",
+    "requests", "starts", "rows", "draft_lens", "drafter_lens", "trees", "accepted", "picked", "tokens",
+    "inputs",
 )  # fmt: skip
 
 Record = dict[str, Any]

@@ -14,6 +14,7 @@ from phases.pages import RESERVED_PAGE
 from phases.plans import DraftPlan, ExtendPlan, VerifyPlan
 from phases.reports import Report
 from phases.scheduler import Scheduler
+from phases.shapes import DynamicTree
 
 
 class TraceWriter:
@@ -99,8 +100,9 @@ def _settings(loop: Loop) -> Record:
             "max_draft_len": config.shape.max_draft_len,
             "max_total_draft_tokens": config.shape.max_total_draft_tokens,
             "supports_trees": capabilities.drafter.supports_trees,
-            "parents": scheduler.shape.parents,
         }
+        if not isinstance(scheduler.shape, DynamicTree):
+            settings["parents"] = scheduler.shape.parents
     return settings
 
 
@@ -120,6 +122,8 @@ def _planned(step: Step) -> Record:
     }
     if isinstance(plan, VerifyPlan):
         record["draft_lens"] = plan.draft_lens
+        if plan.proposal.parents:
+            record["trees"] = [plan.proposal.parents.get(entry.request, ()) for entry in plan.entries]
     if isinstance(plan, DraftPlan):
         record["tree"] = not plan.shape.is_chain
     return record

@@ -56,7 +56,7 @@ function requestsTable(header, record) {
     const value = record[field][at];
     if (field !== "accepted") return value;
     const nodes = record.draft_lens?.[at] ?? record.rows?.[at] - 1;
-    const tree = drawTree(header, nodes, value);
+    const tree = drawTree(header, nodes, value, record.trees?.[at]);
     return html("div", { style: "display:flex;align-items:center;gap:10px" }, tree, shown(value));
   };
   const rows = (record[columns[0]?.[0]] ?? []).map((_, at) => columns.map(([field]) => cell(field, at)));
@@ -76,10 +76,11 @@ function forwardRow({ kernel, planned, ran, filler_rows }) {
 }
 
 // The draft from the root rightwards, with the accepted path filled in; null if its shape is not known.
-function drawTree(header, nodes, path) {
+function drawTree(header, nodes, path, own) {
   if (!(nodes > 0 && nodes <= MAX_TREE_NODES)) return null;
   const chain = !(header.max_total_draft_tokens > header.max_draft_len) && path.every((node, at) => node === at);
-  const parents = header.parents?.slice(0, nodes) ?? (chain ? Array.from({ length: nodes }, (_, n) => n - 1) : []);
+  const parents =
+    (own ?? header.parents)?.slice(0, nodes) ?? (chain ? Array.from({ length: nodes }, (_, n) => n - 1) : []);
   if (parents.length < nodes || parents.some((parent, node) => parent >= node)) return null;
 
   const places = new Map();

@@ -1,10 +1,13 @@
+import json
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from executor import Checkpoint, Drafter, Drafts, SamplingParams, trees
-from phases import DrafterCapabilities, Phase, shapes
+from phases import Chain, DrafterCapabilities, DynamicTree, Phase, shapes
+from phases.check.trace import TraceWriter, check_trace
 from tests.executor.tiny import CONFIG, PROMPTS, STRANGER, TARGET, TREE, tiny_engine, tokens
 
 PARAMS = SamplingParams(max_tokens=12)
@@ -107,3 +110,22 @@ def test_the_device_accepts_what_the_host_would(data, nodes):
     assert mask[0].tolist() == list(map(list, shapes.tree_mask(parents)))
     path = accepted.rows[0, 1 : 1 + accepted.lengths[0]] - 1
     assert tuple(path.tolist()) == shapes.accepted_path(parents, drafts, picks)
+
+
+def test_a_drafter_that_cannot_release_harms_no_request(plain, caplog):
+    drafter = Scripted(lambda plan: Drafts([[3]] * plan.batch))
+    drafter.release = lambda request: 1 / 0
+    assert tokens(tiny_engine(draft=drafter, shape=Chain(2)).generate(PROMPTS, PARAMS)) == plain
+    assert "failed to release" in caplog.text
+
+
+def test_a_trace_holds_the_tree_that_was_really_drafted(tmp_path):
+    drafter = Scripted(lambda plan: Drafts([[3, 4, 5]], [[-1, -1, 1]]), supports_trees=True)
+    engine = tiny_engine(draft=drafter, shape=DynamicTree(3, 2, 5))
+    with (tmp_path / "run.jsonl").open("w") as file:
+        TraceWriter(file).attach(engine.loop)
+        engine.generate(PROMPTS[:1], SamplingParams(max_tokens=12, temperature=0.8))
+    header, *steps = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines())
+    assert "parents" not in header
+    assert next(step["trees"] for step in steps if step["phase"] == "VERIFY") == [[-1, -1, 1]]
+    assert check_trace(tmp_path / "run.jsonl").ok
