@@ -6,33 +6,27 @@ from typing import TYPE_CHECKING
 from phases import Event, Result, SamplingParams
 
 if TYPE_CHECKING:
+    from executor.async_engine import AsyncEngine, QueueFullError, Stream
     from executor.drafters.base import Backlog, Drafter, Drafts
     from executor.drafters.lookup import LookupDrafter
+    from executor.drafters.prediction import PredictionDrafter
     from executor.engine import Engine
     from executor.models.checkpoint import Checkpoint
     from executor.models.head import Head
 
 __all__ = [
-    "Backlog",
-    "Checkpoint",
-    "Drafter",
-    "Drafts",
-    "Engine",
-    "Event",
-    "Head",
-    "LookupDrafter",
-    "Result",
-    "SamplingParams",
-]
+    "AsyncEngine", "Backlog", "Checkpoint", "Drafter", "Drafts", "Engine", "Event", "Head", "LookupDrafter",
+    "PredictionDrafter", "QueueFullError", "Result", "SamplingParams", "Stream",
+]  # fmt: skip
 
 _MODULES = {
-    "Backlog": "drafters.base",
+    **dict.fromkeys(("AsyncEngine", "QueueFullError", "Stream"), "async_engine"),
+    **dict.fromkeys(("Backlog", "Drafter", "Drafts"), "drafters.base"),
     "Checkpoint": "models.checkpoint",
-    "Drafter": "drafters.base",
-    "Drafts": "drafters.base",
     "Engine": "engine",
     "Head": "models.head",
     "LookupDrafter": "drafters.lookup",
+    "PredictionDrafter": "drafters.prediction",
 }
 
 

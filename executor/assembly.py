@@ -16,7 +16,9 @@ from executor.models.checkpoint import Checkpoint
 from executor.models.description import Weight, WeightSource
 from executor.models.head import Head, HeadWeights
 from executor.runner import Runner
+from executor.sampling.constraints import Constraints
 from executor.sampling.sampler import Sampler
+from executor.tokenization import Tokenizer
 from executor.warm_up import warm_up
 from phases import Chain, Config, DrafterCapabilities, DynamicTree, InvalidInputError
 from phases.shapes import DraftShape
@@ -41,6 +43,7 @@ class Options(TypedDict, total=False):
     page_size: int | None
     chunk_tokens: int | None
     overlap: bool | None
+    prefix_cache: bool
     quantize: str | None
     draft_quantize: str | None
     progress: Progress | None
@@ -69,6 +72,7 @@ def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
         adapt=shape is None,
         draft_len_schedule=options.get("draft_len_schedule"),
         overlap=backend.is_asynchronous if overlap is None else overlap,
+        prefix_cache=options.get("prefix_cache", True),
         eos_token_ids=target.eos_token_ids,
     )
     _check_candidates(config.shape, target.description.vocab_size)
@@ -81,7 +85,9 @@ def _check_candidates(shape: DraftShape, vocab_size: int) -> None:
         raise InvalidInputError("the tree ranks more candidates than the vocabulary has tokens")
 
 
-def assemble(target: Checkpoint, draft: Draft, backend: Backend, options: Options) -> tuple[Runner, Config]:
+def assemble(
+    target: Checkpoint, draft: Draft, backend: Backend, options: Options, tokenizer: Tokenizer | None = None
+) -> tuple[Runner, Config]:
     config = configure(target, backend, options)
     wanted = _wanted_drafters(draft)
     checkpoints = [target, *(member for member in wanted if isinstance(member, Checkpoint))]
@@ -101,7 +107,8 @@ def assemble(target: Checkpoint, draft: Draft, backend: Backend, options: Option
         for model in models:
             model.allocate(1 + config.pages, config.page_size, config.max_context)
 
-    sampler = Sampler(backend, target.description.vocab_size, config.eos_token_ids)
+    vocabulary = target.description.vocab_size, config.eos_token_ids
+    sampler = Sampler(backend, *vocabulary, Constraints(tokenizer, *vocabulary))
     members = [
         _neural_drafter(models[1], sources[1].weights, sampler) if isinstance(m, Checkpoint | Head) else m
         for m in wanted
@@ -113,7 +120,7 @@ def assemble(target: Checkpoint, draft: Draft, backend: Backend, options: Option
     shape = None if drafter is None else drafter.capabilities.drafted_shape(config.shape)
     with backend.warming_up(shape, config.max_batch) as batch_sizes:
         for batch_size in batch_sizes:
-            warm_up(runner, attrs.evolve(config, adapt=False, draft_len_schedule=None), batch_size)
+            warm_up(runner, config, batch_size)
     return runner, config
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self, Unpack
 
 import attrs
@@ -23,9 +23,12 @@ from phases import (
     Executor,
     InvalidInputError,
     Loop,
+    PoolUse,
     Result,
     SamplingParams,
+    Step,
 )
+from phases.intake import check_request
 from phases.shapes import DraftShape
 
 _DEFAULT_PARAMS = SamplingParams()
@@ -52,10 +55,11 @@ class Engine:
         self.backend = backend if isinstance(backend, Backend) else open_backend(backend)
         try:
             with torch.inference_mode():
-                runner, config = assemble(target, draft, self.backend, options)
+                runner, config = assemble(target, draft, self.backend, options, tokenizer)
         except BaseException:
             self.backend.close()
             raise
+        self._constraints = runner.constraints
         self._loop: Loop | None = self._new_loop(runner, config)
         self._undelivered: list[Event] = []  # Those of `submit`'s requests that arose during `generate`.
 
@@ -89,6 +93,31 @@ class Engine:
         """Whether `step` has anything left to do or report."""
         return self.loop.busy or bool(self._undelivered)
 
+    @property
+    def pool(self) -> PoolUse:
+        return self.loop.scheduler.ledger.use
+
+    def observe(self, observer: Callable[[Step], None]) -> None:
+        """From now on, call `observer` with each transition, its plan, its outcome and its picks."""
+        self.loop.observers.append(observer)
+
+    def check(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> list[int]:
+        """The prompt's token ids, if `submit` would take the request. Any thread may call this."""
+        config = self.loop.scheduler.config
+        ids = check_request(
+            encode(prompt, self.tokenizer, config.max_context), params, config, self.description.vocab_size
+        )
+        if params.stop and self.tokenizer is None:
+            raise InvalidInputError("stop strings need a tokenizer; use stop_token_ids")
+        if params.is_constrained:
+            self._constraints.compile(params)
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text, which may be part of a character."""
+        vocabulary = self._constraints.vocabulary
+        return b"" if vocabulary.is_special_token(token) else vocabulary.decode_bytes([token])
+
     def generate(
         self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] = _DEFAULT_PARAMS
     ) -> list[Result]:
@@ -99,7 +128,7 @@ class Engine:
         if len(each) != len(prompts):
             raise InvalidInputError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
         requests = self.loop.submit_all(
-            [(self._encode(p), own) for p, own in zip(prompts, each, strict=True)]
+            [(self.check(p, own), own) for p, own in zip(prompts, each, strict=True)]
         )
         ours = set(requests)
         results: dict[int, Result] = {}
@@ -117,7 +146,7 @@ class Engine:
         return [results[request] for request in requests]
 
     def submit(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> int:
-        return self.loop.submit(self._encode(prompt), params)
+        return self.loop.submit(self.check(prompt, params), params)
 
     def step(self) -> list[Event]:
         """Take one transition. Some phases give no events."""
@@ -138,7 +167,7 @@ class Engine:
         largest = largest_shape(drafter, self.backend) if shape is None else shape
         config = attrs.evolve(usual.scheduler.config, shape=largest, adapt=shape is None)
         self._loop = other = self._new_loop(usual.executor, config)
-        other.observers = usual.observers
+        other.observers, other.scheduler.ledger = usual.observers, usual.scheduler.ledger
         other.scheduler.costs, other.scheduler.acceptance = usual.scheduler.costs, usual.scheduler.acceptance
         try:
             yield
@@ -173,9 +202,6 @@ class Engine:
     def _step(self) -> list[Event]:
         with torch.inference_mode():
             return self.loop.step()
-
-    def _encode(self, prompt: Prompt) -> Sequence[int]:
-        return encode(prompt, self.tokenizer, self.loop.scheduler.config.max_context)
 
 
 def _decode(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:

@@ -1,6 +1,6 @@
 """Brings a target forward's picks to the host: the one wait of a round."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ def read_back(
     counts: Sequence[int],
     logits: Tensor,
     picked: Tensor,
+    failures: Mapping[int, str],
     accepted: Accepted | None = None,
 ) -> Callable[[], list[Pick]]:
     """`logits` [rows, vocab] and `picked` [rows] have `counts[i]` rows of entry i, its root first."""
@@ -42,12 +43,14 @@ def read_back(
         picks, first = [], 0
         for index, (entry, count) in enumerate(zip(entries, counts, strict=True)):
             path = [0] if accepted is None else host["rows"][index][: 1 + host["lengths"][index]]
-            top = entry.params.logprobs
+            failed = next((depth for depth, row in enumerate(path) if first + row in failures), len(path))
+            path, top = path[: failed + 1], entry.params.logprobs
             picks.append(
                 Pick(
                     tokens=tuple(host["picked"][first + row] for row in path),
                     path=tuple(row - 1 for row in path[1:]),
                     logprobs=None if top is None else tuple(record(first + row, top) for row in path),
+                    error=failures.get(first + path[-1]),
                 )
             )
             first += count

@@ -59,7 +59,7 @@ class Carry:
 class Runner:
     def __init__(self, target: Model[Any], drafter: Drafter | None, sampler: Sampler, page_size: int) -> None:
         self._target, self._drafter, self._sampler = target, drafter, sampler
-        self._backend = sampler.backend
+        self._backend, self.constraints = sampler.backend, sampler.constraints
         self._page_size = page_size
         self.capabilities = Capabilities(
             vocab_size=target.description.vocab_size,
@@ -82,8 +82,8 @@ class Runner:
         if not picking:
             return ExtendOutcome(report=report, carry=carry)
         ones = [1] * len(picking)
-        picked = self._sampler.choose(logits, picking, ones)[:, 0]
-        wait = read_back(self._backend, picking, ones, logits, picked)
+        picked, failures = self._pick(logits, picking, ones, None)
+        wait = read_back(self._backend, picking, ones, logits, picked, failures)
         return ExtendOutcome(report=report, wait=wait, carry=carry)
 
     def decode(self, plan: DecodePlan) -> DecodeOutcome:
@@ -96,13 +96,13 @@ class Runner:
         else:
             tokens, tail = self._committed_tokens(plan), None
         (logits, features), forward = self._forward(Batch.of(plan), tokens)
-        picked = self._sampler.choose(logits, entries, ones, tail)
+        picked, failures = self._pick(logits, entries, ones, tail)
         return DecodeOutcome(
             report=_report(
                 [forward], entries, tail is not None, tokens=tokens, logits=logits, features=features
             ),
-            wait=read_back(self._backend, entries, ones, logits, picked[:, 0]),
-            carry=Carry(entries, features, picked),
+            wait=read_back(self._backend, entries, ones, logits, picked, failures),
+            carry=Carry(entries, features, picked[:, None]),
         )
 
     def draft(self, plan: DraftPlan) -> DraftOutcome:
@@ -129,11 +129,11 @@ class Runner:
         cells = self._cells(range(plan.batch), batch.rows, width)
         tokens, row_mask = grid.flatten()[cells], mask.flatten(0, 1)[cells]
         (logits, features), forward = self._forward(batch, tokens, mask=row_mask if may_branch else None)
-        picked = self._sampler.choose(logits, entries, batch.rows, Tail(drafts, row_mask[:, 1:]))[:, 0]
+        picked, failures = self._pick(logits, entries, batch.rows, Tail(drafts, row_mask[:, 1:]))
 
         picks = torch.full_like(grid, -1).put_(cells, picked)
         accepted = trees.accept(grid, picks, above, mask, depth)
-        wait = read_back(self._backend, entries, batch.rows, logits, picked, accepted)
+        wait = read_back(self._backend, entries, batch.rows, logits, picked, failures, accepted)
         if may_branch:
             self._move_path(plan, accepted)
         buffers = {"draft_tokens": drafts, "tree_mask": mask, "tokens": tokens, "logits": logits}
@@ -167,6 +167,7 @@ class Runner:
         )
 
     def release(self, request: int) -> None:
+        self.constraints.release(request)
         try:
             if self._drafter is not None:
                 self._drafter.release(request)
@@ -178,6 +179,12 @@ class Runner:
     ) -> tuple[Outputs, Forward]:
         self._target.plan(batch)
         return self._target.run_with_features(batch, Contents(tokens, mask, wanted, None))
+
+    def _pick(
+        self, logits: Tensor, entries: Sequence[Entry], counts: Sequence[int], tail: Tail | None
+    ) -> tuple[Tensor, Mapping[int, str]]:
+        failures: dict[int, str] = {}
+        return self._sampler.choose(logits, entries, counts, tail, failures=failures)[:, 0], failures
 
     def _committed_tokens(self, plan: Plan) -> Tensor:
         return self._backend.upload([token for e in plan.entries for token in e.tokens[e.start : e.end]])

@@ -1,10 +1,13 @@
 """Warm-up is ordinary requests on the ordinary loop, so it takes the same rows as real ones."""
 
+import attrs
+
 from phases import Config, Executor, Loop, SamplingParams
 
 
 def warm_up(executor: Executor, config: Config, batch_size: int) -> None:
     """Take `batch_size` requests through two whole rounds, with speculation and without."""
+    config = attrs.evolve(config, adapt=False, draft_len_schedule=None, prefix_cache=False)
     length = min(2 + config.shape.max_total_draft_tokens, config.max_context - 1, config.kv_tokens - 1)
     chunks = -(-batch_size * (length + 1) // config.chunk_tokens)
     for speculate in (True, False) if executor.capabilities.drafter else (False,):

@@ -13,6 +13,7 @@ from phases.outcomes import (
     Pick,
     VerifyOutcome,
 )
+from phases.pages import PoolUse
 from phases.params import SamplingParams
 from phases.plans import (
     DecodePlan,
@@ -61,7 +62,7 @@ __all__ = [
     "Loop",
     "Order",
     "Phase",
-    "Pick",
+    "Pick", "PoolUse",
     "Proposal",
     "Report",
     "Result",

@@ -12,7 +12,7 @@ def commit(request: Request, pick: Pick, eos_token_ids: frozenset[int], now: flo
 
     pieces: list[str] = []
     reason: FinishReason | None = None
-    for token in pick.tokens:
+    for token in pick.tokens[: -1 if pick.error else None]:
         request.tokens.append(token)
         if token in params.stop_token_ids or (token in eos_token_ids and not params.ignore_eos):
             piece, stopped = "", True
@@ -25,19 +25,23 @@ def commit(request: Request, pick: Pick, eos_token_ids: frozenset[int], now: flo
             request.change(Change.END)
             break
 
-    count = len(pieces)
+    error = None if reason else pick.error
+    count, rest = len(pieces), "" if error is None else request.stream.rest()
+    if error is not None:
+        reason = "error"
+        request.change(Change.FAIL)
     logprobs = None if pick.logprobs is None else pick.logprobs[:count]
-    request.pieces += pieces
+    request.pieces += [*pieces, rest] if rest else pieces
     request.logprobs += logprobs or ()
     request.runs.append(min(count, len(pick.path)))
     return Event(
         request_id=request.id,
         token_ids=pick.tokens[:count],
-        text="".join(pieces),
+        text="".join(pieces) + rest,
         drafted=tuple(index < len(pick.path) for index in range(count)),
         pieces=tuple(pieces),
         logprobs=logprobs,
-        result=_result(request, reason, now) if reason else None,
+        result=_result(request, reason, now, error) if reason else None,
     )
 
 
@@ -74,6 +78,8 @@ def _result(request: Request, reason: FinishReason, now: float, error: str | Non
                 sum(run > depth for run in runs) for depth in range(max(runs, default=0))
             ),
             by_drafter=by_drafter,
+            cached_tokens=request.cached_tokens,
+            preemptions=request.preemptions,
         ),
         prompt_tokens=request.prompt_len,
         error=error,

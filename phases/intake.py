@@ -24,8 +24,8 @@ def check_request(
             raise InvalidInputError(
                 f"the prompt has {len(prompt)} tokens, but the {name} holds {room}, output included"
             )
-    for name, ids in (("stop_token_ids", params.stop_token_ids), ("logit_bias", params.logit_bias)):
-        for token in ids:
+    for name in ("stop_token_ids", "logit_bias", "prediction"):
+        for token in getattr(params, name):
             whole_number(f"a token id in {name}", token, 0, vocab_size - 1)
     if params.min_tokens and len(config.eos_token_ids.union(params.stop_token_ids)) >= vocab_size:
         raise InvalidInputError("min_tokens cannot be met: every token is a stop token")

@@ -125,10 +125,8 @@ def _slots(plan: Plan) -> tuple[int, ...]:
 
 def _check_pages(plan: Plan, scheduler: Scheduler) -> None:
     ledger = scheduler.ledger
-    held = sum(map(len, ledger.held.values()))
-    if len(ledger.free) + held != ledger.total:
-        detail = f"{len(ledger.free)} free and {held} held pages, in a pool of {ledger.total}"
-        raise RuleViolationError(Rule.PAGE_LEDGER, plan.phase, detail)
+    if (use := ledger.use).free + use.held + use.cached != ledger.total:
+        raise RuleViolationError(Rule.PAGE_LEDGER, plan.phase, f"{use} is not a pool of {ledger.total}")
     for entry, slots in zip(plan.entries, _slots(plan), strict=True):
         pages = ledger.pages(entry.request)
         if (entry.pages is not pages and entry.pages != pages) or slots > len(pages) * ledger.page_size:

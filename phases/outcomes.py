@@ -16,6 +16,7 @@ class Pick:
     tokens: tuple[int, ...]
     path: tuple[int, ...] = ()  # The accepted nodes, from depth 1 down.
     logprobs: tuple[TokenLogprob, ...] | None = None
+    error: str | None = None  # Why the last token could not be chosen. It then stands for nothing.
 
 
 @attrs.frozen(kw_only=True)

@@ -1,6 +1,8 @@
 """A request's options. Meanings follow vLLM's parameters of the same names."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import attrs
 
@@ -11,7 +13,13 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_TOKEN_IDS = 1024  # In `stop_token_ids`, and in `logit_bias`.
+MAX_CONSTRAINT_CHARS = 32_768
+MAX_PREDICTION_TOKENS = 65_536
 GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature would overflow.
+
+# From the prompt's ids, the output's ids so far and the [vocab] logits, to new logits. It must be pure: it
+# is also called for draft tokens that are then rejected.
+LogitsProcessor = Callable[[Sequence[int], Sequence[int], Any], Any]
 
 
 def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -41,6 +49,27 @@ def _bias(bias: Mapping[int, float] | None) -> dict[int, float]:
     }
 
 
+def _schema(schema: str | Mapping[str, Any] | None) -> str | None:
+    try:
+        return schema if schema is None or isinstance(schema, str) else json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInputError(f"json_schema is not JSON: {error}") from None
+
+
+def _processors(processors: Sequence[LogitsProcessor] | None) -> tuple[LogitsProcessor, ...]:
+    processors = () if processors is None else processors
+    if not isinstance(processors, list | tuple) or not all(map(callable, processors)):
+        raise InvalidInputError("logits_processors must be a list of functions")
+    return tuple(processors)
+
+
+def _prediction(ids: Sequence[int] | None) -> tuple[int, ...]:
+    ids = () if ids is None else ids
+    if not isinstance(ids, list | tuple) or len(ids) > MAX_PREDICTION_TOKENS:
+        raise InvalidInputError(f"prediction must be a list of at most {MAX_PREDICTION_TOKENS} token ids")
+    return tuple(whole_number("a token id in prediction", token, 0) for token in ids)
+
+
 @attrs.frozen(kw_only=True)
 class SamplingParams:
     max_tokens: int | None = 256  # None runs to the end of the context.
@@ -59,6 +88,10 @@ class SamplingParams:
     logit_bias: dict[int, float] = attrs.field(default=None, converter=_bias, hash=False)
     logprobs: int | None = None  # How many alternatives; 0 gives the chosen token only.
     speculate: bool = True
+    json_schema: str | None = attrs.field(default=None, converter=_schema)
+    regex: str | None = None
+    logits_processors: tuple[LogitsProcessor, ...] = attrs.field(default=(), converter=_processors)
+    prediction: tuple[int, ...] = attrs.field(default=(), converter=_prediction)  # For `PredictionDrafter`.
 
     def __attrs_post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -78,6 +111,17 @@ class SamplingParams:
         for name in ("ignore_eos", "speculate"):
             if not isinstance(getattr(self, name), bool):
                 raise InvalidInputError(f"{name} must be True or False, not {getattr(self, name)!r:.40}")
+        for name, text in (("json_schema", self.json_schema), ("regex", self.regex)):
+            if text is not None and not (isinstance(text, str) and len(text) <= MAX_CONSTRAINT_CHARS):
+                raise InvalidInputError(f"{name} must be text of at most {MAX_CONSTRAINT_CHARS} characters")
+        if self.json_schema is not None and self.regex is not None:
+            raise InvalidInputError("give json_schema or regex, not both")
+        if self.is_constrained and (self.min_tokens or self.ignore_eos):
+            raise InvalidInputError("a constraint decides where text ends: drop min_tokens and ignore_eos")
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
 
     @property
     def greedy(self) -> bool:

@@ -21,6 +21,7 @@ from phases.shapes import Chain, DraftShape
 class DrafterCapabilities:
     supports_trees: bool = False  # Without this, it drafts a chain as deep as the configured tree.
     keeps_state: bool = False  # It falls behind, and must catch up before it proposes.
+    state_in_pages: bool = False  # That state is KV in the plans' pages, so the prefix cache can share it.
     feature_size: int = 0  # The width of the target features that it takes after every target forward.
     supports_overlap: bool = False  # It can catch up on tokens that the host has not read.
     cuts_by_confidence: bool = False  # It weighs each node against the planner's prices.

@@ -60,6 +60,9 @@ class Request:
 
     prefilled: int = 0  # Tokens with target KV, while it is not running.
     seen: int = 0  # Tokens that the drafter's state covers.
+    page_keys: list[bytes] = attrs.field(factory=list)  # For the prefix cache; hashing is dear.
+    offered: int = 0  # Pages that the cache knows of.
+    offered_drafts: int = 0  # Those of them that it knows to hold drafter KV.
     drafter_failed: bool = False
     acceptance: Acceptance = attrs.field(factory=Acceptance)
     trust: float = 1.0  # In the drafter's confidence.
@@ -68,6 +71,8 @@ class Request:
     logprobs: list[TokenLogprob] = attrs.field(factory=list)
     runs: list[int] = attrs.field(factory=list)  # For each target pass, the drafted tokens that it gave.
     drafts: dict[int, tuple[str, int]] = attrs.field(factory=dict)  # By target pass: drafter and nodes.
+    cached_tokens: int = 0
+    preemptions: int = 0
     admitted_at: float | None = None
     first_token_at: float | None = None
 

@@ -33,6 +33,8 @@ class Stats:
     drafts: int  # Rounds with a draft.
     accepted_by_depth: tuple[int, ...]  # The rounds that accepted a token at depth 1, 2, ...
     by_drafter: dict[str, DrafterStats]
+    cached_tokens: int  # Prompt tokens that the prefix cache spared it.
+    preemptions: int
 
 
 @attrs.frozen

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from phases import drafting
+from phases import drafting, reuse
 from phases.acceptance import Acceptance
 from phases.config import Config
 from phases.costs import Costs
@@ -129,6 +129,7 @@ class Scheduler:
                 _, victim = self.active.popitem()
                 victim.change(Change.PREEMPT)
                 victim.prefilled = victim.seen = 0
+                victim.preemptions += 1
                 self.ledger.resize(victim.id, 0)
                 self.waiting.appendleft(victim)
                 preempted.append(victim.id)
@@ -136,7 +137,11 @@ class Scheduler:
 
     def admit(self) -> None:
         """In order of arrival, so that a long prompt is not starved by short ones."""
-        while self.waiting and len(self.active) < self.config.max_batch and self._covers(self.waiting[0]):
+        while (
+            self.waiting
+            and len(self.active) < self.config.max_batch
+            and reuse.take_pages(self, self.waiting[0])
+        ):
             request = self.waiting.popleft()
             request.change(Change.ADMIT)
             if request.admitted_at is None:

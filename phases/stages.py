@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import attrs
 
-from phases import drafting
+from phases import drafting, reuse
 from phases.commit import commit, cut_short
 from phases.outcomes import (
     DecodeOutcome,
@@ -61,6 +61,7 @@ class Stage(ABC, Generic[P, O]):
         for entry, pick in zip(plan.picking, picks, strict=True):
             if request := scheduler.active.get(entry.request):
                 scheduler.emit(commit(request, pick, scheduler.config.eos_token_ids, now))
+                reuse.offer_pages(scheduler, request, len(request.tokens) - 1)
 
     def fail(self, scheduler: Scheduler, plan: P, error: str) -> None:
         for request, _ in scheduler.live(plan):
@@ -89,6 +90,8 @@ class Extend(Stage[ExtendPlan, ExtendOutcome]):
             request.prefilled = entry.end
             if entry.end == len(request.tokens):
                 request.change(Change.PREFILLED)
+            else:
+                reuse.offer_pages(scheduler, request, entry.end)
         super().commit(scheduler, plan, outcome, picks)
 
 
@@ -206,6 +209,7 @@ class DraftExtend(_DrafterStage[DraftExtendPlan, DraftExtendOutcome]):
     ) -> None:
         for request, entry in scheduler.live(plan):
             request.seen = min(entry.end, len(request.tokens))
+            reuse.offer_pages(scheduler, request, request.kv_len)
 
 
 def _chunk(scheduler: Scheduler, starts: Sequence[tuple[Request, int]]) -> tuple[Entry, ...]:

@@ -11,6 +11,7 @@ from executor.cli.check import check
 from executor.cli.diagram import diagram
 from executor.cli.fuzz import fuzz
 from executor.cli.generate import generate
+from executor.cli.serve import serve
 from phases.errors import InvalidInputError, RuleViolationError
 
 app = typer.Typer(
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, bench, diagram, check, fuzz):
+for command in (generate, bench, diagram, check, fuzz, serve):
     app.command()(command)
 
 

@@ -31,6 +31,7 @@ def check(
         list[str] | None, typer.Option(help="none, lookup, model or head. Repeatable.", show_default="all")
     ] = None,
     overlap: Annotated[bool | None, typer.Option(help="Check one setting only.", show_default="both")] = None,
+    prefix_cache: Annotated[bool, typer.Option(help="Check with the prefix cache too.")] = True,
     max_states: Annotated[int, typer.Option(help="Give up past this many.")] = _DEFAULT.max_states,
     priority: Annotated[bool, typer.Option(help="Require the shipped order of phases.")] = True,
     every_row: Annotated[bool, typer.Option(help="Require that every row is taken.")] = True,
@@ -61,6 +62,7 @@ def check(
         page_size=page_size,
         drafters=tuple(name.lower() for name in drafter) if drafter else _DEFAULT.drafters,
         overlap=_DEFAULT.overlap if overlap is None else (overlap,),
+        prefix_cache=prefix_cache,
         max_states=max_states,
     )
     report = check_table(load_table(table), bounds, priority=priority, every_row=every_row)

@@ -14,6 +14,7 @@ from phases.intake import check_request
 
 if TYPE_CHECKING:
     from executor.assembly import Options, Progress
+    from executor.drafters.base import Drafter
     from executor.engine import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -44,6 +45,7 @@ def open_engine(
     prompts: Sequence[PromptLine] = (),
     *,
     raw: bool = False,
+    more_drafters: Sequence["Drafter"] = (),
     **options: Unpack["Options"],
 ) -> tuple["Engine", list[list[int]]]:
     """The engine, and the prompts as token ids. They are checked before any weights load."""
@@ -62,7 +64,9 @@ def open_engine(
         huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
     opened = open_backend(backend.strip().lower())
     drafts = ["lookup" if keyword(name) == "lookup" else name for name in draft.split(",")]
-    target, drafter, tokenizer = open_pretrained(model, drafts if keyword(draft) else None)
+    target, drafter, tokenizer = open_pretrained(
+        model, [*(drafts if keyword(draft) else ()), *more_drafters] or None
+    )
     context, vocab_size = target.description.max_context, target.description.vocab_size
     encoded = []
     for line in prompts:

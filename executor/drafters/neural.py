@@ -26,6 +26,7 @@ class NeuralDrafter(Drafter, ABC):
         self.capabilities = DrafterCapabilities(
             supports_trees=True,
             keeps_state=True,
+            state_in_pages=True,
             supports_overlap=True,
             cuts_by_confidence=not sampler.backend.is_asynchronous,
             feature_size=feature_size,

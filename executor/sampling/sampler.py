@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Backend
+from executor.sampling.constraints import Constraints
 from executor.sampling.gumbel import Draws, noise
+from executor.sampling.hooks import apply_hooks
 from executor.sampling.processors import process
 from executor.sampling.rows import Rows, Tail
 from phases.noise import noise_key
@@ -21,6 +23,7 @@ class Sampler:
     backend: Backend
     vocab_size: int
     eos_token_ids: frozenset[int]
+    constraints: Constraints
 
     def choose(
         self,
@@ -29,10 +32,14 @@ class Sampler:
         counts: Sequence[int],
         tail: Tail | None = None,
         candidates: int = 1,
+        failures: dict[int, str] | None = None,
     ) -> Tensor:
-        """[rows, candidates] token ids, best first, for logits that have `counts[i]` rows of entry i."""
+        """[rows, candidates] token ids, best first, for logits that have `counts[i]` rows of entry i.
+
+        `failures` gets, by row, why a request's own processor or constraint left nothing to choose.
+        """
         rows = Rows(self.backend, entries, counts, tail)
-        return self.backend.choose(process(logits, rows, self.eos_token_ids), self._draws(rows), candidates)
+        return self.backend.choose(self._edited(logits, rows, failures), self._draws(rows), candidates)
 
     def rank(
         self,
@@ -47,12 +54,16 @@ class Sampler:
         The target adds the same noise, so that chance depends on the margins after noise, in units of logits.
         """
         rows = Rows(self.backend, entries, counts, tail)
-        logits, draws = process(logits, rows, self.eos_token_ids), self._draws(rows)
+        logits, draws = self._edited(logits, rows), self._draws(rows)
         tokens = self.backend.choose(logits, draws, min(max(candidates, RIVALS), self.vocab_size))
         scores = logits.gather(1, tokens)
         if draws is not None:
             scores = (scores + draws.temperature[:, None] * noise(draws.keys, tokens)).cummin(1).values
         return tokens[:, :candidates], scores.log_softmax(1)[:, :candidates].nan_to_num(-50).clamp_(min=-50)
+
+    def _edited(self, logits: Tensor, rows: Rows, failures: dict[int, str] | None = None) -> Tensor:
+        logits = process(logits, rows, self.eos_token_ids)
+        return apply_hooks(logits, rows, self.constraints, {} if failures is None else failures)
 
     def _draws(self, rows: Rows) -> Draws | None:
         params = [entry.params for entry in rows.entries]

@@ -35,6 +35,7 @@ class Bounds:
     page_size: int = 2
     drafters: tuple[str, ...] = tuple(DRAFTERS)
     overlap: tuple[bool, ...] = (False, True)
+    prefix_cache: bool = False  # Each drafter once more, on one rank, with the cache and equal prompts.
     max_states: int = 1_000_000
 
     def __attrs_post_init__(self) -> None:
@@ -56,7 +57,14 @@ class Bounds:
     @property
     def scenarios(self) -> list["Scenario"]:
         drafters = dict.fromkeys(self.drafters)
-        return [Scenario(self, drafter, overlap) for drafter in drafters for overlap in self.overlap]
+        scenarios = [Scenario(self, drafter, overlap) for drafter in drafters for overlap in self.overlap]
+        if self.prefix_cache and scenarios:
+            # What the cache may hold multiplies the states, so outputs are shorter and the pool smaller.
+            pages = max(self.pages - 1, self.prompt_tokens // self.page_size + 1)
+            tokens = min(self.max_tokens, 3)
+            alone = attrs.evolve(self, ranks=1, max_tokens=tokens, pages=pages, prefix_cache=False)
+            scenarios += (Scenario(alone, drafter, self.overlap[-1], True) for drafter in drafters)
+        return scenarios
 
     def __str__(self) -> str:
         return (
@@ -73,6 +81,7 @@ class Scenario:
     bounds: Bounds
     drafter: str
     overlap: bool
+    prefix_cache: bool = False
 
     @functools.cached_property
     def config(self) -> Config:
@@ -85,15 +94,18 @@ class Scenario:
             chunk_tokens=bounds.chunk_tokens,
             shape=bounds.shape,
             overlap=self.overlap,
+            prefix_cache=self.prefix_cache,
             eos_token_ids={EOS},
         )
 
     def request(self, number: int, tiny: bool) -> tuple[list[int], SamplingParams]:
-        """Prompts differ, so that one request's KV is of no use to another."""
+        """Without the cache prompts differ, so that one request's KV is of no use to another."""
+        number = 0 if self.prefix_cache else number
         if tiny:
             return [1 + number], SamplingParams(max_tokens=1)
         prompt = [1 + (number + index) % (VOCAB_SIZE - 1) for index in range(self.bounds.prompt_tokens)]
         return prompt, SamplingParams(max_tokens=self.bounds.max_tokens)
 
     def __str__(self) -> str:
-        return f"drafter {self.drafter}, overlap {'on' if self.overlap else 'off'}"
+        overlap, cache = "on" if self.overlap else "off", ", cache" if self.prefix_cache else ""
+        return f"drafter {self.drafter}, overlap {overlap}{cache}"

@@ -42,7 +42,7 @@ class ModelReport:
         if self.states:
             lines += [
                 f"Bounds: {self.bounds}",
-                *(f"  {scenario:<32}{count:>9,} states" for scenario, count in self.states.items()),
+                *(f"  {scenario:<36}{count:>9,} states" for scenario, count in self.states.items()),
                 f"Explored {sum(self.states.values()):,} states and {self.moves:,} moves, "
                 f"with {self.loop_steps:,} steps of the loop",
                 *(f"{name}: {taken} of {rows} rows taken" for name, (taken, rows) in self.rows_taken.items()),

@@ -90,11 +90,15 @@ class Rank:
 
     def vote(self) -> Vote:
         requests = self.requests
+        preemptions = {request_id: request.preemptions for request_id, request in requests.items()}
         vote = self.loop.vote()
         for request_id, client in self.clients.items():
             if request_id in self.loop.scheduler.active:
-                # One that was preempted has lost its pages, so it cannot be admitted again in the same vote.
-                if client.state is not State.RUNNING:
+                # With the cache, one that was preempted may come straight back on another's pages.
+                if (
+                    client.state is not State.RUNNING
+                    or requests[request_id].preemptions > preemptions[request_id]
+                ):
                     client.state = State.PREFILLING
             elif client.state in (State.PREFILLING, State.RUNNING):
                 client.state = State.PREEMPTED
@@ -176,9 +180,11 @@ class Rank:
 
     def _check_pages(self) -> None:
         ledger, executor = self.loop.scheduler.ledger, self.executor
-        pages = sorted((*ledger.free, *(page for held in ledger.held.values() for page in held)))
-        if pages != list(range(1, ledger.total + 1)):
-            raise BrokenError(Rule.PAGE_LEDGER, f"free {ledger.free} and held {ledger.held} are not the pool")
+        holdings = [page for table in ledger.held.values() for page in table]
+        distinct = set(holdings) if self.setup.scenario.prefix_cache else holdings
+        if sorted((*ledger.free, *ledger.cache.idle, *distinct)) != list(range(1, ledger.total + 1)):
+            detail = f"free {ledger.free}, cached {list(ledger.cache.idle)} and held {ledger.held}"
+            raise BrokenError(Rule.PAGE_LEDGER, f"{detail} are not the pool")
         flying = {entry.request: entry for job in executor.unread for entry in job.plan.entries}
         for request_id, entry in flying.items():
             if (held := ledger.pages(request_id))[: len(entry.pages)] != entry.pages:

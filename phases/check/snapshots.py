@@ -67,7 +67,8 @@ _SCHEDULER = _fields_but(
 )
 _REQUEST = _fields_but(
     Request,
-    "tokens prefilled params stream _cursor lifecycle pieces logprobs runs drafts admitted_at first_token_at",
+    "tokens prefilled params stream _cursor lifecycle page_keys "
+    "pieces logprobs runs drafts cached_tokens preemptions admitted_at first_token_at",
 )
 
 
@@ -89,6 +90,7 @@ def key(rank: Rank) -> Hashable:
         tuple(event.request_id for event in scheduler.events),
         tuple((owner, len(pages)) for owner, pages in sorted(scheduler.ledger.held.items())),
         proposal and frozenset(item for item in proposal.counts.items() if item[0] in scheduler.active),
+        _cache_key(rank),
         frozenset(executor.paths.items()),
         tuple(frozenset(features.get(request.id, {}).items()) for request in scheduler.with_features()),
         tuple(
@@ -102,12 +104,31 @@ def key(rank: Rank) -> Hashable:
     )
 
 
+def _cache_key(rank: Rank) -> Hashable:
+    """Pages are named by their keys, and by their place in the first table that has them."""
+    ledger, executor = rank.loop.scheduler.ledger, rank.executor
+    cache, offsets = ledger.cache, range(ledger.page_size)
+    if not cache.keys and not ledger.sharers:
+        return None
+    holdings = [page for _, table in sorted(ledger.held.items()) for page in table]
+    contents = frozenset(
+        (
+            key,
+            *(executor.kv.cells.get((page, offset)) for offset in offsets),
+            *(executor.draft_kv.cells.get((page, offset)) for offset in offsets if page in cache.drafted),
+        )
+        for key, page in cache.pages.items()
+    )
+    held = tuple((holdings.index(page), cache.keys.get(page)) for page in holdings)
+    return contents, held, tuple(cache.keys[page] for page in cache.idle)
+
+
 def _request_key(rank: Rank, request: Request) -> Hashable:
     scheduler, executor = rank.loop.scheduler, rank.executor
     entry = scheduler.entry(request, 0, 0)
     slots = len(entry.pages) * scheduler.ledger.page_size
     # Once a request has no room for a draft it never has again, and the drafter's state is of no account.
-    drafts = scheduler.draft_room(request) > 0
+    drafts = scheduler.draft_room(request) > 0 or scheduler.config.prefix_cache
     seen = request.seen - (1 if scheduler.feature_size else 0) if drafts else 0
     return (
         request.state,

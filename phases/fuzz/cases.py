@@ -49,6 +49,7 @@ class Setup:
     timings: int = 0  # Unless 0, the planner is on, and this seeds the clock that it measures with.
     schedule: tuple[tuple[int, int], ...] = ()  # `draft_len_schedule`, as pairs.
     overlap: bool = False
+    prefix_cache: bool = False
     batch_sizes: tuple[int, ...] = ()  # The buckets to pad to.
     drafter: DrafterSetup | None = None
     page_order: int = 0  # Unless 0, the seed that shuffles the free list.

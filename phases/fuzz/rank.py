@@ -66,7 +66,12 @@ class Rank:
         return [request for request in self.requests.values() if not request.ended]
 
     def submit(self, action: Submit) -> None:
-        prompt = action.prompt[: min(self._config.max_context, self._config.kv_tokens) - 1]
+        prompt = action.prompt
+        if self._setup.prefix_cache and self.requests and prompt:
+            # Random prompts would never meet in the cache, so this one begins as the last request has gone.
+            last = self.requests[max(self.requests)]
+            prompt = (*(*last.prompt, *last.tokens)[: 4 + 2 * prompt[0]], *prompt)
+        prompt = prompt[: min(self._config.max_context, self._config.kv_tokens) - 1]
         number = self.loop.submit(prompt, action.params)
         self.loop.scheduler.waiting[-1].lifecycle = self._lifecycle
         plain = self._target.plain(self._setup, prompt, action.params)

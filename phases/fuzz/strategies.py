@@ -63,6 +63,7 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
             timings=draw(_among(*[0] * 6, 1, 2)),
             schedule=draw(_among(*[()] * 6, ((1, 3), (2, 1)))),
             overlap=draw(st.booleans()),
+            prefix_cache=draw(_among(False, False, True)),
             batch_sizes=draw(_among((), (1, 2, 4), (4,), (2,))),
             drafter=draw(drafters()) if draw(_among(False, *[True] * 5)) else None,
             page_order=draw(st.integers(0, 3)),

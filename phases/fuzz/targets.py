@@ -38,6 +38,7 @@ class Target(ABC):
             adapt=bool(setup.timings),
             draft_len_schedule=dict(setup.schedule),
             overlap=setup.overlap,
+            prefix_cache=setup.prefix_cache,
             eos_token_ids=self.eos_token_ids,
         )
 

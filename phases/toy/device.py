@@ -62,7 +62,7 @@ class ToyDevice:
     def run(self, job: Job) -> None:
         plan = job.plan
         for entry in plan.entries:
-            self.map_pages(entry.request, entry.pages)
+            self.map_pages(entry.request, entry.pages, entry.start)
         for entry in plan.entries:
             if isinstance(plan, DraftPlan):
                 self.run_draft(job, entry, plan.shape)
@@ -78,9 +78,12 @@ class ToyDevice:
                     page
                 )
 
-    def map_pages(self, request: int, pages: tuple[int, ...]) -> None:
+    def map_pages(self, request: int, pages: tuple[int, ...], filled: int = 0) -> None:
         """Poison every page that has joined, left or moved within the request's table."""
-        changed = {page for _, page in set(enumerate(self.tables.pop(request, ()))) ^ set(enumerate(pages))}
+        before, now = set(enumerate(self.tables.pop(request, ()))), set(enumerate(pages))
+        changed = {page for _, page in before ^ now}
+        if self.config.prefix_cache:  # Pages may then outlive a request, and come to another one filled.
+            changed = {page for index, page in now - before if (index + 1) * self.config.page_size > filled}
         for other, table in self.tables.items():
             # A page that another request gave back may be in use again before that request's next step.
             kept = next((index for index, page in enumerate(table) if page in changed), None)

@@ -76,7 +76,7 @@ class ModelDrafter(ToyDrafter):
 
     @property
     def capabilities(self) -> DrafterCapabilities:
-        return attrs.evolve(super().capabilities, keeps_state=True)
+        return attrs.evolve(super().capabilities, keeps_state=True, state_in_pages=True)
 
     def catch_up(
         self, model: ToyModel, memory: Memory, entry: Entry, tokens: Sequence[int], features: Sequence[int]
@@ -103,7 +103,7 @@ class HeadDrafter(ToyDrafter):
 
     @property
     def capabilities(self) -> DrafterCapabilities:
-        return attrs.evolve(super().capabilities, keeps_state=True, feature_size=2)
+        return attrs.evolve(super().capabilities, keeps_state=True, state_in_pages=True, feature_size=2)
 
     def catch_up(
         self, model: ToyModel, memory: Memory, entry: Entry, tokens: Sequence[int], features: Sequence[int]

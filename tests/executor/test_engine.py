@@ -8,6 +8,7 @@ import pytest
 
 from executor import Engine, SamplingParams
 from phases import Chain, InvalidInputError, Phase, StaticTree
+from tests.executor import heads
 from tests.executor.tiny import PROMPTS, TARGET, drain, tiny_engine, tokens
 
 PARAMS = SamplingParams(max_tokens=10, logprobs=0)
@@ -135,7 +136,7 @@ assert state() == before
 
 @pytest.mark.parametrize("phase", ["extend", "draft", "verify", "draft_extend"])
 def test_the_engine_survives_an_interrupt_inside_any_phase(monkeypatch, phase):
-    engine = tiny_engine(draft=TARGET, shape=Chain(2), overlap=True, chunk_tokens=16)
+    engine = tiny_engine(draft=TARGET, shape=Chain(2), overlap=True, chunk_tokens=16, prefix_cache=False)
     expected = tokens(engine.generate(PROMPTS, PARAMS))
     method, calls = getattr(engine.loop.executor, phase), iter([False, True])
 
@@ -148,3 +149,29 @@ def test_the_engine_survives_an_interrupt_inside_any_phase(monkeypatch, phase):
     with pytest.raises(KeyboardInterrupt):
         engine.generate(PROMPTS, PARAMS)
     assert tokens(engine.generate(PROMPTS, PARAMS)) == expected
+
+
+def test_a_failed_forward_ends_only_the_requests_of_that_step(monkeypatch):
+    engine = tiny_engine()
+    expected = tokens(engine.generate(PROMPTS[:1], PARAMS))
+    engine.submit(PROMPTS[0], PARAMS)
+    engine.step()
+    monkeypatch.setattr(engine.loop.executor, "extend", lambda plan: 1 / 0)
+    engine.submit(PROMPTS[1], PARAMS)
+    failed, finished = (event.result for event in drain(engine) if event.result)
+    assert (failed.finish_reason, failed.error) == ("error", "ZeroDivisionError: division by zero")
+    assert ([finished.token_ids], engine.pool.held) == (expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("target", "draft"), [(TARGET, TARGET), (heads.TARGET, heads.HEAD)], ids=["model", "head"]
+)
+def test_a_cache_hit_changes_neither_output_nor_drafts(target, draft):
+    params, turns = attrs.evolve(heads.HOT, logprobs=1), []
+    for prefix_cache in (False, True):
+        engine = tiny_engine(target=target, draft=draft, shape=Chain(3), prefix_cache=prefix_cache)
+        (first,) = engine.generate(PROMPTS[2:], params)
+        turns += engine.generate([[*PROMPTS[2], *first.token_ids, 5]], params)
+    missed, hit = turns
+    assert (missed.stats.cached_tokens, hit.stats.cached_tokens >= 28) == (0, True)
+    assert (hit.logprobs, hit.stats.by_drafter) == (missed.logprobs, missed.stats.by_drafter)

@@ -140,7 +140,7 @@ def _reported(report: Report) -> Record:
 
 def _scheduled(step: Step, scheduler: Scheduler) -> Record:
     ledger, drafter = scheduler.ledger, scheduler.capabilities.drafter
-    record: Record = {"pages": {"free": len(ledger.free), "held": sum(map(len, ledger.held.values()))}}
+    record: Record = {"pages": attrs.asdict(ledger.use)}
     if (
         isinstance(step.plan, DraftPlan)
         and drafter

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from executor import SamplingParams
-from executor.drafters.lookup import KEY_SIZES, LookupDrafter
+from executor.drafters.lookup import LookupDrafter
+from executor.drafters.suffix_index import KEY_SIZES
 from phases import Chain, DraftPlan, Entry, InvalidInputError
 from phases.plans import Prefix
 from tests.executor.tiny import PROMPTS, tiny_engine, tokens

@@ -99,7 +99,9 @@ def test_draws_follow_the_distribution_that_transformers_gives(backend, vary, fi
 
     params, draws = SamplingParams(temperature=1.3, **filters), 8000
     entries = [entry(params, seed=n) if vary == "seed" else entry(params, range(n + 1)) for n in range(draws)]
-    picks = Sampler(BACKENDS[backend](), VOCAB, EOS).choose(LOGITS.repeat(draws, 1), entries, [1] * draws)
+    picks = Sampler(BACKENDS[backend](), VOCAB, EOS, None).choose(
+        LOGITS.repeat(draws, 1), entries, [1] * draws
+    )
     counts = collections.Counter(picks.flatten().tolist())
     assert counts.keys() <= expected.keys()
     assert chi_square_excess(counts, expected) < 4

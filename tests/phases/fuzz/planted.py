@@ -5,9 +5,10 @@ from unittest import mock
 
 import attrs
 
-from phases import Pick, VerifyPlan, loop, stages
+from phases import Pick, VerifyPlan, loop, reuse, stages
 from phases.loop import Loop
 from phases.pages import Ledger
+from phases.prefix_cache import PrefixCache
 from phases.scheduler import Scheduler
 from phases.text import TextStream
 from phases.toy import HeadDrafter, ModelDrafter, ToyExecutor
@@ -330,3 +331,21 @@ def a_padded_vocabulary_is_not_masked(scores, self, plan, entry, logits, history
 def wide_passes_round_differently(scores, self, plan, entry, logits, history):
     wide = isinstance(plan, VerifyPlan)
     return scores(self, plan, entry, [round(4 * logit) / 4 for logit in logits] if wide else logits, history)
+
+
+@bug(6, "never-rejected", reuse, "_ahead")
+def a_heads_cache_key_lacks_the_next_token(_, scheduler):
+    return 0
+
+
+@bug(7, f"page-ledger {WRONG_OUTPUT}", Ledger, "start")
+def a_shared_page_is_not_counted(start, self, request, known, slots):
+    started = start(self, request, known, slots)
+    self.sharers.clear()
+    return started
+
+
+@bug(7, WRONG_OUTPUT, PrefixCache, "forget")
+def an_evicted_page_keeps_its_key(_, self, page):
+    self.idle.pop(page, None)
+    self.keys.pop(page, None)

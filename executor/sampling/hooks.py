@@ -1,0 +1,48 @@
+"""The options that run on the host, row by row: users' logit processors, then constraints.
+
+They need each row's draft tokens, so on a GPU a step with such a request waits for the device once more.
+"""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from executor.sampling.constraints import Constraints
+from executor.sampling.rows import Rows
+from phases import Entry
+
+
+def apply_hooks(logits: Tensor, rows: Rows, constraints: Constraints, failures: dict[int, str]) -> Tensor:
+    """A row whose hook raises goes into `failures`: that matters only if its pick is ever used."""
+    hooked = [bool(entry.params.logits_processors) or entry.params.is_constrained for entry in rows.entries]
+    if not any(hooked):
+        return logits
+    logits = logits.clone()
+    tokens, visible = (
+        (None, None) if rows.tail is None else (rows.tail.tokens.tolist(), rows.tail.visible.tolist())
+    )
+    firsts = list(itertools.accumulate(rows.counts, initial=0))
+    for index, entry in itertools.compress(enumerate(rows.entries), hooked):
+        for row in range(firsts[index], firsts[index + 1]):
+            tail = list(itertools.compress(tokens[index], visible[row])) if tokens and visible else []
+            try:
+                logits[row] = _edited(logits[row], entry, tail, constraints)
+            except Exception as error:  # Users' code may raise anything.
+                failures[row] = f"{type(error).__name__}: {error}"
+    return logits
+
+
+def _edited(logits: Tensor, entry: Entry, tail: list[int], constraints: Constraints) -> Tensor:
+    shape = logits.shape
+    for processor in entry.params.logits_processors:
+        logits = processor(
+            entry.tokens[: entry.prompt_len], [*entry.tokens[entry.prompt_len :], *tail], logits
+        )
+        if not isinstance(logits, Tensor) or logits.shape != shape:
+            raise TypeError(f"a logit processor must return a tensor of shape {tuple(shape)}")
+    if entry.params.is_constrained and (allowed := constraints.allowed(entry, tail)) is not None:
+        logits = logits.masked_fill(torch.from_numpy(~allowed).to(logits.device), -torch.inf)
+    if not logits.max().isfinite():
+        raise ValueError("no token is left to choose, or a logit is NaN or infinite")
+    return logits

@@ -1,0 +1,5 @@
+"""An OpenAI-compatible server, built only on the names that `executor` and `phases` export."""
+
+from executor.serve.app import create_app
+
+__all__ = ["create_app"]

@@ -1,0 +1,160 @@
+"""The routes."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import prometheus_client
+import pydantic
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from executor import AsyncEngine, QueueFullError, Stream
+from executor.serve.bodies import MAX_CHOICES, MAX_PREDICTION_CHARS, ChatBody, Common, CompletionBody
+from executor.serve.errors import ApiError, as_api_error
+from executor.serve.metrics import Metrics
+from executor.serve.replies import Json, Reply
+from phases import InvalidInputError
+
+MAX_BODY_BYTES = 2 << 20
+BODY_SECONDS = 30
+
+
+def create_app(engine: AsyncEngine, model: str, api_key: str | None = None) -> FastAPI:
+    """Serves `engine` under the name `model`, and closes it at shutdown."""
+    server = _Server(engine, model, api_key)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with engine:
+            yield
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    guarded = APIRouter(dependencies=[Depends(server.authorise)])
+    guarded.add_api_route("/v1/chat/completions", server.chat, methods=["POST"])
+    guarded.add_api_route("/v1/completions", server.complete, methods=["POST"])
+    guarded.add_api_route("/v1/models", server.models)
+    guarded.add_api_route("/v1/models/{model:path}", server.model)
+    guarded.add_api_route("/metrics", server.scrape)
+    app.include_router(guarded)
+    app.add_api_route("/health", server.health)
+    for kind in (
+        ApiError,
+        HTTPException,
+        pydantic.ValidationError,
+        InvalidInputError,
+        QueueFullError,
+        Exception,
+    ):
+        app.add_exception_handler(kind, _error_response)
+    return app
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    refusal = (
+        ApiError(error.status_code, error.detail) if isinstance(error, HTTPException) else as_api_error(error)
+    )
+    return Response(json.dumps(refusal.body), refusal.status, media_type="application/json")
+
+
+class _Server:
+    def __init__(self, engine: AsyncEngine, model: str, api_key: str | None) -> None:
+        if engine.engine.tokenizer is None:
+            raise InvalidInputError("a server needs a model with a tokenizer")
+        self._engine, self._tokenizer, self._api_key = engine, engine.engine.tokenizer, api_key
+        self._card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "specphase"}
+        self._metrics = Metrics(engine)
+        self._watchers: set[asyncio.Task[None]] = set()
+        engine.engine.token_bytes(0)  # Builds a table, which would otherwise stall the first reply.
+
+    async def authorise(self, request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if self._api_key is None:
+            return
+        if scheme.lower() != "bearer" or not secrets.compare_digest(
+            key.encode("latin-1"), self._api_key.encode()
+        ):
+            raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
+
+    async def health(self) -> Json:
+        if not self._engine.is_healthy:
+            raise ApiError(503, "the engine has stopped")
+        return {"status": "ok"}
+
+    async def scrape(self) -> Response:
+        text = prometheus_client.generate_latest(self._metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def models(self) -> Json:
+        return {"object": "list", "data": [self._card]}
+
+    async def model(self, model: str) -> Json:
+        if model != self._card["id"]:
+            message = f"the model {model!r:.80} is not served here; {self._card['id']!r} is"
+            raise ApiError(404, message, "model_not_found", "model")
+        return self._card
+
+    async def chat(self, request: Request) -> Response:
+        return await self._answer(request, ChatBody.model_validate_json(await _read(request)))
+
+    async def complete(self, request: Request) -> Response:
+        return await self._answer(request, CompletionBody.model_validate_json(await _read(request)))
+
+    async def _answer(self, request: Request, body: Common) -> Response:
+        await self.model(body.model)
+        if len(prompts := body.prompts) * body.n > MAX_CHOICES:
+            raise ApiError(400, f"n times the number of prompts is at most {MAX_CHOICES}", param="n")
+        prediction = await asyncio.to_thread(self._predicted, body.prediction.text) if body.prediction else []
+        each = [body.params(choice, prediction) for choice in range(body.n)]
+        stream = await self._engine.submit([(prompt, params) for prompt in prompts for params in each])
+        watcher = asyncio.create_task(_abort_on_disconnect(request, stream))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+
+        reply = Reply(body, self._engine.engine.token_bytes, self._metrics.note_result)
+        if body.stream:
+            return StreamingResponse(_server_sent(reply.chunks(stream)), media_type="text/event-stream")
+        return JSONResponse(await reply.whole(stream))
+
+    def _predicted(self, text: str) -> list[int]:
+        if len(text) > MAX_PREDICTION_CHARS:
+            raise ApiError(
+                400, f"a prediction has at most {MAX_PREDICTION_CHARS} characters", param="prediction"
+            )
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return ids
+
+
+async def _read(request: Request) -> bytearray:
+    content = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for piece in request.stream():
+                content += piece
+                if len(content) > MAX_BODY_BYTES:
+                    raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES} bytes")
+    except (ClientDisconnect, TimeoutError):
+        raise ApiError(408, f"the body did not arrive whole within {BODY_SECONDS} seconds") from None
+    return content
+
+
+async def _abort_on_disconnect(request: Request, stream: Stream) -> None:
+    """ASGI also reports a disconnect once the response is complete, when there is nothing left to abort."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    stream.abort()
+
+
+async def _server_sent(chunks: AsyncIterator[Any]) -> AsyncIterator[str]:
+    try:
+        async for chunk in chunks:
+            yield f"data: {json.dumps(chunk)}\n\n"
+    except Exception as error:  # The status line has gone already.
+        yield f"data: {json.dumps(as_api_error(error).body)}\n\n"
+    yield "data: [DONE]\n\n"

@@ -1,0 +1,37 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+import pydantic
+
+from executor import QueueFullError
+from phases import InvalidInputError
+
+_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case pydantic.ValidationError():
+            first = error.errors()[0]
+            param = ".".join(map(str, first["loc"]))[:200] or None
+            reason = "this option is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+            return ApiError(400, f"{param or 'the body'}: {reason}", param=param)
+        case InvalidInputError():
+            return ApiError(400, str(error))
+        case QueueFullError():
+            return ApiError(429, str(error), "rate_limit_exceeded")
+    return ApiError(500, f"the engine failed: {type(error).__name__}")

@@ -1,0 +1,42 @@
+"""Which full pages hold the KV of which tokens."""
+
+import hashlib
+from collections.abc import Sequence
+
+import attrs
+
+
+def extend_keys(keys: list[bytes], tokens: Sequence[int], pages: int, page_size: int, ahead: int) -> None:
+    """Give `keys` one key for each of the first `pages` pages.
+
+    A key covers every token that the page's KV depends on: all before it, its own, and `ahead` more, since a
+    head pairs each position with the next token. The hash is a strong one, as prompts may be hostile.
+    """
+    for index in range(len(keys), pages):
+        own = tokens[index * page_size : (index + 1) * page_size + ahead]
+        keys.append(hashlib.blake2b(b"".join(keys[-1:]) + repr(list(own)).encode(), digest_size=16).digest())
+
+
+@attrs.define
+class PrefixCache:
+    pages: dict[bytes, int] = attrs.field(factory=dict)  # By key.
+    keys: dict[int, bytes] = attrs.field(factory=dict)  # By page.
+    drafted: set[int] = attrs.field(factory=set)  # Pages that hold the drafter's KV too.
+    idle: dict[int, None] = attrs.field(
+        factory=dict
+    )  # Pages that no request holds, least recently used first.
+
+    def match(self, keys: Sequence[bytes], *, drafted: bool) -> list[int]:
+        """The pages for as many of the first keys as are known; with `drafted`, only such pages."""
+        found: list[int] = []
+        for key in keys:
+            page = self.pages.get(key)
+            if page is None or (drafted and page not in self.drafted):
+                break
+            found.append(page)
+        return found
+
+    def forget(self, page: int) -> None:
+        del self.pages[self.keys.pop(page)]
+        self.drafted.discard(page)
+        self.idle.pop(page, None)
