@@ -9,7 +9,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(NATIVE executor/backends/cpu/native)
-nanobind_add_module(_native NOMINSIZE
+nanobind_add_module(_native NOMINSIZE NB_DOMAIN specphase
   ${NATIVE}/bindings.cpp
   ${NATIVE}/forward.cpp
   ${NATIVE}/instruction_sets.cpp

@@ -76,7 +76,13 @@ def test_greedy_chat_matches_transformers(theirs, engine):
 
 @pytest.mark.parametrize(
     ("draft", "shape"),
-    [(None, None), ("lookup", None), (MODEL, None), (MODEL, StaticTree([[0], [1], [0, 0], [1, 0]]))],
+    [
+        (None, None),
+        ("lookup", Chain(5)),
+        (MODEL, Chain(5)),
+        (MODEL, None),
+        (MODEL, StaticTree([[0], [1], [0, 0], [1, 0]])),
+    ],
 )
 def test_tokens_and_logprobs_are_bit_identical(alone, draft, shape):
     with build(draft=opened()[0] if draft == MODEL else draft, shape=shape, chunk_tokens=50) as engine:
@@ -84,7 +90,7 @@ def test_tokens_and_logprobs_are_bit_identical(alone, draft, shape):
     assert [(r.token_ids, r.logprobs, r.text) for r in results] == [
         (r.token_ids, r.logprobs, r.text) for r in alone
     ]
-    assert any(result.stats.accepted for result in results) == (draft is not None)
+    assert shape is None or any(result.stats.accepted for result in results)
 
 
 def test_drafting_for_itself_it_is_never_rejected():

@@ -7,7 +7,7 @@ from executor import Checkpoint, Engine
 from executor.backends.cpu import CpuBackend
 from executor.backends.reference import ReferenceBackend
 from executor.models.description import Attend
-from phases import AttentionSettings, StaticTree
+from phases import AttentionSettings, Chain, StaticTree
 from tests.executor.backends.cuda.stand_in import stand_in_backend
 
 CONFIG = {
@@ -40,7 +40,8 @@ def windowed(checkpoint, window=5):
 
 
 def tiny_engine(backend="cpu", target=TARGET, **options):
-    defaults = {"max_batch": 4, "page_size": 4, "draft_quantize": None}
+    # What the planner drafts depends on timing, so a test must ask for it with `shape=None`.
+    defaults = {"shape": Chain(5), "max_batch": 4, "page_size": 4, "draft_quantize": None}
     return Engine(
         target, backend=BACKENDS[backend]() if backend in BACKENDS else backend, **defaults | options
     )

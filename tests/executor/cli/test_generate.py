@@ -14,7 +14,7 @@ from phases import InvalidInputError
 from phases.check.trace import check_trace
 from tests.executor.test_real_model import MODEL
 
-SMALL = ["--model", MODEL, "--draft", "lookup", "--backend", "cpu"]
+SMALL = ["--model", MODEL, "--draft", "lookup", "--shape", "chain:5", "--backend", "cpu"]
 COMMAND = [sys.executable, "-m", "executor.cli", "generate", *SMALL]
 
 

@@ -19,7 +19,7 @@ DYNAMIC = DynamicTree(depth=4, top_k=3, nodes=9)
     "options",
     [
         {"draft": TARGET, "shape": DYNAMIC, "kv_tokens": 48},
-        {"draft": STRANGER},
+        {"draft": STRANGER, "shape": None},
         {"draft": [TARGET, "lookup"], "shape": DYNAMIC},
         {"draft": ["lookup", STRANGER], "shape": Chain(3), "draft_len_schedule": {2: 3, 3: 1}},
     ],

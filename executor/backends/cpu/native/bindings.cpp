@@ -93,6 +93,8 @@ void run(Program& program, const Plan& plan, const Column<std::int64_t>& tokens,
 }
 
 void define(nb::module_& module) {
+  // A host may well exit with an engine still alive. NB_DOMAIN keeps this setting to our own module.
+  nb::set_leak_warnings(false);
   module.def("instruction_sets", instruction_sets);
 
   nb::class_<Context>(module, "Context")
