@@ -6,7 +6,7 @@ import logging
 import attrs
 import pytest
 
-from phases import LIFECYCLE, TABLE, Chain, InvalidInputError, Phase, Row, Rule, Trigger, guards
+from phases import LIFECYCLE, TABLE, Chain, InvalidInputError, Phase, Row, Rule, Trigger, guards, reuse
 from phases.check import Bounds, Property, check_table, space
 from phases.check.choices import Chooser
 from phases.check.snapshots import key
@@ -164,16 +164,15 @@ class TestPlantedLoopBugs:
         assert failure().broken.name is name
 
     def test_preemption_forgets_that_the_kv_is_gone(self, monkeypatch):
-        make_room = Scheduler.make_room
+        take_pages = reuse.take_pages
 
-        def forgetful(self):
-            prefilled = {request: request.prefilled for request in self.active.values()}
-            preempted = make_room(self)
-            for request, tokens in prefilled.items():
-                request.prefilled = tokens
-            return preempted
+        def forgetful(scheduler, request):
+            admitted = take_pages(scheduler, request)
+            if admitted and request.preemptions:
+                request.prefilled = request.prompt_len - 1
+            return admitted
 
-        monkeypatch.setattr(Scheduler, "make_room", forgetful)
+        monkeypatch.setattr(reuse, "take_pages", forgetful)
         found = failure(bounds=narrow(requests=2))
         assert found.broken.name is Property.SAME_OUTPUT
         assert "request 1 is preempted" in str(found)
@@ -306,3 +305,16 @@ class TestSearch:
 def test_bad_bounds_are_refused(bounds, message):
     with pytest.raises(InvalidInputError, match=message):
         Bounds(**bounds)
+
+
+def test_the_prefix_cache_holds_and_a_mistake_in_its_keys_does_not(monkeypatch):
+    bounds = Bounds(ranks=1, max_tokens=3, drafters=("model", "head"), overlap=(True,), prefix_cache=True)
+    report = check_table(bounds=bounds, every_row=False)
+    assert report.ok, report
+    assert "drafter head, overlap on, cache" in report.states
+
+    publish = Ledger.publish
+    monkeypatch.setattr(
+        Ledger, "publish", lambda self, key, page, drafted: publish(self, key, page, drafted=True)
+    )
+    assert check_table(bounds=bounds).counterexample.broken.name is Rule.CAUGHT_UP

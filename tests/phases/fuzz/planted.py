@@ -116,13 +116,12 @@ def a_node_takes_its_row_for_its_position(_, self, entry, line):
     return entry.start + (1 + line[-1] if line else 0)
 
 
-@bug(3, WRONG_OUTPUT, Scheduler, "make_room")
-def preemption_keeps_the_prefilled_length(make_room, self):
-    before = {request.id: (request, request.prefilled) for request in self.active.values()}
-    preempted = make_room(self)
-    for request, prefilled in map(before.get, preempted):
-        request.prefilled = min(prefilled, len(request.tokens) - 1)
-    return preempted
+@bug(3, WRONG_OUTPUT, reuse, "take_pages")
+def a_preempted_request_recomputes_only_its_output(take_pages, scheduler, request):
+    admitted = take_pages(scheduler, request)
+    if admitted and request.preemptions:
+        request.prefilled = min(request.prompt_len, len(request.tokens) - 1)
+    return admitted
 
 
 @bug(3, "no-starvation", Scheduler, "make_room")
@@ -204,13 +203,12 @@ def the_first_draft_is_accepted_unseen(accept, self, draft, picks):
     return accept(self, draft, [*draft.tokens[:1], *picks[1:]] if draft.tokens else picks)
 
 
-@bug(6, "never-rejected", Scheduler, "make_room")
-def preemption_keeps_what_the_drafter_has_seen(make_room, self):
-    before = {request.id: (request, request.seen) for request in self.active.values()}
-    preempted = make_room(self)
-    for request, seen in map(before.get, preempted):
-        request.seen = seen
-    return preempted
+@bug(6, "never-rejected", reuse, "take_pages")
+def after_preemption_the_drafter_skips_the_prompt(take_pages, scheduler, request):
+    admitted = take_pages(scheduler, request)
+    if admitted and request.preemptions:
+        request.seen = min(request.prompt_len, len(request.tokens) - 1)
+    return admitted
 
 
 @bug(6, "never-rejected", ModelDrafter, "cached")

@@ -15,7 +15,7 @@ SAMPLE = Path(__file__).with_name("case_v1.json")
 def test_a_case_of_version_1_keeps_its_meaning():
     case = load_case(SAMPLE)
     assert attrs.astuple(case.setup) == (
-        *(2, 48, 9, 2, 4, 3, ((0,), (1,), (0, 0)), True, (2, 4)),
+        *(2, 48, 9, 2, 4, 3, ((0,), (1,), (0, 0)), None, 0, (), True, False, (2, 4)),
         ("head", "noisy", True, False, 11),
         1,
     )
