@@ -12,7 +12,7 @@ from benchmarks.server import serving
 from executor import Engine, SamplingParams
 from executor.cli.engine_options import DEFAULT_DRAFT, DEFAULT_MODEL
 
-PREFIX_TOKENS, OWN_TOKENS, NEW_TOKENS, BATCH, ROUNDS = 1000, 12, 24, 8, 3
+PREFIX_TOKENS, OWN_TOKENS, NEW_TOKENS, BATCH, ROUNDS = 1000, 12, 64, 8, 2
 
 
 def main() -> None:
