@@ -331,8 +331,8 @@ def wide_passes_round_differently(scores, self, plan, entry, logits, history):
     return scores(self, plan, entry, [round(4 * logit) / 4 for logit in logits] if wide else logits, history)
 
 
-@bug(6, "never-rejected", reuse, "_ahead")
-def a_heads_cache_key_lacks_the_next_token(_, scheduler):
+@bug(6, f"legal-transition {WRONG_OUTPUT}", reuse, "_ahead")
+def the_cache_ignores_a_heads_shift(_, scheduler):
     return 0
 
 
