@@ -11,6 +11,7 @@ find_package(Threads REQUIRED)
 set(NATIVE executor/backends/cpu/native)
 nanobind_add_module(_native NOMINSIZE NB_DOMAIN specphase
   ${NATIVE}/bindings.cpp
+  ${NATIVE}/experts.cpp
   ${NATIVE}/forward.cpp
   ${NATIVE}/instruction_sets.cpp
   ${NATIVE}/kv_pool.cpp

@@ -61,7 +61,7 @@ def main(
     base = log_probabilities(backend.load(description, weights), tokens)
     print(f"{model} on {backend.isa}: {len(base)} of {tokens.numel()} tokens scored")
     for quantize in backend.quantizations:
-        quantized = log_probabilities(backend.load_quantized(description, weights, quantize), tokens)
+        quantized = log_probabilities(backend.load(description, weights, quantize), tokens)
         divergence = (base.exp() * (base - quantized)).sum(-1)
         spread = divergence.std() / len(divergence) ** 0.5
         same_top = (base.argmax(-1) == quantized.argmax(-1)).float().mean()

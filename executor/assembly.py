@@ -4,17 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import attrs
-from torch import Tensor
 
 from executor.backends.base import Backend, Model
+from executor.backends.kernel_table import DRAFTER_PHASES, TARGET_PHASES
 from executor.drafters.base import Drafter
 from executor.drafters.eagle import EagleDrafter
 from executor.drafters.ensemble import Ensemble, check_members, keeps_state
 from executor.drafters.lookup import LookupDrafter
 from executor.drafters.model import ModelDrafter
 from executor.models.checkpoint import Checkpoint
-from executor.models.description import Weight, WeightSource
 from executor.models.head import Head, HeadWeights
+from executor.models.weights import Stored, Weight, WeightSource
+from executor.ranks.peers import Peers
+from executor.ranks.settings import settings_of, weights_checksum
+from executor.ranks.sharded_runner import ShardedRunner
 from executor.runner import Runner
 from executor.sampling.constraints import Constraints
 from executor.sampling.sampler import Sampler
@@ -46,6 +49,9 @@ class Options(TypedDict, total=False):
     prefix_cache: bool
     quantize: str | None
     draft_quantize: str | None
+    kernels: Sequence[str] | None
+    distributed: bool
+    rank_timeout: float
     progress: Progress | None
 
 
@@ -86,23 +92,44 @@ def _check_candidates(shape: DraftShape, vocab_size: int) -> None:
 
 
 def assemble(
-    target: Checkpoint, draft: Draft, backend: Backend, options: Options, tokenizer: Tokenizer | None = None
+    target: Checkpoint,
+    draft: Draft,
+    backend: Backend,
+    options: Options,
+    tokenizer: Tokenizer | None = None,
+    peers: Peers | None = None,
 ) -> tuple[Runner, Config]:
     config = configure(target, backend, options)
     wanted = _wanted_drafters(draft)
+    if peers:
+        peers.check_same(settings_of(target, wanted, config, backend.name, options))
+        target = attrs.evolve(
+            target, description=target.description.sharded(peers.place.rank, peers.place.ranks)
+        )
     checkpoints = [target, *(member for member in wanted if isinstance(member, Checkpoint))]
     if head := next((member for member in wanted if isinstance(member, Head)), None):
         checkpoints = list(head.pair_with(target))
         _check_candidates(config.shape, head.config.draft_vocab_size)
     formats = [_quantization(backend, "quantize", options.get("quantize"))]
     formats += [_quantization(backend, "draft_quantize", options.get("draft_quantize", "auto"))]
+    kernels = [backend.choose_kernels(target.description, TARGET_PHASES, options.get("kernels"))]
+    kernels += [backend.choose_kernels(drafter.description, DRAFTER_PHASES) for drafter in checkpoints[1:]]
     backend.prepare([checkpoint.description for checkpoint in checkpoints])
     sources = [_Counted(c, c.open_weights(), options.get("progress")) for c in checkpoints]
+    if peers:
+        peers.check_same({"the checksum of the weights": weights_checksum(target, sources[0].weights)})
+        if target.description.is_sharded:
+            backend.connect(peers)
 
     with backend.allocating("the weights"):
-        models = [source.load(backend, quantize) for source, quantize in zip(sources, formats, strict=False)]
+        models = [
+            backend.load(source.checkpoint.description, source, quantize, own)
+            for source, quantize, own in zip(sources, formats, kernels, strict=False)
+        ]
     if options.get("kv_tokens") is None:
-        config = attrs.evolve(config, pages=_default_pages(checkpoints, backend, config))
+        pages = _default_pages(checkpoints, backend, config)
+        # Equal pools make every rank take the same prompts, and warm up alike.
+        config = attrs.evolve(config, pages=min(peers.share(pages)) if peers else pages)
     with backend.allocating(f"a KV pool of {config.kv_tokens} tokens"):
         for model in models:
             model.allocate(1 + config.pages, config.page_size, config.max_context)
@@ -116,11 +143,14 @@ def assemble(
     drafter = Ensemble(members, backend) if len(members) > 1 else next(iter(members), None)
     if drafter is not None and config.adapt:
         config = attrs.evolve(config, shape=largest_shape(drafter.capabilities, backend))
-    runner = Runner(models[0], drafter, sampler, config.page_size)
+    kind = ShardedRunner if target.description.is_sharded else Runner
+    runner = kind(
+        models[0], drafter, sampler, config.page_size, [k for own in kernels[1:] for k in own.values()]
+    )
     shape = None if drafter is None else drafter.capabilities.drafted_shape(config.shape)
     with backend.warming_up(shape, config.max_batch) as batch_sizes:
         for batch_size in batch_sizes:
-            warm_up(runner, config, batch_size)
+            warm_up(runner, config, batch_size, peers.poll if peers else None)
     return runner, config
 
 
@@ -188,15 +218,7 @@ class _Counted:
     _progress: Progress | None
     _read: int = 0
 
-    def load(self, backend: Backend, quantize: str | None) -> Model[Any]:
-        description = self.checkpoint.description
-        return (
-            backend.load_quantized(description, self, quantize)
-            if quantize
-            else backend.load(description, self)
-        )
-
-    def read(self, weight: Weight) -> Tensor:
+    def read(self, weight: Weight) -> Stored:
         self._read += 1
         if self._progress:
             self._progress(self.checkpoint.name, self._read, len(self.checkpoint.description.weights))

@@ -11,10 +11,11 @@ from typing import Self
 
 from executor.engine import Engine
 from executor.tokenization import Prompt
-from phases import Event, InvalidInputError, Result, SamplingParams
+from phases import Event, InvalidInputError, RankError, Result, SamplingParams
 from phases.validation import whole_number
 
 _DEFAULT_PARAMS = SamplingParams()
+IDLE_SECONDS = 0.005  # How often an idle rank asks whether another has work.
 
 
 class QueueFullError(RuntimeError):
@@ -88,6 +89,11 @@ class AsyncEngine:
     def is_healthy(self) -> bool:
         return self._stopped is None
 
+    @property
+    def lost_rank(self) -> RankError | None:
+        """The error that stopped it, if that was the loss of a rank."""
+        return self._stopped if isinstance(self._stopped, RankError) else None
+
     async def submit(self, requests: Sequence[tuple[Prompt, SamplingParams]]) -> Stream:
         """Queue all of them or none. A refusal does not wait for the step that is running."""
         self._check_room(len(requests))
@@ -115,7 +121,7 @@ class AsyncEngine:
         """Abort what is unfinished, and give back the thread and the engine's memory."""
         self._stop(InvalidInputError("the engine is closed"))
         await asyncio.to_thread(self._thread.join)
-        self.engine.close()
+        await asyncio.to_thread(self.engine.close)
 
     async def __aenter__(self) -> Self:
         return self
@@ -161,7 +167,11 @@ class AsyncEngine:
     def _obey(self) -> bool:
         """Carry out commands until there is a step to take. False once told to stop."""
         while not (self.engine.busy and self._commands.empty()):
-            if (command := self._commands.get()) is None:
+            try:
+                command = self._commands.get(timeout=IDLE_SECONDS if self.engine.ranks > 1 else None)
+            except queue.Empty:
+                break
+            if command is None:
                 return False
             command()
         return True

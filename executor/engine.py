@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Self, Unpack
 
 import attrs
-import torch
 
 from executor.assembly import Draft, Options, assemble, largest_shape
 from executor.backends import open_backend
 from executor.backends.base import Backend
 from executor.models.checkpoint import Checkpoint
 from executor.pretrained import NamedDraft, open_pretrained
+from executor.ranks.peers import Peers
+from executor.ranks.place import DEFAULT_TIMEOUT, Place
 from executor.tokenization import Prompt, Tokenizer, encode
 from phases import (
     Config,
@@ -24,12 +25,14 @@ from phases import (
     InvalidInputError,
     Loop,
     PoolUse,
+    RankError,
     Result,
     SamplingParams,
     Step,
 )
 from phases.intake import check_request
 from phases.shapes import DraftShape
+from phases.validation import real_number
 
 _DEFAULT_PARAMS = SamplingParams()
 
@@ -37,7 +40,7 @@ _DEFAULT_PARAMS = SamplingParams()
 class Engine:
     """Built from parts, it needs no download; without a tokenizer it takes token ids and gives no text.
 
-    One thread at a time may use it.
+    One thread at a time may use it. Under `torchrun` it is one rank, and every rank must take each step.
     """
 
     def __init__(
@@ -52,11 +55,19 @@ class Engine:
         if not isinstance(target, Checkpoint):
             raise InvalidInputError("Engine takes a Checkpoint; for a hub id use Engine.from_pretrained")
         self.description, self.tokenizer = target.description, tokenizer
-        self.backend = backend if isinstance(backend, Backend) else open_backend(backend)
+        place = Place.from_environment() if options.get("distributed", True) else Place()
+        timeout = real_number("rank_timeout", options.get("rank_timeout", DEFAULT_TIMEOUT), 0.1, 1e6)
+        self.rank, self.ranks = place.rank, place.ranks
+        self.peers: Peers | None = None
+        self.backend = backend if isinstance(backend, Backend) else open_backend(backend, place)
         try:
-            with torch.inference_mode():
-                runner, config = assemble(target, draft, self.backend, options, tokenizer)
+            self.peers = Peers(place, timeout) if place.ranks > 1 else None
+            with self.backend.in_use():
+                runner, config = assemble(target, draft, self.backend, options, tokenizer, self.peers)
+            if self.peers:
+                self.peers.finish_starting()
         except BaseException:
+            self._drop_out()
             self.backend.close()
             raise
         self._constraints = runner.constraints
@@ -90,7 +101,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        """Whether `step` has anything left to do or report."""
+        """Whether `step` has anything left to do or report. Only a step tells of another rank's new work."""
         return self.loop.busy or bool(self._undelivered)
 
     @property
@@ -133,7 +144,9 @@ class Engine:
         ours = set(requests)
         results: dict[int, Result] = {}
         try:
-            while len(results) < len(requests) or (self.loop.busy and not self.loop.has_requests):
+            unheard = self.peers is not None  # Even with no prompts here, another rank may have some.
+            while unheard or len(results) < len(requests) or (self.loop.busy and not self.loop.has_requests):
+                unheard = False
                 for event in self._step():
                     if event.request_id not in ours:
                         self._undelivered.append(event)
@@ -179,15 +192,25 @@ class Engine:
             self._loop = self._loop and usual
 
     def close(self) -> None:
-        """Drop the requests, and give back the weights, the KV pool and the threads."""
-        if self._loop is not None:
+        """Drop the requests, and give back the weights, the KV pool and the threads.
+
+        One of several ranks first goes on stepping until all are closing, since they need it.
+        """
+        if self._loop is None:
+            return
+        try:
+            self._stay_for_the_others()
+        finally:
             self._loop = None
+            self._drop_out()
             self.backend.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is not None:
+            self._drop_out()
         self.close()
 
     def _new_loop(self, executor: Executor, config: Config) -> Loop:
@@ -197,11 +220,34 @@ class Engine:
             decode=None if self.tokenizer is None else functools.partial(_decode, self.tokenizer),
             clock=time.perf_counter,
             stopwatch=self.backend.stopwatch if self.backend.is_asynchronous else None,
+            rank=self.rank,
+            poll=self.peers.poll if self.peers else None,
         )
 
     def _step(self) -> list[Event]:
-        with torch.inference_mode():
-            return self.loop.step()
+        loop = self.loop
+        try:
+            with self.backend.in_use():
+                return loop.step()
+        except BaseException:
+            self._drop_out()  # The others may be in the middle of a step that this rank will never finish.
+            raise
+
+    def _stay_for_the_others(self) -> None:
+        if (peers := self.peers) is None or not peers.group.is_open:
+            return
+        scheduler = self.loop.scheduler
+        for request in [*scheduler.active.values(), *scheduler.waiting]:
+            self.abort(request.id)
+        peers.is_leaving = True
+        with contextlib.suppress(RankError):  # Nobody is left to stay for.
+            while not peers.all_leaving:
+                self._step()
+
+    def _drop_out(self) -> None:
+        for group in (self.peers and self.peers.group, self.backend.group):
+            if group:
+                group.close()
 
 
 def _decode(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:

@@ -19,7 +19,7 @@ def open_pretrained(model: Named, draft: NamedDraft) -> tuple[Checkpoint, Draft,
     if not isinstance(model, str | os.PathLike):
         raise InvalidInputError(f"model must be a hub id or a directory, not {model!r:.60}")
     target = Checkpoint.open(model)
-    tokenizer = load_tokenizer(target.name)
+    tokenizer = load_tokenizer(target.name, target.family)
     if draft is None:
         return target, None, tokenizer
     listed = draft if isinstance(draft, Sequence) and not isinstance(draft, str) else [draft]
@@ -34,6 +34,6 @@ def _open_drafter(draft: OneDraft | Named, tokenizer: Tokenizer | None) -> OneDr
     if is_head(read_json(os.fspath(draft), "config.json") or {}):
         return Head.open(draft)
     checkpoint = Checkpoint.open(draft)
-    if tokenizer is not None and (theirs := load_tokenizer(checkpoint.name)) is not None:
+    if tokenizer is not None and (theirs := load_tokenizer(checkpoint.name, checkpoint.family)) is not None:
         check_same_tokens(tokenizer, theirs, checkpoint.name)
     return checkpoint

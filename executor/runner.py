@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -31,6 +31,7 @@ from phases import (
     Forward,
     IdleOutcome,
     IdlePlan,
+    Phase,
     Proposal,
     Report,
     SeedKey,
@@ -57,14 +58,24 @@ class Carry:
 
 
 class Runner:
-    def __init__(self, target: Model[Any], drafter: Drafter | None, sampler: Sampler, page_size: int) -> None:
+    always_masks = False  # Or else a batch of chains is verified causally.
+
+    def __init__(
+        self,
+        target: Model[Any],
+        drafter: Drafter | None,
+        sampler: Sampler,
+        page_size: int,
+        drafter_kernels: Iterable[Kernel] = (),
+    ) -> None:
         self._target, self._drafter, self._sampler = target, drafter, sampler
         self._backend, self.constraints = sampler.backend, sampler.constraints
         self._page_size = page_size
         self.capabilities = Capabilities(
             vocab_size=target.description.vocab_size,
             drafter=None if drafter is None else drafter.capabilities,
-            kernels=(Kernel(target.kernel),),
+            kernels=tuple(dict.fromkeys([*target.kernels.values(), *drafter_kernels])),
+            weight_layout=target.kernels[Phase.EXTEND].layout,
         )
 
     def idle(self, plan: IdlePlan) -> IdleOutcome:
@@ -125,10 +136,11 @@ class Runner:
         mask = trees.ancestry(above, depth)
 
         # Requests with fewer nodes leave cells of the grid empty, and those get no rows.
-        batch = Batch.of(plan, tree=may_branch)
+        masked = may_branch or self.always_masks
+        batch = Batch.of(plan, tree=masked)
         cells = self._cells(range(plan.batch), batch.rows, width)
         tokens, row_mask = grid.flatten()[cells], mask.flatten(0, 1)[cells]
-        (logits, features), forward = self._forward(batch, tokens, mask=row_mask if may_branch else None)
+        (logits, features), forward = self._forward(batch, tokens, mask=row_mask if masked else None)
         picked, failures = self._pick(logits, entries, batch.rows, Tail(drafts, row_mask[:, 1:]))
 
         picks = torch.full_like(grid, -1).put_(cells, picked)

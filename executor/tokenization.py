@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
-from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from executor.models.files import find
 from phases.errors import InvalidInputError
@@ -15,13 +15,14 @@ Tokenizer = PreTrainedTokenizerBase
 MAX_CHARS_PER_TOKEN = 64  # Text longer than this many times the context is refused without being tokenized.
 
 
-def load_tokenizer(model: str) -> Tokenizer | None:
+def load_tokenizer(model: str, family: str) -> Tokenizer | None:
     """None for a checkpoint that was saved without one."""
     if not any(find(model, name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return None
     try:
-        # The family has been checked already; passing a config spares transformers a second reading of it.
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(model, config=LlamaConfig())
+        # Transformers chooses a class by these two; passing them spares it a second reading of the config.
+        config = AutoConfig.for_model(family, name_or_path=model)
+        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(model, config=config)
     except Exception as error:  # The Rust library raises bare Exceptions.
         raise InvalidInputError(f"the tokenizer of {model} did not load: {error!s:.200}") from error
     return tokenizer

@@ -1,7 +1,7 @@
 """What happens next, and with which shapes. This package never imports torch."""
 
 from phases.config import Config
-from phases.errors import InvalidInputError, Rule, RuleViolationError
+from phases.errors import InvalidInputError, RankError, Rule, RuleViolationError
 from phases.guards import Facts
 from phases.loop import Loop, Step
 from phases.outcomes import (
@@ -27,6 +27,7 @@ from phases.plans import (
     VerifyPlan,
 )
 from phases.protocol import Capabilities, DrafterCapabilities, Executor
+from phases.ranks import Load
 from phases.reports import Attention, AttentionSettings, Forward, Report, SeedKey
 from phases.requests import LIFECYCLE
 from phases.results import Event, Result, Stats, TokenLogprob
@@ -59,11 +60,13 @@ __all__ = [
     "IdleOutcome",
     "IdlePlan",
     "InvalidInputError",
+    "Load",
     "Loop",
     "Order",
     "Phase",
     "Pick", "PoolUse",
     "Proposal",
+    "RankError",
     "Report",
     "Result",
     "Row",

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
+from phases.ranks import Load
 from phases.shapes import DraftShape
 from phases.table import Phase
 
@@ -33,9 +34,9 @@ class Buckets:
             widths[Phase.DRAFT_EXTEND] = 1 + shape.max_draft_len
         return cls(tuple(sorted(set(batch_sizes))), widths)
 
-    def fit(self, phase: str, rows: Sequence[int]) -> Bucket | None:
-        """The smallest bucket that holds a forward with these rows per request, if any does."""
+    def fit(self, phase: str, load: Load) -> Bucket | None:
+        """The smallest bucket that holds the forward, if any does."""
         width = self.widths.get(phase, 0)
-        if not rows or max(rows) > width:
+        if not 0 < load.width <= width:
             return None
-        return next((Bucket(size, width) for size in self.batch_sizes if size >= len(rows)), None)
+        return next((Bucket(size, width) for size in self.batch_sizes if size >= load.requests), None)

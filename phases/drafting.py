@@ -11,7 +11,7 @@ from phases.costs import Costs
 from phases.outcomes import Outcome, TargetOutcome
 from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, Order, Plan
 from phases.requests import Request
-from phases.shapes import DynamicTree
+from phases.shapes import DraftShape, DynamicTree
 
 if TYPE_CHECKING:
     from phases.scheduler import Scheduler
@@ -24,7 +24,7 @@ def orders(scheduler: "Scheduler", *, priced: bool = False) -> dict[int, Order]:
     if drafter is None or scheduler.proposal is not None or isinstance(scheduler.in_flight, DecodePlan):
         return {}
     deepest = min(shape.max_draft_len, scheduler.config.scheduled_depth(len(running)))
-    most = len(shape.paths) if isinstance(shape, DynamicTree) else shape.nodes_within(deepest)
+    most = _most_nodes(shape, deepest)
     budgets = {r: nodes for r in running if deepest and (nodes := min(most, scheduler.draft_budget(r)))}
     if not scheduler.config.adapt:
         return {request.id: Order(nodes, deepest) for request, nodes in budgets.items()}
@@ -56,6 +56,16 @@ def orders(scheduler: "Scheduler", *, priced: bool = False) -> dict[int, Order]:
         elif depth:
             chosen[request.id] = Order(min(nodes, shape.nodes_within(depth)), depth)
     return chosen
+
+
+def no_deeper(order: Order, depth: int, shape: DraftShape) -> Order:
+    if order.depth <= depth:
+        return order
+    return attrs.evolve(order, nodes=min(order.nodes, _most_nodes(shape, depth)), depth=depth)
+
+
+def _most_nodes(shape: DraftShape, depth: int) -> int:
+    return len(shape.paths) if isinstance(shape, DynamicTree) else shape.nodes_within(depth)
 
 
 def learn_acceptance(

@@ -1,10 +1,14 @@
-"""The two ways in which things go wrong: bad input, and a broken rule."""
+"""The ways in which things go wrong: bad input, a broken rule, and a lost rank."""
 
 from enum import StrEnum
 
 
 class InvalidInputError(ValueError):
     """An argument, file or request that specphase refuses. The message names the cause."""
+
+
+class RankError(RuntimeError):
+    """A rank has died, stalled or dropped out of a step. The others cannot go on."""
 
 
 class Rule(StrEnum):

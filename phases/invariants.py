@@ -1,6 +1,6 @@
 """The rules that are checked on every step, each at a cost linear in the batch.
 
-`legal-transition` is in `machine`, and `lockstep` in `ranks`.
+`legal-transition` is in `machine`, and the first half of `lockstep` in `ranks`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from phases.outcomes import DraftOutcome, Outcome, Pick, TargetOutcome
 from phases.pages import RESERVED_PAGE
 from phases.plans import DraftExtendPlan, DraftPlan, Plan, Proposal, VerifyPlan
 from phases.protocol import Capabilities
+from phases.ranks import Load
 from phases.reports import Forward, SeedKey, Shape
 from phases.scheduler import Scheduler
 from phases.table import Phase
@@ -30,6 +31,11 @@ def check_type(phase: str, value: object, expected: type) -> None:
 
 def check_plan(plan: Plan, scheduler: Scheduler) -> None:
     _check_pages(plan, scheduler)
+    if (
+        plan.padding
+        and (own := Load.of([entry.rows for entry in plan.entries])) | plan.padding != plan.padding
+    ):
+        raise RuleViolationError(Rule.LOCKSTEP, plan.phase, f"the ranks agreed on {plan.padding}, not {own}")
     if isinstance(plan, DraftPlan):
         _check_draft_lens(plan, [entry.rows for entry in plan.entries], scheduler)
         for request, _ in scheduler.live(plan):
@@ -51,8 +57,9 @@ def check_outcome(plan: Plan, outcome: Outcome, capabilities: Capabilities) -> N
         check_planned(plan.phase, forward)
         check_filler_pages(plan.phase, forward)
         if capabilities.kernels:
+            layout = forward.layout or capabilities.weight_layout
             used = [kernel for kernel in capabilities.kernels if kernel.name == forward.kernel]
-            if not any(kernel.serves(plan.phase, capabilities.weight_layout) for kernel in used):
+            if not any(kernel.serves(plan.phase, layout) for kernel in used):
                 raise RuleViolationError(Rule.KERNEL_PHASE, plan.phase, f"{forward.kernel} does not serve it")
         # A draft's forwards cover its frontiers, which are the drafter's own business.
         if not isinstance(plan, DraftPlan):

@@ -7,7 +7,8 @@ import attrs
 from phases.errors import Rule, RuleViolationError
 from phases.table import Phase
 
-GATE_UP = "gate-up"
+# The order of the two halves of a gated projection.
+GATE_UP, UP_GATE = "gate-up", "up-gate"
 
 
 @attrs.frozen

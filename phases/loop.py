@@ -8,14 +8,14 @@ import attrs
 from phases import drafting, invariants
 from phases.commit import cut_short
 from phases.config import Config
-from phases.errors import Rule, RuleViolationError
+from phases.errors import RankError, Rule, RuleViolationError
 from phases.intake import check_request, new_request
 from phases.machine import Cursor, Machine
 from phases.outcomes import Outcome, Pick, TargetOutcome
 from phases.params import SamplingParams
 from phases.plans import Plan
 from phases.protocol import Executor
-from phases.ranks import Vote, agree
+from phases.ranks import Poll, Vote, agree
 from phases.results import Event
 from phases.scheduler import Scheduler
 from phases.stages import STAGES, Stage
@@ -50,6 +50,7 @@ class Loop:
     """Drives an executor by a table. `phases` reads no clock of its own; without one, all times are 0.
 
     Where kernels run while the host goes on, the planner needs a `stopwatch` on the device.
+    One of several ranks needs a `poll`, or else a caller that passes `vote`s to `advance` itself.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Loop:
         stopwatch: Stopwatch | None = None,
         observers: Sequence[Observer] = (),
         rank: int = 0,
+        poll: Poll | None = None,
     ) -> None:
         invariants.check_start_up(executor.capabilities)
         self.executor = executor
@@ -70,7 +72,7 @@ class Loop:
         self.machine = Machine(table)
         self.observers = list(observers)
         self.rank = rank
-        self._decode, self._stopwatch = decode, stopwatch
+        self._decode, self._stopwatch, self._poll = decode, stopwatch, poll
         self._unmeasured: list[Step] = []
         self._cursor = Cursor(table.initial)
         self._steps = 0
@@ -121,11 +123,12 @@ class Loop:
         self._release(scheduler.reclaim())
 
     def step(self) -> list[Event]:
-        """Take one transition as the only rank."""
-        return self.advance([self.vote()])
+        """Take one transition."""
+        vote = self.vote()
+        return self.advance(self._poll(vote) if self._poll else [vote])
 
     def vote(self) -> Vote:
-        """Settle who is active, and state this rank's facts. `advance` must follow."""
+        """Settle who is active, and state this rank's terms. `advance` must follow."""
         scheduler = self.scheduler
         self._release(scheduler.make_room())
         scheduler.admit()
@@ -134,15 +137,16 @@ class Loop:
             name for name, test in self.machine.table.extra_facts.items() if test(scheduler)
         ):
             facts = attrs.evolve(facts, extra=extra)
-        return Vote(self._steps, self.phase, facts)
+        return Vote(self._steps, self.phase, scheduler.terms(facts))
 
     def advance(self, votes: Sequence[Vote]) -> list[Event]:
         """Take the transition that the votes of all ranks enable."""
-        scheduler = self.scheduler
-        row = self.machine.fire(self._cursor, Trigger.STEP, agree(votes))
+        scheduler, terms = self.scheduler, agree(votes)
+        row = self.machine.fire(self._cursor, Trigger.STEP, terms.facts)
         stage = self._stage(row.target)
         started = scheduler.clock()
-        step = Step(self.rank, self._steps, row, stage.plan(scheduler), started)
+        plan = stage.plan(scheduler)
+        step = Step(self.rank, self._steps, row, stage.hold_to(plan, terms) if votes[1:] else plan, started)
         self._steps += 1
         # Taken first, so that an interrupt drops the step in flight, whose work is then simply done again.
         earlier, self._in_flight, scheduler.in_flight = self._in_flight, None, None
@@ -200,6 +204,8 @@ class Loop:
             step = action(step)
         except RuleViolationError as violation:
             step = attrs.evolve(step, violation=violation)
+        except RankError:
+            raise
         except Exception as error:
             step = attrs.evolve(step, error=f"{type(error).__name__}: {error}")
         return attrs.evolve(step, seconds=clock() - began)

@@ -11,6 +11,7 @@ import attrs
 
 from phases.params import SamplingParams
 from phases.planner import Prices
+from phases.ranks import Load
 from phases.reports import Shape
 from phases.shapes import DraftShape
 from phases.table import Phase
@@ -96,6 +97,8 @@ class Plan:
     entries: tuple[Entry, ...] = ()
     vocab_size: int = 0
     feature_size: int = 0  # 0 unless the drafter needs the target's features.
+    # For a target forward among several ranks: what covers them all, so that they can run one shape.
+    padding: Load | None = None
 
     @property
     def batch(self) -> int:

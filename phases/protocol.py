@@ -46,7 +46,7 @@ class Capabilities:
 class Executor(Protocol):
     """Carries plans out. Work may still be under way when a method returns, but runs in the order given.
 
-    Any plan may be empty. An exception fails that step alone.
+    Any plan may be empty. An exception fails that step alone, unless it is a `RankError`.
     """
 
     @property

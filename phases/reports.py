@@ -34,6 +34,7 @@ class Forward:
     ran: Attention
     filler_rows: int = 0
     filler_pages: frozenset[int] = frozenset()  # Where the filler rows' KV went.
+    layout: str | None = None  # Of this model's weights, if not the executor's `weight_layout`.
 
 
 @attrs.frozen

@@ -1,7 +1,7 @@
 """One rank's requests and pages: admission, preemption, and the facts that follow from them."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -14,9 +14,10 @@ from phases.guards import Facts
 from phases.pages import Ledger
 from phases.plans import Entry, Handle, Plan, Prefix, Proposal, VerifyPlan
 from phases.protocol import Capabilities
+from phases.ranks import Load, Terms
 from phases.requests import Change, Request, State
 from phases.results import Event
-from phases.shapes import DraftShape
+from phases.shapes import MAX_DRAFT_TOKENS, DraftShape
 
 
 @attrs.define
@@ -117,6 +118,28 @@ class Scheduler:
             drafter_behind=any(self.is_behind(self.active[request]) for request in orders),
             proposed=any(counts.get(request.id) for request in running),
         )
+
+    def terms(self, facts: Facts) -> Terms:
+        """What this rank brings to an agreement with others."""
+        running, counts = self.running, self.proposal.counts if self.proposal else {}
+        return Terms(
+            facts,
+            depth=self.config.scheduled_depth(len(running)) if running else MAX_DRAFT_TOKENS,
+            chunk=Load.of([entry.rows for entry in self.prompt_chunk()]),
+            round=Load.of([1 + counts.get(request.id, 0) for request in running]),
+        )
+
+    def prompt_chunk(self) -> tuple[Entry, ...]:
+        return self.chunk([(request, request.prefilled) for request in self.prefilling])
+
+    def chunk(self, starts: Sequence[tuple[Request, int]]) -> tuple[Entry, ...]:
+        """Up to one chunk of the requests' tokens, from each one's start, oldest request first."""
+        entries, room = [], self.config.chunk_tokens
+        for request, start in starts:
+            if rows := min(room, len(request.tokens) - start):
+                entries.append(self.entry(request, start, rows))
+                room -= rows
+        return tuple(entries)
 
     def make_room(self) -> list[int]:
         """Give each active request a slot for its newest token, and return those preempted for that.

@@ -30,7 +30,8 @@ from phases.plans import (
     Proposal,
     VerifyPlan,
 )
-from phases.requests import Change, Request
+from phases.ranks import Terms
+from phases.requests import Change
 from phases.scheduler import Scheduler
 from phases.table import Phase
 
@@ -46,6 +47,10 @@ class Stage(ABC, Generic[P, O]):
 
     @abstractmethod
     def plan(self, scheduler: Scheduler) -> P: ...
+
+    def hold_to(self, plan: P, terms: Terms) -> P:
+        """Among several ranks: the plan as their agreement has it."""
+        return plan
 
     def run(self, executor: Any, plan: P) -> O:
         """Call the executor's method that is named after the phase."""
@@ -80,8 +85,10 @@ class Extend(Stage[ExtendPlan, ExtendOutcome]):
 
     def plan(self, scheduler: Scheduler) -> ExtendPlan:
         scheduler.chunk_ran = True
-        entries = _chunk(scheduler, [(request, request.prefilled) for request in scheduler.prefilling])
-        return ExtendPlan(entries=entries, **scheduler.sizes)
+        return ExtendPlan(entries=scheduler.prompt_chunk(), **scheduler.sizes)
+
+    def hold_to(self, plan: ExtendPlan, terms: Terms) -> ExtendPlan:
+        return attrs.evolve(plan, padding=terms.chunk)
 
     def commit(
         self, scheduler: Scheduler, plan: ExtendPlan, outcome: ExtendOutcome, picks: Sequence[Pick]
@@ -95,7 +102,12 @@ class Extend(Stage[ExtendPlan, ExtendOutcome]):
         super().commit(scheduler, plan, outcome, picks)
 
 
-class Decode(Stage[DecodePlan, DecodeOutcome]):
+class _Round(Stage[P, O]):
+    def hold_to(self, plan: P, terms: Terms) -> P:
+        return attrs.evolve(plan, padding=terms.round)
+
+
+class Decode(_Round[DecodePlan, DecodeOutcome]):
     plan_type, outcome_type = DecodePlan, DecodeOutcome
 
     def plan(self, scheduler: Scheduler) -> DecodePlan:
@@ -124,7 +136,7 @@ class Decode(Stage[DecodePlan, DecodeOutcome]):
         super().commit(scheduler, plan, outcome, picks)
 
 
-class Verify(Stage[VerifyPlan, VerifyOutcome]):
+class Verify(_Round[VerifyPlan, VerifyOutcome]):
     plan_type, outcome_type = VerifyPlan, VerifyOutcome
 
     def plan(self, scheduler: Scheduler) -> VerifyPlan:
@@ -183,6 +195,11 @@ class Draft(_DrafterStage[DraftPlan, DraftOutcome]):
             entries=tuple(entries), orders=tuple(orders), shape=scheduler.shape, **scheduler.sizes
         )
 
+    def hold_to(self, plan: DraftPlan, terms: Terms) -> DraftPlan:
+        orders = tuple(drafting.no_deeper(order, terms.depth, plan.shape) for order in plan.orders)
+        entries = (attrs.evolve(e, rows=order.nodes) for e, order in zip(plan.entries, orders, strict=True))
+        return attrs.evolve(plan, entries=tuple(entries), orders=orders)
+
     def commit(
         self, scheduler: Scheduler, plan: DraftPlan, outcome: DraftOutcome, picks: Sequence[Pick]
     ) -> None:
@@ -201,7 +218,7 @@ class DraftExtend(_DrafterStage[DraftExtendPlan, DraftExtendOutcome]):
             entries = tuple(scheduler.entry(r, start, r.kv_len + 1 - start) for r, start in starts)
         else:
             drafters = (scheduler.active[request] for request in drafting.orders(scheduler))
-            entries = _chunk(scheduler, [(r, r.seen) for r in drafters if scheduler.is_behind(r)])
+            entries = scheduler.chunk([(r, r.seen) for r in drafters if scheduler.is_behind(r)])
         return DraftExtendPlan(entries=entries, carry=scheduler.carry, **scheduler.sizes)
 
     def commit(
@@ -210,16 +227,6 @@ class DraftExtend(_DrafterStage[DraftExtendPlan, DraftExtendOutcome]):
         for request, entry in scheduler.live(plan):
             request.seen = min(entry.end, len(request.tokens))
             reuse.offer_pages(scheduler, request, request.kv_len)
-
-
-def _chunk(scheduler: Scheduler, starts: Sequence[tuple[Request, int]]) -> tuple[Entry, ...]:
-    """Up to one chunk of the requests' tokens, from each one's start, oldest request first."""
-    entries, room = [], scheduler.config.chunk_tokens
-    for request, start in starts:
-        if rows := min(room, len(request.tokens) - start):
-            entries.append(scheduler.entry(request, start, rows))
-            room -= rows
-    return tuple(entries)
 
 
 def _longest_paths(scheduler: Scheduler, verify: VerifyPlan) -> tuple[Entry, ...]:

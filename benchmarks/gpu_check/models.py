@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from executor import Checkpoint, Head
-from executor.models.description import Attend, Weight
+from executor.models.operations import Attend
 from executor.models.random import RandomWeights
+from executor.models.weights import Weight
 from phases import AttentionSettings
 
 _LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}

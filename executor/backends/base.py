@@ -2,14 +2,18 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from executor.backends.batch import Batch
-from executor.models.description import Description, WeightSource
+from executor.backends.kernel_table import MODEL_PHASES, Capability, Choice, choose_kernels
+from executor.models.description import Description
+from executor.models.weights import WeightSource
+from executor.ranks.group import Group
+from executor.ranks.peers import Peers
 from executor.sampling import gumbel
 from executor.sampling.gumbel import Draws
 from phases.errors import InvalidInputError, Rule, RuleViolationError
@@ -44,10 +48,8 @@ class Model(ABC, Generic[Metadata]):
     As in FlashInfer, `plan` takes host lengths and `run` takes device contents. A plan serves one run.
     """
 
-    kernel: str
-
-    def __init__(self, description: Description) -> None:
-        self.description = description
+    def __init__(self, description: Description, kernels: Choice) -> None:
+        self.description, self.kernels = description, kernels
         self._held: tuple[Batch, Metadata] | None = None
 
     def plan(self, batch: Batch) -> None:
@@ -70,7 +72,12 @@ class Model(ABC, Generic[Metadata]):
     def _report(self, batch: Batch, metadata: Metadata) -> Forward:
         """For a back end that does not pad."""
         attention = Attention(batch.rows, batch.kv_lens, self.description.attention_groups)
-        return Forward(self.kernel, attention, attention)
+        kernel = self.kernels[batch.phase]
+        return Forward(kernel.name, attention, attention, layout=kernel.layout)
+
+    @abstractmethod
+    def serve(self, batch: Batch) -> None:
+        """Run this rank's experts for the other ranks' forward. `batch` has padding, and no rows."""
 
     @abstractmethod
     def allocate(self, pages: int, page_size: int, max_context: int) -> None:
@@ -94,6 +101,8 @@ class Backend(ABC):
     name: ClassVar[str]
     kv_dtype: ClassVar[torch.dtype]
     device: torch.device
+    gpu_capability: Capability | None = None
+    group: Group | None = None  # For sharded experts.
     quantizations: ClassVar[tuple[str, ...]] = ()
     draft_quantization: ClassVar[str | None] = None  # What `draft_quantize="auto"` stands for.
     default_max_batch: ClassVar[int] = 32
@@ -103,12 +112,36 @@ class Backend(ABC):
     def prepare(self, descriptions: Sequence[Description]) -> None:  # noqa: B027
         """Refuse a model that this back end cannot run, before any weights load."""
 
-    @abstractmethod
-    def load(self, description: Description, weights: WeightSource) -> Model[Any]: ...
+    def connect(self, peers: Peers) -> None:
+        """Every rank calls this before it loads a model whose experts are sharded."""
+        self.group = peers.group
 
-    def load_quantized(self, description: Description, weights: WeightSource, quantize: str) -> Model[Any]:
+    def choose_kernels(
+        self,
+        description: Description,
+        phases: Sequence[str] = MODEL_PHASES,
+        allowed: Collection[str] | None = None,
+    ) -> Choice:
+        return choose_kernels(description, self.name, self.gpu_capability, phases, allowed)
+
+    def load(
+        self,
+        description: Description,
+        weights: WeightSource,
+        quantize: str | None = None,
+        kernels: Choice | None = None,
+    ) -> Model[Any]:
         """`quantize` is one of `quantizations`."""
-        raise InvalidInputError(f"the {self.name} back end has no quantised weights")
+        return self._load(description, weights, quantize, kernels or self.choose_kernels(description))
+
+    @abstractmethod
+    def _load(
+        self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
+    ) -> Model[Any]: ...
+
+    def in_use(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds start-up and each step, on whichever thread takes them."""
+        return torch.inference_mode()
 
     def default_kv_tokens(self, bytes_per_token: int, max_context: int, max_batch: int) -> int:
         """The pool's size, asked once the weights are loaded. Host memory is committed only as it is used."""

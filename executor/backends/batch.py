@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from phases.plans import Plan
+from phases.ranks import Load
 
 
 @attrs.frozen
@@ -25,6 +26,12 @@ class Batch:
     pages: tuple[tuple[int, ...], ...]
     tree_starts: tuple[int, ...] | None = None
     level: int = 0  # Which forward of its step this is; a draft takes several.
+    padding: Load | None = None  # What all ranks agreed on, where the forward needs the others' experts.
+
+    @property
+    def load(self) -> Load:
+        """What shapes and graphs are chosen for."""
+        return self.padding or Load.of(self.rows)
 
     @classmethod
     def of(cls, plan: Plan, *, tree: bool = False) -> "Batch":

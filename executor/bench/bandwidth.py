@@ -8,11 +8,14 @@ import numpy as np
 
 from executor.backends.cpu import CpuBackend
 from executor.engine import Engine
-from executor.models.description import Description, Linear
+from executor.models.description import Description, Precision
+from executor.models.operations import Linear
+from executor.models.weights import Weight
 
 PROBE_BYTES = 1 << 30  # Far more than any cache.
 PASSES = 5
 BITS_PER_WEIGHT = {None: 16, "int8": 8.5, "int4": 4.5}  # With a 16-bit scale for each block of 32.
+NVFP4_BITS = 5  # With one for each block of 16.
 
 
 @attrs.frozen
@@ -31,12 +34,16 @@ def traffic_of(engine: Engine, quantize: str | None) -> Traffic:
 
 
 def _weight_bytes(description: Description, bits: float) -> int:
-    *layers, head = (
-        sum(math.prod(weight.shape) for weight in operation.weights)
-        for operation in description.operations
-        if isinstance(operation, Linear)
-    )
-    return int(sum(layers) * bits + head * max(bits, BITS_PER_WEIGHT["int8"])) // 8
+    """For one row, which reads only the experts that it is routed to."""
+
+    def count(*weights: Weight) -> int:
+        return sum(math.prod(weight.shape) for weight in weights)
+
+    *layers, head = (count(*op.weights) for op in description.operations if isinstance(op, Linear))
+    layers += (m.top_k * count(e.gate, e.up, e.down) for m in description.mixtures for e in m.experts[:1])
+    routers = count(*(mixture.router for mixture in description.mixtures))
+    layer_bits = bits if description.precision is Precision.FLOAT else NVFP4_BITS
+    return int(sum(layers) * layer_bits + routers * 16 + head * max(bits, BITS_PER_WEIGHT["int8"])) // 8
 
 
 def read_bandwidth(backend: CpuBackend) -> float:

@@ -12,7 +12,7 @@ from executor.cli.diagram import diagram
 from executor.cli.fuzz import fuzz
 from executor.cli.generate import generate
 from executor.cli.serve import serve
-from phases.errors import InvalidInputError, RuleViolationError
+from phases.errors import InvalidInputError, RankError, RuleViolationError
 
 app = typer.Typer(
     help="Speculative decoding, driven by a state machine that you can check, fuzz and draw.",
@@ -26,7 +26,7 @@ for command in (generate, bench, diagram, check, fuzz, serve):
 
 
 def main() -> None:
-    """Exit with 2 for bad input, and 1 for a failed check."""
+    """Exit with 2 for bad input, and 1 for a failed check or a lost rank."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model can write what the locale cannot.
     notes = logging.StreamHandler()
@@ -34,6 +34,6 @@ def main() -> None:
     logging.getLogger("specphase").addHandler(notes)
     try:
         app()
-    except (InvalidInputError, RuleViolationError) as error:
+    except (InvalidInputError, RankError, RuleViolationError) as error:
         print(f"specphase: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InvalidInputError) else 1)

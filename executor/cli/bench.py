@@ -101,6 +101,7 @@ def bench(
             shape=own_shape,
             max_batch=max(batches, default=None),
             kv_tokens=kv_tokens,
+            distributed=False,
             prefix_cache=False,  # Every mode must read its prompt.
             quantize=weights,
             draft_quantize=options.keyword(draft_quantize),

@@ -1,21 +1,27 @@
-"""`specphase check`: prove a table, or hold a trace to the rules."""
+"""`specphase check`: prove a table, hold traces to the rules, or show a model's kernels."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from executor.cli import engine_options as options
 from executor.cli.shape_option import parse_shape
 from executor.cli.table_option import TableOption, load_table
 from phases.check import Bounds, check_table
 from phases.errors import InvalidInputError
+from phases.validation import whole_number
 
 _DEFAULT = Bounds()
+_FOR_A_MODEL = ("model", "backend", "gpu", "kernels")
 
 
 def check(
     context: typer.Context,
-    file: Annotated[Path | None, typer.Argument(help="A trace to check, in place of the machine.")] = None,
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(help="A trace, or one for each rank, to check in place of the machine."),
+    ] = None,
     table: TableOption = None,
     requests: Annotated[
         int, typer.Option(help="Requests in all; each may go to any rank.")
@@ -36,18 +42,35 @@ def check(
     priority: Annotated[bool, typer.Option(help="Require the shipped order of phases.")] = True,
     every_row: Annotated[bool, typer.Option(help="Require that every row is taken.")] = True,
     trace: Annotated[Path | None, typer.Option(help="Write a counterexample here as a trace.")] = None,
+    model: Annotated[str | None, typer.Option(help="Print the kernels that this model would run.")] = None,
+    backend: options.BackendOption = "auto",
+    gpu: Annotated[str | None, typer.Option(help="With --model: a compute capability, such as 10.0.")] = None,
+    kernels: options.KernelsOption = None,
 ) -> None:
-    """Explore the machine in every interleaving, or check a trace."""
-    if file is not None:
+    """Explore the machine in every interleaving, check traces, or show a model's kernels."""
+    given = {
+        option.name or "": option.opts[0]
+        for option in context.command.params
+        if (source := context.get_parameter_source(option.name or "")) and source.name == "COMMANDLINE"
+    }
+    given.pop("files", None)
+    if files:
         from phases.check.trace import check_trace
 
-        for option in context.command.params:
-            source = context.get_parameter_source(option.name or "")
-            if option.name != "file" and source and source.name == "COMMANDLINE":
-                raise InvalidInputError(f"{option.opts[0]} applies to the model checker, not to a trace")
-        verdict = check_trace(file)
+        _refuse(given, "a trace")
+        verdict = check_trace(*files)
         print(verdict)
         raise typer.Exit(0 if verdict.ok else 1)
+    if model is not None:
+        _refuse(
+            {name: flag for name, flag in given.items() if name not in (*_FOR_A_MODEL, "ranks")}, "--model"
+        )
+        from executor.cli.kernel_choice import describe_choice
+
+        count = whole_number("--ranks", ranks, 1) if "ranks" in given else 1
+        print(describe_choice(model, backend.strip().lower(), gpu, options.kernel_names(kernels), count))
+        return
+    _refuse({name: flag for name, flag in given.items() if name in _FOR_A_MODEL}, "the model checker")
 
     if (draft := _DEFAULT.shape if shape is None else parse_shape(shape)) is None:
         raise InvalidInputError("the checker needs a fixed --shape, such as chain:2")
@@ -74,3 +97,9 @@ def check(
         except OSError as error:
             raise InvalidInputError(f"cannot write {trace}: {error.strerror}") from None
     raise typer.Exit(0 if report.ok else 1)
+
+
+def _refuse(given: dict[str, str], subject: str) -> None:
+    for name, flag in given.items():
+        owner = "--model" if name in _FOR_A_MODEL else "the model checker"
+        raise InvalidInputError(f"{flag} applies to {owner}, not to {subject}")

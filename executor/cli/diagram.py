@@ -47,7 +47,9 @@ _TAKES = {
 
 
 def diagram(
-    trace: Annotated[Path | None, typer.Argument(help="A trace, to draw as one HTML page.")] = None,
+    traces: Annotated[
+        list[Path] | None, typer.Argument(help="A trace, or one for each rank, to draw as one HTML page.")
+    ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A file, in place of stdout.")] = None,
     view: Annotated[View | None, typer.Option(case_sensitive=False, help="Default: phases.")] = None,
     form: Annotated[
@@ -69,19 +71,19 @@ def diagram(
 ) -> None:
     """Draw the phase table, the request lifecycle, buffer shapes, a draft tree or a trace."""
     options = {
-        "TRACE": trace, "--output": output, "--view": view, "--format": form, "--table": table,
+        "TRACE": traces or None, "--output": output, "--view": view, "--format": form, "--table": table,
         "--drafter": drafter, "--overlap": overlap or None, "--shape": shape, "--all": directory,
     }  # fmt: skip
     view = view or (View.PHASES if shape is None else View.TREE)
-    subject = "a trace" if trace else "--all" if directory else f"--view {view}"
+    subject = "a trace" if traces else "--all" if directory else f"--view {view}"
     for name, value in options.items():
         if value is not None and name not in _TAKES[subject]:
             raise InvalidInputError(f"{name} does not apply to {subject}")
     if overlap and drafter is None:
         raise InvalidInputError("--overlap needs --drafter: the whole table covers both settings")
 
-    if trace:
-        _draw_trace(trace, output)
+    if traces:
+        _draw_trace(traces, output)
     elif directory:
         from phases.diagram.gallery import gallery
 
@@ -123,12 +125,12 @@ def _drawing(
     return draw_buffers(prune(table, capabilities), f"Buffers with drafter {drafter}", features=features)
 
 
-def _draw_trace(trace: Path, output: Path | None) -> None:
+def _draw_trace(traces: list[Path], output: Path | None) -> None:
     from phases.diagram.page import trace_page
 
     if output is None or output.suffix.lower() not in (".html", ".htm"):
         raise InvalidInputError("a trace is drawn as a page: name it, as in -o run.html")
-    _write(output, trace_page(trace))
+    _write(output, trace_page(*traces))
 
 
 def _write(path: Path, text: str) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Unpack
 import typer
 
 from executor.cli.prompts_file import PromptLine
+from executor.ranks.place import Place
 from phases import Config, InvalidInputError, SamplingParams
 from phases.intake import check_request
 
@@ -28,6 +29,10 @@ DraftOption = Annotated[
 BackendOption = Annotated[str, typer.Option(help="auto, cpu, cuda or reference.")]
 QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8 or int4.")]
 DraftQuantizeOption = Annotated[str, typer.Option(help="The drafter's weights: auto, none, int8 or int4.")]
+KernelsOption = Annotated[
+    str | None, typer.Option(help="The kernels that the target may use, with commas.", show_default="all")
+]
+RankTimeoutOption = Annotated[float, typer.Option(help="Under torchrun: seconds to wait for another rank.")]
 RawOption = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")]
 MaxTokensOption = Annotated[int, typer.Option(help="The most new tokens for each prompt.")]
 TemperatureOption = Annotated[float, typer.Option(help="0 is greedy.")]
@@ -36,6 +41,10 @@ TemperatureOption = Annotated[float, typer.Option(help="0 is greedy.")]
 def keyword(value: str) -> str | None:
     word = value.strip().lower()
     return None if word == "none" else word
+
+
+def kernel_names(listed: str | None) -> list[str] | None:
+    return None if listed is None else [name.strip().lower() for name in listed.split(",")]
 
 
 def open_engine(
@@ -62,7 +71,8 @@ def open_engine(
     gc.enable()
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
-    opened = open_backend(backend.strip().lower())
+    place = Place.from_environment() if options.get("distributed", True) else Place()
+    opened = open_backend(backend.strip().lower(), place)
     drafts = ["lookup" if keyword(name) == "lookup" else name for name in draft.split(",")]
     target, drafter, tokenizer = open_pretrained(
         model, [*(drafts if keyword(draft) else ()), *more_drafters] or None
@@ -80,18 +90,18 @@ def open_engine(
             )
         except InvalidInputError as error:
             raise InvalidInputError(f"{line.where}: {error}" if line.where else str(error)) from None
-    with _loading_bars() as options["progress"]:
+    with _loading_bars(shown=sys.stderr.isatty() and place.rank == 0) as options["progress"]:
         return Engine(target, draft=drafter, backend=opened, tokenizer=tokenizer, **options), encoded
 
 
 @contextlib.contextmanager
-def _loading_bars() -> Iterator["Progress"]:
+def _loading_bars(*, shown: bool) -> Iterator["Progress"]:
     import rich.console
     import rich.markup
     import rich.progress
 
     bars = rich.progress.Progress(
-        console=rich.console.Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+        console=rich.console.Console(stderr=True), transient=True, disable=not shown
     )
     tasks: dict[str, rich.progress.TaskID] = {}
 

@@ -22,6 +22,7 @@ def fuzz(
     seconds: Annotated[float, typer.Option(help="How long to search.")] = 10.0,
     examples: Annotated[int | None, typer.Option(help="Stop after this many examples, if sooner.")] = None,
     seed: Annotated[int, typer.Option(help="Chooses the examples.")] = 0,
+    ranks: Annotated[int | None, typer.Option(help="Simulated ranks.", show_default="1 to 3")] = None,
     target: Annotated[
         str | None, typer.Option(metavar="MODULE:FACTORY", help="A phases.fuzz.Target, in place of the toy.")
     ] = None,
@@ -31,10 +32,13 @@ def fuzz(
 ) -> None:
     """Fuzz the production loop, and shrink and save the first failure."""
     import phases.fuzz as kit
+    from phases.fuzz.cases import MAX_SIZE
 
     real_number("--seconds", seconds, 0, 1e9, above=True)
     if examples is not None:
         whole_number("--examples", examples, 1)
+    if ranks is not None:
+        whole_number("--ranks", ranks, 1, MAX_SIZE)
     if target and table:
         raise InvalidInputError("--table is for the toy; a --target names its table itself")
     if not replay and (save.is_dir() or not save.parent.is_dir()):
@@ -49,7 +53,7 @@ def fuzz(
             _show(failure)
             raise typer.Exit(1) from None
         print(f"{replay} passes on {target or table or 'the toy'}")
-    elif found := _search(subject, seed, examples, seconds):
+    elif found := _search(subject, seed, examples, seconds, ranks):
         kit.save_case(found.case, save)  # Now, in case shrinking is interrupted.
         print(f"{found.name} broken; shrinking {found.steps} steps", flush=True)
         found = kit.shrink(subject, found)
@@ -75,11 +79,13 @@ def _load_target(spec: str) -> "Target":
     return target
 
 
-def _search(target: "Target", seed: int, examples: int | None, seconds: float) -> "FuzzFailureError | None":
+def _search(
+    target: "Target", seed: int, examples: int | None, seconds: float, ranks: int | None
+) -> "FuzzFailureError | None":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    from phases.fuzz import search
+    from phases.fuzz import search, strategies
 
     console, began = Console(stderr=True), time.monotonic()
     columns = BarColumn(20), TextColumn("{task.description}")
@@ -92,7 +98,8 @@ def _search(target: "Target", seed: int, examples: int | None, seconds: float) -
             progress.update(task, completed=done, description=_summary(tally, elapsed))
             return tally.examples > 0 and elapsed >= seconds
 
-        findings = search(target, seed=seed, examples=examples, stop=stop)
+        setups = None if ranks is None else strategies.setups(ranks, min_ranks=ranks)
+        findings = search(target, seed=seed, examples=examples, setups=setups, stop=stop)
     print(_summary(findings.tally, time.monotonic() - began))
     if findings.failure is None:
         for row in findings.tally.missed:

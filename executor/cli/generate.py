@@ -13,6 +13,7 @@ import typer
 from executor.cli import engine_options as options
 from executor.cli.prompts_file import MAX_LINE_CHARS, PromptLine, read_prompts
 from executor.cli.shape_option import ShapeOption, parse_shape
+from executor.ranks.place import DEFAULT_TIMEOUT, Place
 from phases import Event, InvalidInputError, Result, SamplingParams
 
 if TYPE_CHECKING:
@@ -32,15 +33,23 @@ def generate(
     backend: options.BackendOption = "auto",
     quantize: options.QuantizeOption = "none",
     draft_quantize: options.DraftQuantizeOption = "auto",
+    kernels: options.KernelsOption = None,
+    rank_timeout: options.RankTimeoutOption = DEFAULT_TIMEOUT,
     max_tokens: options.MaxTokensOption = 256,
     temperature: options.TemperatureOption = 0.0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a trace of every step to this file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one result per line.")] = False,
 ) -> None:
-    """Generate text. In a terminal, tokens that came from a draft are green."""
+    """Generate text. In a terminal, tokens that came from a draft are green.
+
+    Under torchrun, rank 0 reads the prompts, shares them out and prints the results.
+    """
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
-    draft_shape, lines = parse_shape(shape), _prompt_lines(prompt, prompts)
+    draft_shape, place = parse_shape(shape), Place.from_environment()
+    lines = _prompt_lines(prompt, prompts) if place.rank == 0 else []
+    if trace and place.ranks > 1:
+        trace = trace.parent / f"{trace.stem}.rank{place.rank}{trace.suffix}"
     with contextlib.ExitStack() as stack:
         try:
             trace_file = trace and stack.enter_context(trace.open("w", encoding="utf-8"))
@@ -55,19 +64,29 @@ def generate(
             shape=draft_shape,
             quantize=options.keyword(quantize),
             draft_quantize=options.keyword(draft_quantize),
+            kernels=options.kernel_names(kernels),
+            rank_timeout=rank_timeout,
         )
         stack.enter_context(engine)
         if trace_file:
             from phases.check.trace import TraceWriter
 
-            TraceWriter(trace_file).attach(engine.loop)
+            TraceWriter(trace_file, ranks=place.ranks).attach(engine.loop)
+        if engine.peers:
+            engine.peers.check_same(
+                {"--max-tokens": max_tokens, "--temperature": temperature, "--seed": seed}
+            )
+            encoded = _share_of(engine.peers.share(encoded)[0], place)
         results = []
         for event in _in_order(engine, [engine.submit(ids, params) for ids in encoded]):
-            if not as_json:
-                _show(event)
-            if event.result is not None:
-                results.append(event.result)
-                print(json.dumps(attrs.asdict(event.result)) if as_json else "", flush=True)
+            if place.rank == 0:
+                _show(event, as_json)
+            results += [event.result] if event.result else []
+        for result in _other_ranks_results(engine, results):
+            _show(Event(0, (), result.text, (False,), (result.text,), None, result), as_json)
+            results.append(result)
+    if place.rank:
+        return
     print(_summary(results, engine.backend.name), file=sys.stderr)
     if errors := [result.error for result in results if result.error]:
         print(f"specphase: {len(errors)} request(s) failed: {errors[0]}", file=sys.stderr)
@@ -104,16 +123,38 @@ def _in_order(engine: "Engine", requests: Sequence[int]) -> Iterator[Event]:
             if events[-1].result is not None:
                 del held[request]
             yield from events
+    if not requests:
+        engine.step()  # To hear of the other ranks' work.
     while engine.busy:
         engine.step()
 
 
-def _show(event: Event) -> None:
-    if not sys.stdout.isatty():
+def _share_of(prompts: list[list[int]], place: Place) -> list[list[int]]:
+    """Consecutive ones, so that rank 0 has the first and can stream them."""
+    start, end = (-(-len(prompts) * rank // place.ranks) for rank in (place.rank, place.rank + 1))
+    return prompts[start:end]
+
+
+def _other_ranks_results(engine: "Engine", own: Sequence[Result]) -> list[Result]:
+    """In order, on rank 0 alone."""
+    if engine.peers is None:
+        return []
+    import cattrs
+
+    _, *others = engine.peers.share([attrs.asdict(result) for result in own] if engine.rank else [])
+    return (
+        [] if engine.rank else [cattrs.structure(result, Result) for results in others for result in results]
+    )
+
+
+def _show(event: Event, as_json: bool) -> None:
+    if not as_json and not sys.stdout.isatty():
         print(event.text, end="", flush=True)
-        return
-    for piece, drafted in zip(event.pieces, event.drafted, strict=True):
-        typer.secho(piece.translate(_CONTROLS), fg="green" if drafted else None, nl=False)
+    elif not as_json:
+        for piece, drafted in zip(event.pieces, event.drafted, strict=True):
+            typer.secho(piece.translate(_CONTROLS), fg="green" if drafted else None, nl=False)
+    if event.result is not None:
+        print(json.dumps(attrs.asdict(event.result)) if as_json else "", flush=True)
 
 
 def _summary(results: Sequence[Result], backend: str) -> str:

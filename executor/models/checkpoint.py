@@ -7,10 +7,13 @@ from typing import Any
 
 import attrs
 
-from executor.models import eagle, llama
-from executor.models.description import Description, WeightSource
-from executor.models.files import SafetensorsWeights, read_json
+from executor.models import eagle, quantization
+from executor.models.description import Description
+from executor.models.families import decoder_of
+from executor.models.files import read_json
 from executor.models.random import RandomWeights
+from executor.models.safetensors_weights import SafetensorsWeights
+from executor.models.weights import WeightSource
 from phases.errors import InvalidInputError
 from phases.validation import whole_number
 
@@ -21,6 +24,7 @@ class Checkpoint:
     description: Description
     open_weights: Callable[[], WeightSource]  # May download. Called after every cheaper check.
     eos_token_ids: frozenset[int] = frozenset()
+    family: str = "llama"  # The config's `model_type`.
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
@@ -30,17 +34,24 @@ class Checkpoint:
             raise InvalidInputError(f"found no model at {name!r}: there is no config.json")
         if eagle.is_head(config):
             raise InvalidInputError(f"{name!r} is a draft head, not a whole model: give its path as `draft`")
-        description = llama.describe(config)
+        form = quantization.parse(config, read_json(name, "hf_quant_config.json"))
+        description = decoder_of(config).whole_model()
+        if form:
+            description = attrs.evolve(description, precision=form.precision)
         generation = read_json(name, "generation_config.json") or {}
         eos = _eos_token_ids(generation, description) or _eos_token_ids(config, description)
-        return cls(name, description, functools.partial(SafetensorsWeights, name, description.weights), eos)
+        weights = functools.partial(SafetensorsWeights, name, description.weights, form)
+        return cls(name, description, weights, eos, config["model_type"])
 
     @classmethod
     def random(cls, config: Mapping[str, Any], *, seed: int = 0, device: str = "cpu") -> "Checkpoint":
         """Seeded random weights for the keys of a `config.json`; `model_type` defaults to Llama."""
-        description = llama.describe({"model_type": "llama", **config})
+        config = {"model_type": "llama", **config}
+        description = decoder_of(config).whole_model()
         weights = functools.partial(RandomWeights, seed, device)
-        return cls("a random model", description, weights, _eos_token_ids(config, description))
+        return cls(
+            "a random model", description, weights, _eos_token_ids(config, description), config["model_type"]
+        )
 
 
 def _eos_token_ids(config: Mapping[str, Any], description: Description) -> frozenset[int]:

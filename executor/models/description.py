@@ -1,131 +1,33 @@
-"""A model as a list of operations, which every back end interprets.
-
-The operations act on two registers, each [rows, width]: `x`, the working value, and `residual`.
-A model with taps also gives features, and a draft head takes a second input, the states, beside its tokens.
-"""
+"""A model as a list of operations, and what follows from that list."""
 
 import enum
 import functools
 from collections.abc import Collection
-from typing import Protocol
 
 import attrs
-from torch import Tensor
 
+from executor.models.operations import (
+    AddNorm,
+    Attend,
+    KeepWanted,
+    Mixture,
+    Operation,
+    Register,
+    TakeStates,
+    Tap,
+    weight_groups,
+)
+from executor.models.weights import Weight
+from phases.errors import InvalidInputError
 from phases.reports import AttentionSettings
 
 
-@attrs.frozen
-class Weight:
-    """A tensor of the checkpoint."""
+class Precision(enum.StrEnum):
+    """How a checkpoint stores its layers. A quantised one may leave some of them as floats."""
 
-    name: str
-    shape: tuple[int, ...]
-
-
-class WeightSource(Protocol):
-    def read(self, weight: Weight) -> Tensor:
-        """The tensor in its stored dtype. Back ends read one at a time and keep only their own form."""
-
-
-@attrs.frozen
-class Embed:
-    """x = table[tokens]; residual = 0."""
-
-    table: Weight  # [vocab, hidden]
-
-
-@attrs.frozen
-class AddNorm:
-    """residual += x; x = rmsnorm(residual) * weight."""
-
-    weight: Weight  # [hidden]
-    eps: float
-
-
-@attrs.frozen
-class Linear:
-    """x = x @ concat(weights).T. A tied output head names the embedding's table, which is held once."""
-
-    weights: tuple[Weight, ...]  # Each [outputs, inputs].
-
-
-@attrs.frozen
-class Attend:
-    """x is [queries | keys | values]: rotate, append to the layer's KV pages, attend."""
-
-    layer: int
-    settings: AttentionSettings
-
-
-@attrs.frozen
-class SiluGate:
-    """x = silu(first half) * second half."""
-
-
-@attrs.frozen
-class KeepWanted:
-    """x = x[wanted rows], so that the output head skips the rest."""
-
-
-class Register(enum.Enum):
-    X = enum.auto()
-    RESIDUAL = enum.auto()
-
-
-@attrs.frozen
-class Tap:
-    """features = [features | the register], for every row."""
-
-    source: Register
-
-
-@attrs.frozen
-class Overwrite:
-    """The register becomes a copy of the other one."""
-
-    destination: Register
-
-
-@attrs.frozen
-class TakeStates:
-    """x = states; residual = 0.
-
-    At a batch's level 0 the states are the target's features, and x = states @ projection.T. Before that
-    they are cut into an equal part for each of `norms`, if there are any: part = rmsnorm(part) * norm.
-    """
-
-    projection: Weight  # [hidden, the target's feature size]
-    norms: tuple[Weight, ...]
-    eps: float
-
-
-@attrs.frozen
-class JoinEmbedding:
-    """x = [rmsnorm(table[tokens]) * norm | x]."""
-
-    table: Weight  # [the target's vocab, hidden]
-    norm: Weight
-    eps: float
-
-
-Operation = (
-    Embed | AddNorm | Linear | Attend | SiluGate | KeepWanted | Tap | Overwrite | TakeStates | JoinEmbedding
-)
-
-
-def weight_groups(operation: Operation) -> list[tuple[Weight, ...]]:
-    """The operation's tensors. Those of one group are used as one, stacked."""
-    match operation:
-        case Embed(weight) | AddNorm(weight):
-            return [(weight,)]
-        case Linear(weights):
-            return [weights]
-        case TakeStates(projection, norms):
-            return [(weight,) for weight in (projection, *norms)]
-        case JoinEmbedding(table, norm):
-            return [(table,), (norm,)]
-    return []
+    FLOAT = "float"
+    NVFP4 = "NVFP4"
+    NVFP4_WEIGHTS = "weight-only NVFP4"  # Without the scales that 4-bit inputs need.
 
 
 @attrs.frozen
@@ -138,6 +40,8 @@ class Description:
     head_dim: int
     # [head_dim / 2] radians per position; dimension i turns with dimension i + head_dim / 2.
     rope_frequencies: tuple[float, ...]
+    logit_cap: float | None = None  # logits = cap * tanh(logits / cap)
+    precision: Precision = Precision.FLOAT
 
     @functools.cached_property
     def layers(self) -> int:
@@ -151,7 +55,17 @@ class Description:
     @functools.cached_property
     def weights(self) -> tuple[Weight, ...]:
         groups = (group for operation in self.operations for group in weight_groups(operation))
-        return tuple(dict.fromkeys(weight for group in groups for weight in group))
+        experts = ((e.gate, e.up, e.down) for mixture in self.mixtures for e in mixture.experts)
+        return tuple(dict.fromkeys(weight for group in (*groups, *experts) for weight in group))
+
+    @functools.cached_property
+    def mixtures(self) -> tuple[Mixture, ...]:
+        return tuple(operation for operation in self.operations if isinstance(operation, Mixture))
+
+    @functools.cached_property
+    def is_sharded(self) -> bool:
+        """Whether other ranks hold some of its experts, so that a forward needs them all."""
+        return any(mixture.is_sharded for mixture in self.mixtures)
 
     @functools.cached_property
     def hidden_size(self) -> int:
@@ -181,4 +95,17 @@ class Description:
         operations = list(self.operations)
         for layer in sorted(layers, reverse=True):
             operations.insert(entrances[layer] + 1, Tap(Register.RESIDUAL))
+        return attrs.evolve(self, operations=tuple(operations))
+
+    def sharded(self, rank: int, ranks: int) -> "Description":
+        """With one rank's equal share of each layer's experts."""
+
+        def share(mixture: Mixture) -> Mixture:
+            count, left = divmod(len(mixture.experts), ranks)
+            if left:
+                raise InvalidInputError(f"{len(mixture.experts)} experts do not divide among {ranks} ranks")
+            first = rank * count
+            return attrs.evolve(mixture, experts=mixture.experts[first : first + count], first=first)
+
+        operations = (share(op) if isinstance(op, Mixture) else op for op in self.operations)
         return attrs.evolve(self, operations=tuple(operations))

@@ -6,17 +6,12 @@ from typing import Any
 import attrs
 from transformers import LlamaConfig
 
-from executor.models import llama
-from executor.models.description import (
-    Description,
-    JoinEmbedding,
-    Operation,
-    Overwrite,
-    Register,
-    TakeStates,
-    Tap,
-    Weight,
-)
+from executor.models.decoder import Decoder
+from executor.models.description import Description
+from executor.models.families import MAX_LAYERS, decoder_of
+from executor.models.operations import JoinEmbedding, Operation, Overwrite, Register, TakeStates, Tap
+from executor.models.quantization import section
+from executor.models.weights import Weight
 from phases.errors import InvalidInputError
 from phases.validation import whole_number
 
@@ -37,7 +32,7 @@ def is_head(settings: Mapping[str, Any]) -> bool:
 class HeadConfig:
     """What the dialects say, in one form."""
 
-    layer: Any  # A `LlamaConfig`, whose vocabulary is the target's.
+    decoder: Decoder  # Its vocabulary is the target's.
     prefixes: tuple[str, ...]  # Of each layer's tensors.
     draft_vocab_size: int
     target_hidden_size: int
@@ -54,8 +49,11 @@ class HeadConfig:
         specforge = not speculators and _SPECFORGE in str(settings.get("architectures"))
         if speculators and (kind := settings["speculators_model_type"]) != "eagle3":
             raise InvalidInputError(f"speculators_model_type={kind!r:.40} is not supported; 'eagle3' is")
-        layer_settings = _section(settings, "transformer_layer_config") if speculators else settings
-        layer, nested = llama.checked_config(layer_settings), _section(settings, "eagle_config")
+        layer_settings = section(settings, "transformer_layer_config") if speculators else settings
+        if (family := layer_settings.get("model_type")) != "llama":
+            raise InvalidInputError(f"a head of architecture {family!r:.40} is not supported; 'llama' is")
+        decoder, nested = decoder_of(layer_settings), section(settings, "eagle_config")
+        layer = decoder.config
         flags = _flags({**layer_settings, **settings, **nested})
         if not speculators and layer.num_hidden_layers != 1:
             raise InvalidInputError(f"num_hidden_layers={layer.num_hidden_layers}: this kind of head has one")
@@ -65,7 +63,7 @@ class HeadConfig:
 
         numbered = tuple(f"layers.{index}" for index in range(layer.num_hidden_layers))
         return cls(
-            layer=layer,
+            decoder=decoder,
             prefixes=numbered if speculators else ("midlayer",),
             draft_vocab_size=size("draft_vocab_size", layer.vocab_size, layer.vocab_size),
             target_hidden_size=size("target_hidden_size", layer.hidden_size),
@@ -83,7 +81,7 @@ class HeadConfig:
         """Refuses a target that the head was not made for."""
         for name, own, theirs in (
             ("hidden size", self.target_hidden_size, target.hidden_size),
-            ("vocabulary size", self.layer.vocab_size, target.vocab_size),
+            ("vocabulary size", self.decoder.config.vocab_size, target.vocab_size),
         ):
             if own != theirs:
                 raise InvalidInputError(f"the head is for a target with {name} {own}, and this has {theirs}")
@@ -96,41 +94,35 @@ class HeadConfig:
         return taps
 
     def describe(self) -> Description:
-        config, hidden, first = self.layer, self.layer.hidden_size, self.prefixes[0]
+        decoder, config, first = self.decoder, self.decoder.config, self.prefixes[0]
+        hidden = config.hidden_size
         taps = len(self.taps) if self.taps else 3
         features = taps * self.target_hidden_size
         norms = [Weight("input_norm.weight", (features,))] if self.norm_before_fc else []
         if self.fc_norm:
             norms = [Weight(f"fc_norm.{tap}.weight", (self.target_hidden_size,)) for tap in range(taps)]
-        embedding_norm = llama.norm(config, f"{first}.input_layernorm")
+        embedding_norm = decoder.add_norm(f"{first}.input_layernorm")
 
         operations: list[Operation] = [
             TakeStates(Weight("fc.weight", (hidden, features)), tuple(norms), config.rms_norm_eps),
-            llama.norm(config, f"{first}.hidden_norm"),
+            decoder.add_norm(f"{first}.hidden_norm"),
             *([Overwrite(Register.RESIDUAL)] if self.norm_before_residual else []),
             JoinEmbedding(
                 Weight(EMBEDDING, (config.vocab_size, hidden)), embedding_norm.weight, embedding_norm.eps
             ),
-            *llama.layer(config, first, 0, input_size=2 * hidden),
+            *decoder.layer(first, 0, input_size=2 * hidden),
         ]
         for index, prefix in enumerate(self.prefixes[1:], 1):
             operations += [
-                llama.norm(config, f"{prefix}.input_layernorm"),
-                *llama.layer(config, prefix, index),
+                decoder.add_norm(f"{prefix}.input_layernorm"),
+                *decoder.layer(prefix, index),
             ]
         operations += [
-            llama.norm(config, "norm"),
+            decoder.add_norm("norm"),
             Tap(Register.X if self.normed_state else Register.RESIDUAL),
             *([] if self.normed_logits else [Overwrite(Register.X)]),
         ]
-        return llama.description(config, operations, Weight(OUTPUT_HEAD, (self.draft_vocab_size, hidden)))
-
-
-def _section(settings: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    section = settings.get(name) or {}
-    if not isinstance(section, Mapping):
-        raise InvalidInputError(f"{name} must be a JSON object, not {section!r:.40}")
-    return section
+        return decoder.around(operations, Weight(OUTPUT_HEAD, (self.draft_vocab_size, hidden)))
 
 
 def _flags(settings: Mapping[str, Any]) -> dict[str, bool]:
@@ -143,10 +135,11 @@ def _flags(settings: Mapping[str, Any]) -> dict[str, bool]:
     for name, value in flags.items():
         if not isinstance(value, bool):
             raise InvalidInputError(f"{name} must be true or false, not {value!r:.40}")
-    rope = _section(settings, "rope_parameters")
+    rope = section(settings, "rope_parameters")
     for unsupported, what in (
         (not flags.get("use_aux_hidden_state", True), "use_aux_hidden_state=false"),
         (flags.get("norm_before_fc") and flags.get("fc_norm"), "norm_before_fc together with fc_norm"),
+        *((settings.get(name), name) for name in ("attention_bias", "mlp_bias", "quantization_config")),
         ("sliding" in str(settings.get("layer_types")), "sliding attention in layer_types"),
         ({**settings, **rope}.get("partial_rotary_factor") not in (None, 1), "partial_rotary_factor"),
     ):
@@ -158,6 +151,6 @@ def _flags(settings: Mapping[str, Any]) -> dict[str, bool]:
 def _taps(listed: object, offset: int) -> tuple[int, ...] | None:
     if listed is None:
         return None
-    if not isinstance(listed, list) or not 1 <= len(listed) <= llama.MAX_LAYERS:
+    if not isinstance(listed, list) or not 1 <= len(listed) <= MAX_LAYERS:
         raise InvalidInputError(f"{_TAPS} must be a list of layer numbers, not {listed!r:.40}")
     return tuple(whole_number(_TAPS, layer, 0) + offset for layer in listed)

@@ -1,7 +1,6 @@
 """A checkpoint's files, in a directory or on the Hugging Face hub."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,7 @@ import torch
 from huggingface_hub import errors as hub_errors
 from torch import Tensor
 
-from executor.models.description import Weight
 from phases.errors import InvalidInputError
-
-_FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 def find(model: str, filename: str) -> Path | None:
@@ -49,43 +45,9 @@ def read_json(model: str, filename: str) -> dict[str, Any] | None:
     return content
 
 
-class SafetensorsWeights:
-    """Checks every header against `weights` first, so that a bad checkpoint fails before any of it loads."""
-
-    def __init__(self, model: str, weights: Sequence[Weight]) -> None:
-        self._paths: dict[str, Path] = {}
-        expected = {weight.name: weight.shape for weight in weights}
-        for filename in _shard_names(model):
-            if (path := find(model, filename)) is None:
-                raise InvalidInputError(f"{model} has no {filename}; only safetensors weights are read")
-            self._check_shard(path, expected)
-        if missing := [name for name in expected if name not in self._paths]:
-            raise InvalidInputError(f"{model} lacks {len(missing)} tensor(s), such as {missing[0]}")
-
-    def read(self, weight: Weight) -> Tensor:
-        # A file that stayed mapped would count as a second copy of the model in memory.
-        with safetensors.safe_open(self._paths[weight.name], "pt") as file:
-            tensor: Tensor = file.get_tensor(weight.name)
-            return tensor
-
-    def _check_shard(self, path: Path, expected: dict[str, tuple[int, ...]]) -> None:
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                for name in expected.keys() & file.keys():
-                    stored = file.get_slice(name)
-                    shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
-                    if shape != expected[name] or dtype not in _FLOATS:
-                        raise InvalidInputError(
-                            f"{name} in {path} is {dtype} {shape}; the config needs floats {expected[name]}"
-                        )
-                    self._paths[name] = path
-        except (safetensors.SafetensorError, OSError) as error:
-            raise InvalidInputError(f"{path} is truncated or damaged: {error}") from error
-
-
 def read_tensors(model: str) -> dict[str, Tensor]:
     """Every tensor of a small checkpoint, which may be pickled."""
-    paths = [path for filename in _shard_names(model) if (path := find(model, filename))]
+    paths = [path for filename in shard_names(model) if (path := find(model, filename))]
     pickled = None if paths else find(model, "pytorch_model.bin")
     if not paths and not pickled:
         raise InvalidInputError(f"{model} has neither model.safetensors nor pytorch_model.bin")
@@ -103,7 +65,7 @@ def read_tensors(model: str) -> dict[str, Tensor]:
     return tensors
 
 
-def _shard_names(model: str) -> list[str]:
+def shard_names(model: str) -> list[str]:
     if find(model, "model.safetensors") or not (index := read_json(model, "model.safetensors.index.json")):
         return ["model.safetensors"]
     shards = index.get("weight_map")

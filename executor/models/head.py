@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from executor.models.checkpoint import Checkpoint
-from executor.models.description import Weight, weight_groups
 from executor.models.eagle import EMBEDDING, OUTPUT_HEAD, HeadConfig, is_head
 from executor.models.files import read_json, read_tensors
+from executor.models.operations import weight_groups
 from executor.models.random import RandomWeights
+from executor.models.weights import Stored, Weight
 from phases.errors import InvalidInputError
 
 _OFFSETS = "d2t"
@@ -69,7 +70,7 @@ class HeadWeights:
         # [draft vocab]: the target's id for each of the head's logits.
         self.token_ids = self._token_ids(head.config.draft_vocab_size, target.description.vocab_size)
 
-    def read(self, weight: Weight) -> Tensor:
+    def read(self, weight: Weight) -> Stored:
         if weight.name in self._tensors:
             return self._tensors[weight.name].detach()
         return self._target.open_weights().read(self._lent[weight.name])

@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from executor.models.description import Weight
+from executor.models.weights import Weight
 
 
 @attrs.frozen

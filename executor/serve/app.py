@@ -20,7 +20,7 @@ from executor.serve.bodies import MAX_CHOICES, MAX_PREDICTION_CHARS, ChatBody, C
 from executor.serve.errors import ApiError, as_api_error
 from executor.serve.metrics import Metrics
 from executor.serve.replies import Json, Reply
-from phases import InvalidInputError
+from phases import InvalidInputError, RankError
 
 MAX_BODY_BYTES = 2 << 20
 BODY_SECONDS = 30
@@ -50,6 +50,7 @@ def create_app(engine: AsyncEngine, model: str, api_key: str | None = None) -> F
         pydantic.ValidationError,
         InvalidInputError,
         QueueFullError,
+        RankError,
         Exception,
     ):
         app.add_exception_handler(kind, _error_response)

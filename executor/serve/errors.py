@@ -5,7 +5,7 @@ from typing import Any
 import pydantic
 
 from executor import QueueFullError
-from phases import InvalidInputError
+from phases import InvalidInputError, RankError
 
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -34,4 +34,6 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error))
         case QueueFullError():
             return ApiError(429, str(error), "rate_limit_exceeded")
+        case RankError():
+            return ApiError(503, "the engine has lost one of its ranks")
     return ApiError(500, f"the engine failed: {type(error).__name__}")

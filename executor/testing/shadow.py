@@ -1,7 +1,7 @@
 """Runs every forward of an engine on a second back end too, and records how far the logits differ."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,10 @@ from torch import Tensor
 
 from executor.backends.base import Backend, Contents, Model, Outputs
 from executor.backends.batch import Batch
-from executor.models.description import Description, WeightSource
+from executor.backends.kernel_table import MODEL_PHASES, Choice
+from executor.models.description import Description
+from executor.models.weights import WeightSource
+from executor.ranks.peers import Peers
 from executor.sampling.gumbel import Draws
 from phases.reports import Forward
 from phases.shapes import DraftShape
@@ -29,8 +32,25 @@ class ShadowedBackend(Backend):
     def prepare(self, descriptions: Sequence[Description]) -> None:
         self.primary.prepare(descriptions)
 
-    def load(self, description: Description, weights: WeightSource) -> Model[None]:
-        models = self.primary.load(description, weights), self.oracle.load(description, weights)
+    def connect(self, peers: Peers) -> None:
+        self.primary.connect(peers)
+        self.oracle.connect(peers)
+
+    def choose_kernels(
+        self,
+        description: Description,
+        phases: Sequence[str] = MODEL_PHASES,
+        allowed: Collection[str] | None = None,
+    ) -> Choice:
+        return self.primary.choose_kernels(description, phases, allowed)
+
+    def _load(
+        self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
+    ) -> Model[None]:
+        models = (
+            self.primary.load(description, weights, kernels=kernels),
+            self.oracle.load(description, weights),
+        )
         return _ShadowedModel(*models, self.errors)
 
     @contextlib.contextmanager
@@ -58,8 +78,7 @@ class ShadowedBackend(Backend):
 
 class _ShadowedModel(Model[None]):
     def __init__(self, primary: Model[Any], oracle: Model[Any], errors: dict[str, float]) -> None:
-        super().__init__(primary.description)
-        self.kernel = primary.kernel
+        super().__init__(primary.description, primary.kernels)
         self._models, self._errors = (primary, oracle), errors
 
     def allocate(self, pages: int, page_size: int, max_context: int) -> None:
@@ -69,6 +88,10 @@ class _ShadowedModel(Model[None]):
     def move(self, source: Tensor, destination: Tensor) -> None:
         for model in self._models:
             model.move(source, destination)
+
+    def serve(self, batch: Batch) -> None:
+        for model in self._models:
+            model.serve(batch)
 
     def _plan(self, batch: Batch) -> None:
         self._batch = batch

@@ -60,7 +60,7 @@ def _make(move: Move, ranks: Sequence[Rank], told: list[str]) -> None:
 def _step(move: StepMove, ranks: Sequence[Rank], told: list[str]) -> None:
     were_active = [set(rank.loop.scheduler.active) for rank in ranks]
     votes = [rank.vote() for rank in ranks]
-    rows = ranks[0].loop.machine.enabled(votes[0].phase, Trigger.STEP, agree(votes))
+    rows = ranks[0].loop.machine.enabled(votes[0].phase, Trigger.STEP, agree(votes).facts)
     told.append(str(rows[0]) if len(rows) == 1 else f"{votes[0].phase} --step--> ?")
     for rank, active, choices in zip(ranks, were_active, move.choices, strict=False):
         names = {request: f"request {client.number}" for request, client in rank.clients.items()}

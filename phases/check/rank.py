@@ -106,7 +106,7 @@ class Rank:
         return vote
 
     def advance(self, votes: Sequence[Vote]) -> list[Event]:
-        loop, requests, facts = self.loop, self.requests, agree(votes)
+        loop, requests, facts = self.loop, self.requests, agree(votes).facts
         previous = loop.phase
         settled: list[Step] = []
         rows = loop.machine.enabled(previous, Trigger.STEP, facts)

@@ -15,7 +15,7 @@ from phases.check.choices import Choices
 from phases.check.rank import Rank, Setup
 from phases.check.snapshots import clone, key
 from phases.guards import Facts
-from phases.ranks import Vote, agree
+from phases.ranks import Terms, Vote, agree
 
 
 class HostMove(NamedTuple):
@@ -48,7 +48,7 @@ class Node:
     number: int
     rank: Rank
     moves: dict[HostMove, "Node"] = attrs.field(factory=dict)
-    steps: dict[Facts, dict["Node", Choices]] = attrs.field(factory=dict)
+    steps: dict[tuple[Facts, int], dict["Node", Choices]] = attrs.field(factory=dict)
 
     @functools.cached_property
     def voted(self) -> tuple[Rank, Vote]:
@@ -107,9 +107,11 @@ class Space:
         outcomes: list[dict[Node, Choices]] = []
         self.setup.chooser.begin(())
         try:
-            votes = [node.voted[1] for node in world.nodes]
+            # A node stands for runs of any length, so step numbers mean nothing here.
+            votes = [Vote(0, node.voted[1].phase, node.voted[1].terms) for node in world.nodes]
+            terms = agree(votes)
             for node in world.nodes:
-                outcomes.append(self._advance(node, votes))
+                outcomes.append(self._advance(node, votes, (terms.facts, terms.depth)))
         except Exception as error:
             choices = (*((),) * len(outcomes), self.setup.chooser.made)
             raise StuckError(StepMove(choices)) from error
@@ -117,19 +119,20 @@ class Space:
             nodes, choices = zip(*combination, strict=True)
             yield StepMove(choices), World(self, world.submitted, nodes)
 
-    def _advance(self, node: Node, votes: list[Vote]) -> dict[Node, Choices]:
-        voted, own = node.voted
-        # A node stands for runs of any length, so the others' step numbers mean nothing here.
-        votes = [Vote(own.step, vote.phase, vote.facts) for vote in votes]
-        if (facts := agree(votes)) not in node.steps:
+    def _advance(self, node: Node, votes: list[Vote], agreed: tuple[Facts, int]) -> dict[Node, Choices]:
+        if agreed not in node.steps:
+            voted, own = node.voted
+            # Others can only enlarge the padding, so a plan that fits this rank's own fits any agreement.
+            loads = own.terms.chunk, own.terms.round
+            votes = [Vote(own.step, v.phase, Terms(v.terms.facts, v.terms.depth, *loads)) for v in votes]
             outcomes: dict[Node, Choices] = {}
             for _ in self.setup.chooser.every_way():
                 rank = clone(voted)
                 rank.advance(votes)
                 outcomes.setdefault(self._node(rank), self.setup.chooser.made)
                 self.loop_steps += 1
-            node.steps[facts] = outcomes
-        return node.steps[facts]
+            node.steps[agreed] = outcomes
+        return node.steps[agreed]
 
     def _node(self, rank: Rank) -> Node:
         return self._nodes.setdefault(key(rank), Node(len(self._nodes), rank))

@@ -1,6 +1,6 @@
 """Audits of a plan and of the ledger. They work from the events seen, and share no formula with the loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from phases.config import Config
 from phases.errors import Rule
@@ -46,6 +46,26 @@ def audit_draft_len(
         room = min(config.shape.max_total_draft_tokens, limit - request.length - 1)
         if count > (max(room, 0) if request.params.speculate else 0):
             raise BrokenError(Rule.DRAFT_LEN, f"request {number} has {count} draft nodes, past its limits")
+
+
+def audit_agreement(plans: Sequence[Plan], batch: int, schedule: Mapping[int, int]) -> None:
+    """`plans` has one for each rank, and `batch` is the most requests that any of them runs."""
+    if isinstance(plans[0], ExtendPlan | DecodePlan | VerifyPlan):
+        rows = [[entry.rows for entry in plan.entries] for plan in plans]
+        needed = max(map(len, rows)), max(map(sum, rows)), max(max(own, default=0) for own in rows)
+        for rank, padding in enumerate(plan.padding for plan in plans):
+            if padding is None or (padding.requests, padding.rows, padding.width) != needed:
+                detail = (
+                    f"rank {rank} pads to {padding}, but the ranks' requests, rows and width reach {needed}"
+                )
+                raise BrokenError(Rule.LOCKSTEP, detail)
+    elif schedule and isinstance(plans[0], DraftPlan):
+        allowed = max((depth for size, depth in schedule.items() if size >= batch), default=0)
+        depths = [order.depth for plan in plans if isinstance(plan, DraftPlan) for order in plan.orders]
+        if not allowed or max(depths, default=0) > allowed:
+            raise BrokenError(
+                Rule.LOCKSTEP, f"drafts of depths {depths}, but a batch of {batch} allows {allowed}"
+            )
 
 
 def audit_capability(plan: Plan, config: Config, capabilities: Capabilities) -> None:

@@ -11,8 +11,7 @@ from phases.shapes import DraftShape, DynamicTree, StaticTree
 from phases.toy import Aim
 from phases.validation import whole_number
 
-MAX_RANKS = 8
-MAX_SIZE = 256  # For every other number in a set-up, and for the length of a case.
+MAX_SIZE = 256  # For every number in a set-up, and for the length of a case.
 
 
 class DrafterKind(StrEnum):
@@ -55,8 +54,7 @@ class Setup:
     page_order: int = 0  # Unless 0, the seed that shuffles the free list.
 
     def __attrs_post_init__(self) -> None:
-        whole_number("ranks", self.ranks, 1, MAX_RANKS)
-        for name in ("max_context", "pages", "page_size", "max_batch", "chunk_tokens"):
+        for name in ("ranks", "max_context", "pages", "page_size", "max_batch", "chunk_tokens"):
             whole_number(name, getattr(self, name), 1, MAX_SIZE)
         for size in self.batch_sizes:
             whole_number("a batch size", size, 1, MAX_SIZE)

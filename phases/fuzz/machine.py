@@ -37,7 +37,7 @@ def machine_for(
     counts = tally or Tally(target.table)
     bursts = st.lists(strategies.requests(target.vocab_size, target.decode), min_size=1, max_size=3)
     pauses = st.integers(0, 5)
-    faults = st.builds(Fail, st.sampled_from(["launch", "wait"]), st.sampled_from([0, 0, 1, 2]))
+    faults = st.builds(Fail, st.sampled_from(["launch", "wait"]), strategies.ranks())
 
     class LoopMachine(RuleBasedStateMachine):
         simulation: Simulation | None = None

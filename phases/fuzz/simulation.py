@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import attrs
 
 from phases.errors import InvalidInputError, Rule, RuleViolationError
+from phases.fuzz import audits
 from phases.fuzz.cases import Abort, Action, Advance, Case, Fail, Setup, Submit
 from phases.fuzz.failures import BrokenError, FuzzFailureError, Property
 from phases.fuzz.rank import CountingMachine, Rank
@@ -78,10 +79,13 @@ class Simulation:
         # At worst a round lies between any two chunks, and a drafter catches up on each request by the token.
         patience = self.case.setup.max_context * (6 + sum(len(rank.requests) for rank in self._ranks))
         votes = [rank.loop.vote() for rank in self._ranks]
+        batch = max(len(rank.loop.scheduler.running) for rank in self._ranks)
         for rank in self._ranks:
             plans.append(rank.advance(votes, patience))
         if len(set(phases := [rank.loop.phase for rank in self._ranks])) > 1:
             raise BrokenError(Rule.LOCKSTEP, f"the ranks are in {', '.join(phases)}")
+        if plans[1:]:
+            audits.audit_agreement(plans, batch, dict(self.case.setup.schedule))
         self._empty = self._empty + 1 if busy and not any(plan.entries for plan in plans) else 0
         if self._empty > _MAX_EMPTY:
             raise BrokenError(

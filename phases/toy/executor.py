@@ -29,6 +29,7 @@ from phases.plans import (
     VerifyPlan,
 )
 from phases.protocol import Capabilities
+from phases.ranks import Load
 from phases.reports import Attention, Forward, Report, SeedKey, Shape
 from phases.table import Phase
 from phases.toy.device import Job, ToyDevice
@@ -196,7 +197,7 @@ class ToyExecutor(ToyDevice):
         """One pass over these (rows, KV length), padded to a bucket if one fits."""
         rows, kv_lens = zip(*spans, strict=True)
         real = ran = Attention(rows, kv_lens, (self.model.attention,))
-        if bucket := self.buckets().fit(plan.phase, rows):
+        if bucket := self.buckets().fit(plan.phase, plan.padding or Load.of(rows)):
             fillers = (bucket.width,) * (bucket.requests - len(rows))
             ran = attrs.evolve(real, rows=(bucket.width,) * bucket.requests, kv_lens=kv_lens + fillers)
         filler_rows = sum(ran.rows) - sum(rows)

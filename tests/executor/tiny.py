@@ -6,7 +6,7 @@ import pytest
 from executor import Checkpoint, Engine
 from executor.backends.cpu import CpuBackend
 from executor.backends.reference import ReferenceBackend
-from executor.models.description import Attend
+from executor.models.operations import Attend
 from phases import AttentionSettings, Chain, StaticTree
 from tests.executor.backends.cuda.stand_in import stand_in_backend
 

@@ -1,6 +1,6 @@
 import pytest
 
-from phases import Phase, StaticTree
+from phases import Load, Phase, StaticTree
 from phases.buckets import Bucket, Buckets
 
 BUCKETS = Buckets.covering([4, 2, 2], StaticTree([[0], [1], [2], [0, 0], [1, 0]]))
@@ -22,7 +22,7 @@ BUCKETS = Buckets.covering([4, 2, 2], StaticTree([[0], [1], [2], [0, 0], [1, 0]]
     ],
 )
 def test_the_smallest_bucket_that_fits(phase, rows, bucket):
-    assert BUCKETS.fit(phase, rows) == bucket
+    assert BUCKETS.fit(phase, Load.of(rows)) == bucket
 
 
 def test_without_a_drafter_only_decode_is_padded():

@@ -11,14 +11,15 @@ from torch import Tensor
 from executor.backends.base import Backend
 from executor.backends.cpu.cores import usable_cores
 from executor.backends.cpu.model import CpuModel
-from executor.models.description import Description, WeightSource
+from executor.backends.kernel_table import Choice
+from executor.models.description import Description
+from executor.models.weights import WeightSource
 from executor.sampling.gumbel import Draws
 from phases.errors import InvalidInputError
 
 ISA_VARIABLE = "SPECPHASE_CPU_ISA"
 KNOWN_INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 MAX_THREADS = 1024
-QUANTIZED_BITS = {"int8": 8, "int4": 4}
 
 
 def is_built() -> bool:
@@ -62,7 +63,7 @@ class CpuBackend(Backend):
     name = "cpu"
     kv_dtype = torch.bfloat16
     device = torch.device("cpu")
-    quantizations = tuple(QUANTIZED_BITS)
+    quantizations = ("int8", "int4")
     draft_quantization = "int8"
 
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
@@ -72,16 +73,13 @@ class CpuBackend(Backend):
 
         self._context = _native.Context(self.isa, self.threads)
 
-    def load(self, description: Description, weights: WeightSource) -> CpuModel:
-        return self._load(description, weights, bits=16)
-
-    def load_quantized(self, description: Description, weights: WeightSource, quantize: str) -> CpuModel:
-        return self._load(description, weights, QUANTIZED_BITS[quantize])
-
-    def _load(self, description: Description, weights: WeightSource, bits: int) -> CpuModel:
+    def _load(
+        self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
+    ) -> CpuModel:
         from executor.backends.cpu.loading import build_program
 
-        return CpuModel(description, build_program(self._context, description, weights, bits))
+        program = build_program(self._context, description, weights, quantize)
+        return CpuModel(description, kernels, program, self.group)
 
     def choose(self, logits: Tensor, draws: Draws | None, count: int) -> Tensor:
         if not 1 <= count <= logits.shape[1]:

@@ -2,85 +2,105 @@
 
 from typing import assert_never
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from executor.backends.cpu._native import Context, Program
-from executor.models.description import (
-    AddNorm,
-    Attend,
-    Description,
-    Embed,
-    JoinEmbedding,
-    KeepWanted,
-    Linear,
-    Overwrite,
-    Register,
-    SiluGate,
-    TakeStates,
-    Tap,
-    Weight,
-    WeightSource,
-)
+from executor.backends.cpu._native import Context, Format, Program
+from executor.models import operations as op
+from executor.models.description import Description
+from executor.models.nvfp4 import Nvfp4
+from executor.models.weights import Stored, Weight, WeightSource, as_floats
 from phases.errors import InvalidInputError
 
+_FORMATS = {None: Format.BF16, "int8": Format.INT8, "int4": Format.INT4}
 
-def build_program(context: Context, description: Description, source: WeightSource, bits: int) -> Program:
-    """`bits` is the width of a layer's weights: 16 for bfloat16, 8 or 4."""
-    program = Program(
-        context, description.layers, description.heads, description.kv_heads, description.rope_frequencies
-    )
-    matrices: dict[tuple[Weight, ...], int] = {}
 
-    def matrix(weights: tuple[Weight, ...], bits: int) -> int:
-        if weights not in matrices:
-            matrices[weights] = _pack(program, weights, source, bits)
-        return matrices[weights]
-
+def build_program(
+    context: Context, description: Description, source: WeightSource, quantize: str | None
+) -> Program:
+    """`quantize` applies to the weights that are stored as floats."""
+    d, layers = description, _FORMATS[quantize]
+    program = Program(context, d.layers, d.heads, d.kv_heads, d.rope_frequencies, d.logit_cap or 0)
+    loader = _Loader(program, source)
+    matrix, values = loader.matrix, loader.values
     # No later layer averages out the errors of the head, and tying makes it the embedding too.
-    vocabulary_bits = max(bits, 8)
-    for operation in description.operations:
+    vocabulary = Format.INT8 if quantize else Format.BF16
+    for operation in d.operations:
         match operation:
-            case Embed(table):
-                program.embed(matrix((table,), vocabulary_bits))
-            case AddNorm(weight, eps):
-                program.add_norm(_read(source, weight).tolist(), eps)
-            case Linear(weights):
-                is_head = operation is description.operations[-1]
-                program.linear(matrix(weights, vocabulary_bits if is_head else bits))
-            case Attend(layer, settings):
+            case op.Embed(table):
+                program.embed(matrix((table,), vocabulary, is_table=True))
+            case op.AddNorm(weight, eps):
+                program.add_norm(values(weight), eps)
+            case op.Norm(weight, eps):
+                program.norm(values(weight), eps)
+            case op.Linear(weights):
+                program.linear(matrix(weights, vocabulary if operation is d.operations[-1] else layers))
+            case op.Bias(weights):
+                program.bias(values(*weights))
+            case op.Scale(factor):
+                program.scale(factor)
+            case op.HeadNorm(queries, keys, eps):
+                program.head_norm(values(queries), values(keys), eps)
+            case op.Attend(layer, settings):
                 program.attend(layer, settings.scale, settings.window, settings.soft_cap)
-            case SiluGate():
-                program.silu_gate()
-            case KeepWanted():
+            case op.SiluGate() | op.GeluGate():
+                program.gate(isinstance(operation, op.GeluGate))
+            case op.Mixture(router, experts, top_k, normalized, first):
+                held = [(matrix((e.gate, e.up), layers), matrix((e.down,), layers)) for e in experts]
+                # A router is small, and its errors change which experts run.
+                program.mixture(matrix((router,), Format.BF16), held, first, top_k, normalized)
+            case op.KeepWanted():
                 program.keep_wanted()
-            case Tap(register):
-                program.tap(register is Register.X)
-            case Overwrite(register):
-                program.overwrite(register is Register.X)
-            case TakeStates(projection, norms, eps):
-                program.take_states(
-                    matrix((projection,), bits), [_read(source, n).tolist() for n in norms], eps
-                )
-            case JoinEmbedding(table, norm, eps):
-                program.join_embedding(matrix((table,), vocabulary_bits), _read(source, norm).tolist(), eps)
+            case op.Tap(register):
+                program.tap(register is op.Register.X)
+            case op.Overwrite(register):
+                program.overwrite(register is op.Register.X)
+            case op.TakeStates(projection, norms, eps):
+                program.take_states(matrix((projection,), layers), [values(norm) for norm in norms], eps)
+            case op.JoinEmbedding(table, norm, eps):
+                program.join_embedding(matrix((table,), vocabulary, is_table=True), values(norm), eps)
             case _:
                 assert_never(operation)
     return program
 
 
-def _pack(program: Program, weights: tuple[Weight, ...], source: WeightSource, bits: int) -> int:
-    matrix = program.new_matrix(sum(weight.shape[0] for weight in weights), weights[0].shape[1], bits)
-    first = 0
-    for weight in weights:
-        # numpy has no bfloat16. Unnamed, each tensor is freed before the next is read.
-        program.pack(matrix, first, _read(source, weight).bfloat16().contiguous().view(torch.uint16).numpy())
-        first += weight.shape[0]
-    return matrix
+class _Loader:
+    def __init__(self, program: Program, source: WeightSource) -> None:
+        self._program, self._source = program, source
+        self._matrices: dict[tuple[Weight, ...], int] = {}
+
+    def values(self, *weights: Weight) -> list[float]:
+        return [value for weight in weights for value in as_floats(self._read(weight)).tolist()]
+
+    def matrix(self, weights: tuple[Weight, ...], floats_as: Format, *, is_table: bool = False) -> int:
+        """A matrix has one format, so it stays NVFP4 only if all its parts are. Tables are read by row."""
+        if weights not in self._matrices:
+            parts, program, first = [self._read(weight) for weight in weights], self._program, 0
+            keep = not is_table and all(isinstance(part, Nvfp4) for part in parts)
+            outputs, inputs = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
+            self._matrices[weights] = matrix = program.new_matrix(
+                outputs, inputs, Format.NVFP4 if keep else floats_as
+            )
+            for part in parts:
+                if keep and isinstance(part, Nvfp4):
+                    halved = _bfloat16(
+                        part.block_scales.float() / 2
+                    )  # The kernels' levels are whole numbers.
+                    program.pack_nvfp4(matrix, first, part.codes.contiguous().numpy(), halved, part.factor)
+                else:
+                    program.pack(matrix, first, _bfloat16(as_floats(part)))
+                first += part.shape[0]
+        return self._matrices[weights]
+
+    def _read(self, weight: Weight) -> Stored:
+        stored = self._source.read(weight)
+        if stored.shape != weight.shape:
+            raise InvalidInputError(f"{weight.name} has shape {tuple(stored.shape)}, not {weight.shape}")
+        return stored
 
 
-def _read(source: WeightSource, weight: Weight) -> Tensor:
-    tensor = source.read(weight)
-    if tensor.shape != weight.shape:
-        raise InvalidInputError(f"{weight.name} has shape {tuple(tensor.shape)}, not {weight.shape}")
-    return tensor.detach()
+def _bfloat16(tensor: Tensor) -> NDArray[np.uint16]:
+    """numpy has no such type."""
+    return tensor.bfloat16().contiguous().view(torch.uint16).numpy()

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -13,8 +14,14 @@ from executor.backends.base import Backend
 from executor.backends.cuda import kernels
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.cuda.graphs import Graphs
+from executor.backends.cuda.layers import Layers
+from executor.backends.cuda.mixture import MixtureLayer
 from executor.backends.cuda.model import CudaModel
-from executor.models.description import Description, WeightSource
+from executor.backends.kernel_table import Choice
+from executor.models.description import Description, Precision
+from executor.models.weights import WeightSource
+from executor.ranks.peers import Peers
+from executor.ranks.watchdog import Watchdog
 from phases.errors import InvalidInputError
 from phases.loop import Reading
 from phases.shapes import DraftShape
@@ -40,7 +47,9 @@ class CudaBackend(Backend):
             raise InvalidInputError(
                 "the cuda back end needs FlashInfer: install the extra, `pip install '.[cuda]'`"
             )
-        self.device = self.gpu.device
+        self.device, self.gpu_capability = self.gpu.device, self.gpu.capability
+        self._timeout: float | None = None  # For a step among several ranks.
+        self._watchdog: Watchdog | None = None
         self._use_graphs = graphs
         self._graphs = Graphs()
 
@@ -55,10 +64,31 @@ class CudaBackend(Backend):
         return self._graphs.eager
 
     def prepare(self, descriptions: Sequence[Description]) -> None:
+        kernels.check_head_sizes(descriptions)
         kernels.compile_for(descriptions)
 
-    def load(self, description: Description, weights: WeightSource) -> CudaModel:
-        return CudaModel(description, weights, self.gpu, self._graphs)
+    def connect(self, peers: Peers) -> None:
+        self.group, self._timeout = self.gpu.connect(peers), peers.timeout
+
+    def _load(
+        self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
+    ) -> CudaModel:
+        for_floats = kernels
+        if description.precision is Precision.NVFP4:
+            for_floats = self.choose_kernels(
+                attrs.evolve(description, precision=Precision.FLOAT), tuple(kernels)
+            )
+        group = self.group if description.is_sharded else None
+        mixtures = [
+            MixtureLayer(m, weights, self.gpu, kernels, for_floats, group) for m in description.mixtures
+        ]
+        return CudaModel(Layers(description, weights, self.gpu, mixtures), kernels, self._graphs)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        watching = self._watchdog.watching() if self._watchdog else contextlib.nullcontext()
+        with super().in_use(), self.gpu.as_current(), watching:
+            yield
 
     def default_kv_tokens(self, bytes_per_token: int, max_context: int, max_batch: int) -> int:
         free = self.gpu.free_bytes()
@@ -73,6 +103,8 @@ class CudaBackend(Backend):
     def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
         with self._graphs.capturing(shape, max_batch if self._use_graphs else 0) as batch_sizes:
             yield batch_sizes
+        if self.group and self._timeout:  # Only now, since warming up may have to compile.
+            self._watchdog = Watchdog(self.group, self._timeout)
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
         return self.gpu.pinned(values, dtype).to(self.device, non_blocking=True)
@@ -90,4 +122,8 @@ class CudaBackend(Backend):
         return self.gpu.stopwatch()
 
     def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.close()
+        if self.group:
+            self.group.close()
         self.gpu.release_memory()

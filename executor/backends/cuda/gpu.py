@@ -1,12 +1,16 @@
 """Every use of `torch.cuda`, so that tests can put a stand-in for the device under the real back end."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from executor.backends.base import Outputs
+from executor.ranks.group import Group
+from executor.ranks.peers import Peers
 from phases.errors import InvalidInputError
 from phases.loop import Reading
 
@@ -14,17 +18,29 @@ Replay = Callable[[], None]
 
 
 class Gpu:
-    """The current CUDA device. All work goes to the caller's stream."""
+    """A CUDA device, by default the current one. All work goes to the caller's stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, index: int | None = None) -> None:
         if not torch.cuda.is_available():
             build = "this torch was built without CUDA" if torch.version.cuda is None else "torch sees none"
             raise InvalidInputError(f"the cuda back end needs an NVIDIA GPU, and {build}")
-        self.device = torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.get_device_capability(self.device) < (8, 0):
+        if index is not None and index >= (count := torch.cuda.device_count()):
+            raise InvalidInputError(
+                f"local rank {index} needs a GPU of its own, and this machine has {count}"
+            )
+        self.device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
+        self.capability = torch.cuda.get_device_capability(self.device)
+        if self.capability < (8, 0):
             raise InvalidInputError("the cuda back end needs bfloat16: compute capability 8.0 or later")
         self._capture_stream = torch.cuda.Stream(self.device)
         self._graph_memory = torch.cuda.graph_pool_handle()
+
+    def as_current(self) -> contextlib.AbstractContextManager[object]:
+        """For the calling thread."""
+        return torch.cuda.device(self.device)
+
+    def connect(self, peers: Peers) -> Group:
+        return Group.nccl(dist.PrefixStore("nccl", peers.store), peers.place, peers.group.seconds)
 
     def pinned(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
         """A host tensor that can be copied without waiting. Torch reuses it only after the copy."""

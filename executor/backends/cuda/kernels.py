@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from executor.models.description import Description
+from executor.models.operations import GeluGate
 from phases.errors import InvalidInputError
 
 DTYPE = torch.bfloat16
@@ -14,13 +15,16 @@ FAMILY = "fa2"  # The only one that takes tree masks; one family means one build
 HEAD_SIZES = (64, 128, 256)
 
 
-def compile_for(descriptions: Sequence[Description]) -> None:
-    """FlashInfer would build the modules one after another, on first use. It caches them on disk."""
+def check_head_sizes(descriptions: Sequence[Description]) -> None:
     for description in descriptions:
         if description.head_dim not in HEAD_SIZES:
             raise InvalidInputError(
                 f"the cuda back end needs a head size of 64, 128 or 256, not {description.head_dim}"
             )
+
+
+def compile_for(descriptions: Sequence[Description]) -> None:
+    """FlashInfer would build the modules one after another, on first use. It caches them on disk."""
     import flashinfer
 
     # Tree forwards plan no window.
@@ -33,12 +37,13 @@ def compile_for(descriptions: Sequence[Description]) -> None:
     attention = functools.partial(
         flashinfer.prefill.get_batch_prefill_module, FAMILY, DTYPE, DTYPE, DTYPE, torch.int32
     )
+    gates = {"gelu_tanh" if GeluGate() in d.operations else "silu" for d in descriptions}
     builds = [
         *(functools.partial(attention, n, n, 0, window, cap, False, False) for n, window, cap in variants),
         flashinfer.norm.get_norm_module,
         flashinfer.rope.get_rope_module,
         flashinfer.page.get_page_module,
-        functools.partial(flashinfer.activation.get_act_and_mul_module, "silu"),
+        *(functools.partial(flashinfer.activation.get_act_and_mul_module, gate) for gate in gates),
     ]
     with ThreadPoolExecutor(len(builds)) as pool:
         for built in [pool.submit(build) for build in builds]:

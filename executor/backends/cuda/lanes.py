@@ -44,8 +44,9 @@ class RaggedLane:
         tokens, _, wanted, states = contents
         self._graphs.eager[self.planned.phase] += 1
         wrappers = {attention.settings: attention.wrapper for attention in self._attentions}
+        phase, level, capacity = self.planned.phase, self.planned.level, self.planned.load.rows
         return self._layers.forward(
-            Inputs(tokens, self._positions, self._slots, wanted, wrappers, states, self.planned.level)
+            Inputs(tokens, self._positions, self._slots, wanted, wrappers, states, phase, level, capacity)
         )
 
 
@@ -93,7 +94,7 @@ class PaddedLane:
             rows=(width,) * self._bucket.requests,
             kv_lens=batch.kv_lens + (width,) * fillers,
             pages=batch.pages + ((RESERVED_PAGE,) * -(-width // self._layers.page_size),) * fillers,
-            tree_starts=batch.tree_starts and batch.tree_starts + (0,) * fillers,
+            tree_starts=None if batch.tree_starts is None else batch.tree_starts + (0,) * fillers,
         )
 
     def plan(self, batch: Batch) -> None:
@@ -165,9 +166,8 @@ class PaddedLane:
         kept = places.index_select(0, self._wanted[:outputs]) if outputs else places
         wrappers = {attention.settings: attention.wrapper for attention, _ in self._groups}
         states = self._states.index_select(0, sources) if self._states.numel() else None
+        tokens, phase = self._tokens.index_select(0, sources), self.planned.phase
         logits, features = self._layers.forward(
-            Inputs(
-                self._tokens.index_select(0, sources), positions, slots, kept, wrappers, states, self._level
-            )
+            Inputs(tokens, positions, slots, kept, wrappers, states, phase, self._level, self._bucket.rows)
         )
         return Outputs(logits, None if features is None else features.index_select(0, places))

@@ -1,6 +1,6 @@
 """Interprets a description with FlashInfer's kernels. It never reads the device, so it can be captured."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -10,23 +10,10 @@ from torch import Tensor
 from executor.backends.base import Outputs
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.cuda.kernels import DTYPE
-from executor.models.description import (
-    AddNorm,
-    Attend,
-    Description,
-    Embed,
-    JoinEmbedding,
-    KeepWanted,
-    Linear,
-    Overwrite,
-    Register,
-    SiluGate,
-    TakeStates,
-    Tap,
-    Weight,
-    WeightSource,
-    weight_groups,
-)
+from executor.backends.cuda.mixture import MixtureLayer
+from executor.models import operations as op
+from executor.models.description import Description
+from executor.models.weights import Weight, WeightSource, as_floats
 from phases.reports import AttentionSettings
 
 WORKSPACE_BYTES = 256 << 20  # For the partial results of split KV; enough for `graphs.MAX_ROWS`.
@@ -40,18 +27,23 @@ class Inputs:
     kept: Tensor | None  # The rows that get logits.
     wrappers: Mapping[AttentionSettings, Any]  # Planned for this batch.
     states: Tensor | None  # [rows, state size]
+    phase: str
     level: int
+    capacity: int  # The rows that every rank brings to a sharded mixture.
 
 
 class Layers:
-    def __init__(self, description: Description, weights: WeightSource, gpu: Gpu) -> None:
+    def __init__(
+        self, description: Description, weights: WeightSource, gpu: Gpu, mixtures: Sequence[MixtureLayer]
+    ) -> None:
         import flashinfer
 
         self.description, self.gpu, self.flashinfer = description, gpu, flashinfer
         self.workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=gpu.device)
+        self._mixtures = mixtures
         self._fused: dict[tuple[Weight, ...], Tensor] = {}
         for operation in description.operations:
-            for group in weight_groups(operation):
+            for group in op.weight_groups(operation):
                 self._load(group, weights)
 
     def allocate(self, pages: int, page_size: int, max_context: int) -> None:
@@ -74,52 +66,78 @@ class Layers:
         slots = self._pool.flatten(2, 3)
         slots.index_copy_(2, destination, slots.index_select(2, source))
 
+    def serve(self, phase: str, capacity: int) -> None:
+        """The mixtures alone, with no rows of this rank's."""
+        nothing = torch.empty(0, self.description.hidden_size, dtype=DTYPE, device=self.gpu.device)
+        for mixture, layer in zip(self.description.mixtures, self._mixtures, strict=True):
+            layer.forward(nothing, self._fused[mixture.router,], phase, capacity)
+
     def forward(self, inputs: Inputs) -> Outputs:
         only_request = torch.zeros_like(inputs.slots)
-        operations, taps = self.description.operations, []
+        operations, mixtures, taps = self.description.operations, iter(self._mixtures), []
         for operation in operations:
             match operation:
-                case Embed(table):
+                case op.Embed(table):
                     x = self._fused[table,].index_select(0, inputs.tokens)
                     residual = torch.zeros_like(x)
-                case AddNorm(weight, eps):
+                case op.AddNorm(weight, eps):
                     self.flashinfer.fused_add_rmsnorm(x, residual, self._fused[weight,], eps)
-                case Linear(group):
+                case op.Norm(weight, eps):
+                    x = self._norm(x, weight, eps)
+                case op.Bias(group):
+                    x.add_(self._fused[group])
+                case op.Scale(factor):
+                    x.mul_(factor)
+                case op.HeadNorm(query_norm, key_norm, eps):
+                    for heads, weight in zip(self._heads(x), (query_norm, key_norm), strict=False):
+                        heads.copy_(self._norm(heads, weight, eps))
+                case op.Linear(group):
                     multiply = self.gpu.matmul_to_float if operation is operations[-1] else torch.mm
                     x = multiply(x, self._fused[group].T)
-                case Attend():
+                case op.Attend():
                     x = self._attend(operation, x, inputs, only_request)
-                case SiluGate():
+                case op.SiluGate():
                     x = self.flashinfer.silu_and_mul(x)
-                case KeepWanted():
+                case op.GeluGate():
+                    x = self.flashinfer.gelu_tanh_and_mul(x)
+                case op.Mixture(router):
+                    x = next(mixtures).forward(x, self._fused[router,], inputs.phase, inputs.capacity)
+                case op.KeepWanted():
                     x = x if inputs.kept is None else x.index_select(0, inputs.kept)
-                case Tap(source):  # Norms work in place.
-                    taps.append((x if source is Register.X else residual).clone())
-                case Overwrite(Register.X):
+                case op.Tap(source):  # Norms work in place.
+                    taps.append((x if source is op.Register.X else residual).clone())
+                case op.Overwrite(op.Register.X):
                     x = residual.clone()
-                case Overwrite(Register.RESIDUAL):
+                case op.Overwrite(op.Register.RESIDUAL):
                     residual = x.clone()
-                case TakeStates():
+                case op.TakeStates():
                     assert inputs.states is not None
                     x = inputs.states.clone() if inputs.level else self._project(operation, inputs.states)
                     residual = torch.zeros_like(x)
-                case JoinEmbedding(table, norm, eps):
+                case op.JoinEmbedding(table, norm, eps):
                     embedded = self._fused[table,].index_select(0, inputs.tokens)
                     x = torch.cat([self._norm(embedded, norm, eps), x], 1)
+        if cap := self.description.logit_cap:
+            x.div_(cap).tanh_().mul_(cap)
         return Outputs(x, torch.cat(taps, 1) if taps else None)
 
     def _norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         return torch.nn.functional.rms_norm(x, weight.shape, self._fused[weight,], eps)
 
-    def _project(self, take: TakeStates, features: Tensor) -> Tensor:
+    def _project(self, take: op.TakeStates, features: Tensor) -> Tensor:
         if take.norms:
             parts = zip(features.chunk(len(take.norms), 1), take.norms, strict=True)
             features = torch.cat([self._norm(part, norm, take.eps) for part, norm in parts], 1)
         return torch.mm(features, self._fused[take.projection,].T)
 
-    def _attend(self, attend: Attend, x: Tensor, inputs: Inputs, only_request: Tensor) -> Tensor:
+    def _heads(self, x: Tensor) -> list[Tensor]:
+        """Views of the queries, keys and values."""
+        d = self.description
+        return list(x.view(len(x), -1, d.head_dim).split([d.heads, d.kv_heads, d.kv_heads], 1))
+
+    def _attend(self, attend: op.Attend, x: Tensor, inputs: Inputs, only_request: Tensor) -> Tensor:
         d, cache = self.description, self._caches[attend.layer]
-        queries, keys, values = x.view(len(x), -1, d.head_dim).split([d.heads, d.kv_heads, d.kv_heads], 1)
+        queries, keys, values = self._heads(x)
         self.flashinfer.apply_rope_with_cos_sin_cache_inplace(
             inputs.positions, queries.flatten(1), keys.flatten(1), d.head_dim, self._rope
         )
@@ -136,5 +154,5 @@ class Layers:
             rows = [weight.shape[0] for weight in group]
             fused = torch.empty(sum(rows), *group[0].shape[1:], dtype=DTYPE, device=self.gpu.device)
             for weight, part in zip(group, fused.split(rows), strict=True):
-                part.copy_(weights.read(weight))
+                part.copy_(as_floats(weights.read(weight).to(self.gpu.device)))
             self._fused[group] = fused

@@ -3,8 +3,10 @@
 import torch
 
 from executor.backends.base import Backend
+from executor.backends.kernel_table import Choice
 from executor.backends.reference.model import ReferenceModel
-from executor.models.description import Description, WeightSource
+from executor.models.description import Description
+from executor.models.weights import WeightSource
 
 
 class ReferenceBackend(Backend):
@@ -14,5 +16,7 @@ class ReferenceBackend(Backend):
     def __init__(self, device: str | torch.device = "cpu") -> None:
         self.device = torch.device(device)
 
-    def load(self, description: Description, weights: WeightSource) -> ReferenceModel:
-        return ReferenceModel(description, weights, self.device)
+    def _load(
+        self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
+    ) -> ReferenceModel:
+        return ReferenceModel(description, weights, kernels, self.device, self.group)

@@ -1,27 +1,21 @@
 """Interprets a description one request at a time."""
 
+import functools
+import itertools
+
 import attrs
 import torch
 from torch import Tensor
 
 from executor.backends.base import Contents, Model, Outputs
 from executor.backends.batch import Batch, pool_slots
-from executor.models.description import (
-    AddNorm,
-    Attend,
-    Description,
-    Embed,
-    JoinEmbedding,
-    KeepWanted,
-    Linear,
-    Overwrite,
-    Register,
-    SiluGate,
-    TakeStates,
-    Tap,
-    Weight,
-    WeightSource,
-)
+from executor.backends.kernel_table import Choice
+from executor.backends.reference.experts import route, run_held
+from executor.models import operations as op
+from executor.models.description import Description
+from executor.models.weights import Weight, WeightSource, as_floats
+from executor.ranks.exchange import Exchange
+from executor.ranks.group import Group
 
 
 @attrs.frozen
@@ -40,12 +34,19 @@ class _Request:
 
 
 class ReferenceModel(Model[Batch]):
-    kernel = "torch-float32"
-
-    def __init__(self, description: Description, weights: WeightSource, device: torch.device) -> None:
-        super().__init__(description)
+    def __init__(
+        self,
+        description: Description,
+        weights: WeightSource,
+        kernels: Choice,
+        device: torch.device,
+        group: Group | None,
+    ) -> None:
+        super().__init__(description, kernels)
         self._device = device
-        self._weights = {w: weights.read(w).to(device, torch.float32) for w in description.weights}
+        self._weights = {w: as_floats(weights.read(w)).to(device, torch.float32) for w in description.weights}
+        self._run_held = functools.partial(run_held, description, self._weights)
+        self._exchange = Exchange(group, description, self._run_held) if group else None
         self._frequencies = torch.tensor(description.rope_frequencies, dtype=torch.float32, device=device)
 
     def allocate(self, pages: int, page_size: int, max_context: int) -> None:
@@ -56,6 +57,10 @@ class ReferenceModel(Model[Batch]):
 
     def move(self, source: Tensor, destination: Tensor) -> None:
         self._pool[:, :, destination] = self._pool[:, :, source]
+
+    def serve(self, batch: Batch) -> None:
+        assert self._exchange is not None
+        self._exchange.serve(batch.load.rows)
 
     def _plan(self, batch: Batch) -> Batch:
         return batch
@@ -74,53 +79,87 @@ class ReferenceModel(Model[Batch]):
         requests, rows, taps = self._requests(metadata), list(metadata.rows), []
         masks = [None] * len(rows) if mask is None else mask.split(rows)
         visible = [request.visible(part) for request, part in zip(requests, masks, strict=True)]
+        mixtures = itertools.count()
         for operation in self.description.operations:
             match operation:
-                case Embed(table):
+                case op.Embed(table):
                     x = self._weights[table][tokens]
                     residual = torch.zeros_like(x)
-                case AddNorm(weight, eps):
+                case op.AddNorm(weight, eps):
                     residual = residual + x
                     x = self._norm(residual, weight, eps)
-                case Linear(weights):
+                case op.Norm(weight, eps):
+                    x = self._norm(x, weight, eps)
+                case op.Bias(weights):
+                    x = x + torch.cat([self._weights[weight] for weight in weights])
+                case op.Scale(factor):
+                    x = x * factor
+                case op.HeadNorm(query_norm, key_norm, eps):
+                    queries, keys, values = self._heads(x)
+                    normed = self._norm(queries, query_norm, eps), self._norm(keys, key_norm, eps)
+                    x = torch.cat([*normed, values], 1).flatten(1)
+                case op.Linear(weights):
                     x = torch.cat([x @ self._weights[weight].T for weight in weights], -1)
-                case Attend():
+                case op.Attend():
                     parts = zip(requests, visible, x.split(rows), strict=True)
                     x = torch.cat([self._attend(operation, *part) for part in parts])
-                case SiluGate():
+                case op.SiluGate():
                     gate, up = x.chunk(2, -1)
                     x = torch.nn.functional.silu(gate) * up
-                case KeepWanted():
+                case op.GeluGate():
+                    gate, up = x.chunk(2, -1)
+                    x = torch.nn.functional.gelu(gate, approximate="tanh") * up
+                case op.Mixture():
+                    x = self._mix(next(mixtures), x, metadata)
+                case op.KeepWanted():
                     x = x if wanted is None else x[wanted]
-                case Tap(source):
-                    taps.append(x if source is Register.X else residual)
-                case Overwrite(destination):
-                    x = residual = residual if destination is Register.X else x
-                case TakeStates():
+                case op.Tap(source):
+                    taps.append(x if source is op.Register.X else residual)
+                case op.Overwrite(destination):
+                    x = residual = residual if destination is op.Register.X else x
+                case op.TakeStates():
                     assert states is not None
                     x = states.float() if metadata.level else self._project(operation, states.float())
                     residual = torch.zeros_like(x)
-                case JoinEmbedding(table, norm, eps):
+                case op.JoinEmbedding(table, norm, eps):
                     x = torch.cat([self._norm(self._weights[table][tokens], norm, eps), x], -1)
+        if cap := self.description.logit_cap:
+            x = cap * (x / cap).tanh()
         return Outputs(x, torch.cat(taps, -1) if taps else None)
 
     def _norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * self._weights[weight]
 
-    def _project(self, take: TakeStates, features: Tensor) -> Tensor:
+    def _project(self, take: op.TakeStates, features: Tensor) -> Tensor:
         if take.norms:
             parts = zip(features.chunk(len(take.norms), -1), take.norms, strict=True)
             features = torch.cat([self._norm(part, norm, take.eps) for part, norm in parts], -1)
         return features @ self._weights[take.projection].T
 
-    def _attend(self, attend: Attend, request: _Request, visible: Tensor, x: Tensor) -> Tensor:
+    def _mix(self, number: int, x: Tensor, batch: Batch) -> Tensor:
+        mixture = self.description.mixtures[number]
+        experts, weights = route(mixture, x @ self._weights[mixture.router].T)
+        if mixture.is_sharded:
+            assert self._exchange is not None
+            outputs = self._exchange.run(batch.load.rows, number, x.cpu(), experts.cpu()).to(x)
+        else:
+            picks = x.repeat_interleave(mixture.top_k, 0)
+            outputs = self._run_held(number, picks, experts.flatten()).unflatten(0, experts.shape)
+        return (weights[..., None] * outputs).sum(1)
+
+    def _heads(self, x: Tensor) -> list[Tensor]:
+        """Queries, keys and values, each [rows, heads, head_dim]."""
+        d = self.description
+        return list(x.unflatten(1, (-1, d.head_dim)).split([d.heads, d.kv_heads, d.kv_heads], 1))
+
+    def _attend(self, attend: op.Attend, request: _Request, visible: Tensor, x: Tensor) -> Tensor:
         d, settings = self.description, attend.settings
         key_positions = visible.cumsum(1) - 1  # [rows, kv_len]; a row's own key is the last that it sees.
         positions = key_positions[:, -1]
         if settings.window is not None:
             visible = visible & (positions[:, None] - key_positions < settings.window)
 
-        queries, keys, values = x.unflatten(1, (-1, d.head_dim)).split([d.heads, d.kv_heads, d.kv_heads], 1)
+        queries, keys, values = self._heads(x)
         pool = self._pool[attend.layer]
         pool[:, request.slots[-request.rows :]] = torch.stack([self._rotate(keys, positions), values])
         keys, values = pool[:, request.slots].repeat_interleave(d.heads // d.kv_heads, 2)

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from phases.check.trace.history import HISTORY_CHECKS, LOCKSTEP, LOCKSTEP_WINDOW, History
-from phases.check.trace.reader import TraceReader, printable
+from phases.check.trace.merging import MergedTraces
+from phases.check.trace.reader import printable
 from phases.check.trace.rules import STEP_CHECKS, Check
 from phases.check.trace.schema import Record, schema
 from phases.errors import Rule
@@ -24,10 +25,13 @@ class Finding:
     rank: int
     phase: str
     detail: str
+    path: str = ""  # Given when there are several files.
 
     def __str__(self) -> str:
         where = f"{self.phase:.60} on rank {self.rank}"
-        return printable(f"line {self.line}: {self.rule:.60} broken in {where}: {self.detail:.500}")
+        return printable(
+            f"{_place(self.path, self.line)}: {self.rule:.60} broken in {where}: {self.detail:.500}"
+        )
 
 
 @attrs.frozen
@@ -64,9 +68,10 @@ class TraceReport:
 class TraceChecker:
     """Iterates once over (line number, step, the step's findings); `report` then sums up."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._reader = TraceReader(path)
-        self.dialect = self._reader.dialect
+    def __init__(self, *paths: str | os.PathLike[str]) -> None:
+        self._traces = MergedTraces(paths)
+        self._paths: dict[int, str] = {}  # By rank, when there are several files.
+        self.dialect = self._traces.dialect
         self._history = History(self.dialect)
         self._made: set[Check] = set()
         self._findings: list[Finding] = []
@@ -76,7 +81,7 @@ class TraceChecker:
         self._note_unknown("header", self.dialect.header)
 
     def __iter__(self) -> Iterator[tuple[int, Record, list[Finding]]]:
-        for line, step in self._reader:
+        for path, line, step in self._traces:
             self._note_unknown("step", step)
             problems: dict[str, str] = {}
             if violation := step.get("violation"):
@@ -87,19 +92,21 @@ class TraceChecker:
                 if problem:
                     problems.setdefault(check.rule, problem)
             rank, phase = step.get("rank", 0), step["phase"]
-            yield line, step, [self._keep(Finding(r, line, rank, phase, d)) for r, d in problems.items()]
+            if self._traces.readers[1:]:
+                self._paths[rank] = path
+            yield line, step, [self._keep(r, line, rank, phase, d) for r, d in problems.items()]
         # A run that was cut off leaves its ranks at different steps through no fault of theirs.
-        if not self._halted and self._reader.truncated_line is None:
+        if not self._halted and not any(reader.truncated_line for reader in self._traces.readers):
             for number, detail in self._history.stragglers():
                 last = self._history.ranks[number]
                 self._made.add(LOCKSTEP)
-                self._keep(Finding(Rule.LOCKSTEP, last.line or 1, number, last.phase or "no phase", detail))
+                self._keep(Rule.LOCKSTEP, last.line or 1, number, last.phase or "no phase", detail)
 
     def report(self) -> TraceReport:
         checked = [rule for rule in Rule if any(check.rule is rule for check in self._made)]
         checks = (*HISTORY_CHECKS, *STEP_CHECKS)
         return TraceReport(
-            path=self._reader.path,
+            path=", ".join(reader.path for reader in self._traces.readers),
             steps=sum(rank.steps for rank in self._history.ranks.values()),
             ranks=len(self._history.ranks),
             findings=tuple(self._findings),
@@ -120,7 +127,8 @@ class TraceChecker:
             for problem in function(step, self.dialect):
                 yield check, problem
 
-    def _keep(self, finding: Finding) -> Finding:
+    def _keep(self, rule: str, line: int, rank: int, phase: str, detail: str) -> Finding:
+        finding = Finding(rule, line, rank, phase, detail, self._paths.get(rank, ""))
         # An engine may name rules of its own, but not without end.
         known = finding.rule in self._broken or len(self._broken) < 2 * len(Rule)
         rule = finding.rule if known else _OTHER_RULES
@@ -134,21 +142,27 @@ class TraceChecker:
             self._unknown |= record.keys() - schema()["$defs"][definition]["properties"].keys()
 
     def _notes(self) -> Iterator[str]:
-        if line := self._reader.truncated_line:
-            yield f"line {line}, the last, is truncated and was left out; the run was probably killed"
+        for reader in self._traces.readers:
+            if line := reader.truncated_line:
+                place = printable(_place(reader.path if self._traces.readers[1:] else "", line))
+                yield f"{place}, the last, is truncated and was left out; the run was probably killed"
         if count := self._history.too_far_apart:
             yield (
                 f"lockstep was not checked on {count:,} step(s) that came over {LOCKSTEP_WINDOW:,} steps "
-                "after another rank's; interleave the ranks' lines"
+                "after another rank's; give each rank's file by itself"
             )
         if self._unknown:
             names = ", ".join(f"{name:.40}" for name in sorted(self._unknown)[:_MAX_UNKNOWN_FIELDS])
             yield printable(f"unknown fields were ignored: {names}")
 
 
-def check_trace(path: str | os.PathLike[str]) -> TraceReport:
+def _place(path: str, line: int) -> str:
+    return f"{path}, line {line}" if path else f"line {line}"
+
+
+def check_trace(path: str | os.PathLike[str], *other_ranks: str | os.PathLike[str]) -> TraceReport:
     """Raises `InvalidInputError` for a file that is not a trace. Broken rules are in the report."""
-    checker = TraceChecker(path)
+    checker = TraceChecker(path, *other_ranks)
     for _ in checker:
         pass
     return checker.report()

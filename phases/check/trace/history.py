@@ -41,6 +41,7 @@ class _Lead:
     work: str
     rank: int
     line: int
+    padding: Record | None
 
 
 class History:
@@ -102,7 +103,7 @@ class History:
             model = step.get("model", "draft" if work in (Phase.DRAFT, Phase.DRAFT_EXTEND) else "target")
             work = f"the {model} model"
         if rank.steps == self._longest:
-            self._leads[rank.steps] = _Lead(work, step.get("rank", 0), line)
+            self._leads[rank.steps] = _Lead(work, step.get("rank", 0), line, step.get("padding"))
             self._leads.pop(rank.steps - LOCKSTEP_WINDOW, None)
             self._longest += 1
         elif (lead := self._leads.get(rank.steps)) is None:
@@ -113,6 +114,9 @@ class History:
                 f"ran {work} as step {rank.steps}, but rank {lead.rank} ran {lead.work} (line {lead.line})"
             )
             yield LOCKSTEP, None if rank.in_step else detail
+            if rank.in_step and lead.padding and step.get("padding", lead.padding) != lead.padding:
+                theirs = f"rank {lead.rank} to {lead.padding} (line {lead.line})"
+                yield LOCKSTEP, f"padded step {rank.steps} to {step['padding']}, but {theirs}"
 
     def _rounds(self, step: Record, rank: _Rank) -> Verdicts:
         if step["phase"] in (Phase.DRAFT, Phase.DRAFT_EXTEND):

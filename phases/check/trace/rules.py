@@ -181,8 +181,8 @@ def _caught_up(step: Record, dialect: Dialect) -> Verdicts:
 
 @_check(Rule.KERNEL_PHASE, "", "kernel in forwards, and kernels")
 def _kernel_phase(step: Record, dialect: Dialect) -> Verdicts:
-    kernels, layout = dialect.header.get("kernels"), dialect.header.get("weight_layout")
-    for forward in step.get("forwards", ()) if kernels else ():
+    for forward in step.get("forwards", ()) if dialect.header.get("kernels") else ():
+        layout = forward.get("layout") or dialect.header.get("weight_layout")
         if (name := forward.get("kernel")) is None:
             continue
         if (kernel := dialect.header["kernels"].get(name)) is None:

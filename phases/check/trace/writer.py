@@ -21,10 +21,11 @@ class TraceWriter:
     """An observer of one loop, or of one for each rank. Token ids stay out unless `include_tokens`.
 
     `attach` adds the loop's settings, table and pages to the trace. A plain observer writes the steps alone.
+    With a file for each rank, give the number of `ranks`, so that a missing file is noticed.
     """
 
-    def __init__(self, file: TextIO, *, include_tokens: bool = False) -> None:
-        self._file = file
+    def __init__(self, file: TextIO, *, include_tokens: bool = False, ranks: int = 1) -> None:
+        self._file, self._ranks = file, ranks
         self._include_tokens = include_tokens
         self._header: Record | None = None
         self._schedulers: dict[int, Scheduler] = {}
@@ -73,6 +74,7 @@ class TraceWriter:
     def _begin(self, settings: Record) -> Record:
         if self._header is None:
             self._header = {VERSION_FIELD: VERSION, "engine": "specphase", **settings}
+            self._header |= {"ranks": self._ranks} if self._ranks > 1 else {}
             self._write(self._header)
         return self._header
 
@@ -120,6 +122,8 @@ def _planned(step: Step) -> Record:
         "runtime_draft_len": plan.runtime_draft_len,
         "plan_type": type(plan).__name__,
     }
+    if plan.padding:
+        record["padding"] = attrs.asdict(plan.padding)
     if isinstance(plan, VerifyPlan):
         record["draft_lens"] = plan.draft_lens
         if plan.proposal.parents:

@@ -24,19 +24,19 @@ MAX_RANKS = 256
 _CHUNK_STEPS = 512  # The page unpacks only the chunk that holds the step on show.
 
 
-def trace_page(path: str | os.PathLike[str]) -> str:
+def trace_page(path: str | os.PathLike[str], *other_ranks: str | os.PathLike[str]) -> str:
     script = "\n".join(_asset(f"{name}.js") for name in ("dom", "machine", "timeline", "step", "main"))
     return string.Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         # Without a "<", nothing in the data can close its element.
-        data=_json(_data(path)).replace("<", "\\u003c"),
+        data=_json(_data(path, *other_ranks)).replace("<", "\\u003c"),
     )
 
 
-def _data(path: str | os.PathLike[str]) -> dict[str, Any]:
-    checker = TraceChecker(path)
+def _data(path: str | os.PathLike[str], *other_ranks: str | os.PathLike[str]) -> dict[str, Any]:
+    checker = TraceChecker(path, *other_ranks)
     transitions = checker.dialect.transitions
     named = dict.fromkeys([*transitions, *(phase for targets in transitions.values() for phase in targets)])
     in_order = dict.fromkeys([*(phase for phase in COLOURS if phase in named), *named])
@@ -56,7 +56,8 @@ def _data(path: str | os.PathLike[str]) -> dict[str, Any]:
             chunk = []
     _check_size(path, steps=len(outline), phases=len(phases), ranks=len(ranks))
     return {
-        "name": Path(path).name,
+        "name": Path(path).name + f" and {len(other_ranks)} more" * bool(other_ranks),
+        "merged": bool(other_ranks),
         "header": checker.dialect.header,
         "transitions": list(transitions.items()),
         "buffers": checker.dialect.buffers,

@@ -34,8 +34,11 @@ function drawSummary({ name, header, report }) {
   for (const [term, value] of Object.entries(totals)) {
     if (value != null) byId("totals").append(html("div", {}, html("dt", {}, term), html("dd", {}, `${value}`)));
   }
-  const finding = ({ line, rule, phase, detail }) =>
-    html("li", { class: "bad" }, html("a", { href: `#line-${line}` }, `line ${line}`), `: ${rule} broken in ${phase}: ${detail}`);
+  const link = (line, rank) => data.merged
+    ? html("a", { href: `#line-${line}-rank-${rank}` }, `rank ${rank}, line ${line}`)
+    : html("a", { href: `#line-${line}` }, `line ${line}`);
+  const finding = ({ line, rank, rule, phase, detail }) =>
+    html("li", { class: "bad" }, link(line, rank), `: ${rule} broken in ${phase}: ${detail}`);
   const skipped = Object.entries(report.not_checked).map(([check, needs]) => html("li", {}, html("code", {}, check), ` needs ${needs}`));
   filled(byId("report"), {}, [
     html("h2", {}, "Rules"),
@@ -66,11 +69,12 @@ function startStepper(data, steps) {
     .map(([rank, own]) => ({ rank, steps: own }))
     .sort((a, b) => a.rank - b.rank);
   lanes.forEach((lane, row) => lane.steps.forEach((step, at) => Object.assign(step, { lane: row, number: at })));
+  // Merged files each have lines of their own, so there a line goes with a rank.
+  const atLine = (line, rank) => steps.find((step) => step.line >= line && (rank == null || step.rank === Number(rank)));
   // A rank that stopped early is found only at the end, and blamed on its last line.
-  const atLine = (line) => steps.find((step) => step.line >= line);
   for (const { line, rank, rule, detail } of data.report.findings) {
-    const step = atLine(line);
-    if (step?.rank === rank && !step.broken) Object.assign(step, { broken: true, late: [rule, detail] });
+    const step = atLine(line, rank);
+    if (step && !step.broken) Object.assign(step, { broken: true, late: [rule, detail] });
   }
   const broken = steps.filter((step) => step.broken);
 
@@ -125,7 +129,10 @@ function startStepper(data, steps) {
   byId("next-broken").onclick = keys.n;
   slider.oninput = () => go(slider.valueAsNumber);
 
-  const linked = (hash) => atLine(Number(hash.match(/^#line-(\d+)$/)?.[1]));
+  const linked = (hash) => {
+    const [, line, rank] = hash.match(/^#line-(\d+)(?:-rank-(\d+))?$/) ?? [];
+    return atLine(Number(line), rank);
+  };
   window.onhashchange = () => select(linked(location.hash));
   byId("report").onclick = ({ target }) => {
     if (!target.hash) return;

@@ -35,6 +35,7 @@ function drawStep(data, phases, step, before, record) {
   const seedKeys = (record.seed_keys ?? []).map((key) => [key.request, key.seed, key.position]);
   const scalars = Object.entries({
     runtime_draft_len: record.runtime_draft_len,
+    ...Object.fromEntries(Object.entries(record.padding ?? {}).map(([size, count]) => [`agreed ${size}`, count])),
     "plan type": record.plan_type,
     ...Object.fromEntries(Object.entries(record.pages ?? {}).map(([use, count]) => [`${use} pages`, count])),
   }).filter(([, value]) => value != null);

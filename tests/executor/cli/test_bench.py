@@ -121,7 +121,7 @@ def test_showing_reports_does_not_load_torch():
     ],
 )
 def test_bad_input_gets_one_line_before_any_weights_load(bench, monkeypatch, arguments, message):
-    monkeypatch.setattr("executor.models.files.SafetensorsWeights.read", pytest.fail)
+    monkeypatch.setattr("executor.models.safetensors_weights.SafetensorsWeights.read", pytest.fail)
     code, out, err = bench(*SMALL, *arguments.split())
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err

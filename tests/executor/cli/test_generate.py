@@ -88,7 +88,7 @@ def test_a_terminal_shows_drafts_in_colour_and_ctrl_c_exits_cleanly():
     ids=range(11),
 )
 def test_bad_input_gets_one_line_before_any_weights_load(run, monkeypatch, arguments, message):
-    monkeypatch.setattr("executor.models.files.SafetensorsWeights.read", pytest.fail)
+    monkeypatch.setattr("executor.models.safetensors_weights.SafetensorsWeights.read", pytest.fail)
     code, out, err = run("generate", *SMALL, *arguments)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err

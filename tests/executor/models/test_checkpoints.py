@@ -70,7 +70,8 @@ def test_any_of_several_eos_ids_ends_a_request(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "architecture 'mamba' is not supported"),
-        ({"attention_bias": True}, "attention_bias=True"),
+        ({"attention_bias": True}, r"lacks 8 tensor\(s\), such as .*q_proj.bias"),
+        ({"hidden_act": "relu"}, "hidden_act='relu' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         (
             {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}},

@@ -5,7 +5,7 @@ from unittest import mock
 
 import attrs
 
-from phases import Pick, VerifyPlan, loop, reuse, stages
+from phases import Load, Pick, VerifyPlan, loop, reuse, stages
 from phases.loop import Loop
 from phases.pages import Ledger
 from phases.prefix_cache import PrefixCache
@@ -305,7 +305,23 @@ def a_rank_decides_from_its_own_facts(advance, self, votes):
 
 @bug(10, "progress", loop, "agree")
 def only_rank_zero_can_ask_for_a_chunk(agree, votes):
-    return attrs.evolve(agree(votes), prompt_admitted=votes[0].facts.prompt_admitted)
+    terms, first = agree(votes), votes[0].terms.facts
+    return attrs.evolve(terms, facts=attrs.evolve(terms.facts, prompt_admitted=first.prompt_admitted))
+
+
+@bug(10, "lockstep", stages.Extend, "hold_to")
+def a_rank_pads_a_chunk_to_its_own_size(_, self, plan, terms):
+    return attrs.evolve(plan, padding=Load.of([entry.rows for entry in plan.entries]))
+
+
+@bug(10, "lockstep", stages.Draft, "hold_to")
+def a_rank_drafts_to_its_own_depth(_, self, plan, terms):
+    return plan
+
+
+@bug(10, "lockstep", Scheduler, "terms")
+def a_vote_leaves_out_the_draft_rows(terms, self, facts):
+    return attrs.evolve(terms(self, facts), round=Load.of([1] * len(self.running)))
 
 
 @bug(11, WRONG_OUTPUT, ToyExecutor, "settle_kv")

@@ -2,9 +2,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+
+#include <algorithm>
 
 #include "probe.h"
 #include "program.h"
@@ -69,6 +72,37 @@ void pack(Program& program, size_t matrix, size_t first, const Array<const std::
   program.pack(matrix, first, weights.data(), weights.shape(0), weights.shape(1));
 }
 
+void pack_nvfp4(Program& program, size_t matrix, size_t first, const Array<const std::uint8_t, 2>& codes,
+                const Array<const std::uint16_t, 2>& scales, float factor) {
+  const size_t outputs = codes.shape(0), inputs = 2 * codes.shape(1);
+  require(scales.shape(0) == outputs && scales.shape(1) * Block<Format::kNvfp4>::kInputs == inputs,
+          "NVFP4 needs a scale for each block");
+  program.pack(matrix, first, Nvfp4Rows{codes.data(), scales.data(), factor}, outputs, inputs);
+}
+
+void run_experts(Program& program, size_t mixture, const Array<float, 2>& x, const Column<std::int64_t>& experts,
+                 const Array<float, 2>& outputs) {
+  require(x.shape(0) == experts.size() && outputs.shape(0) == experts.size(), "each row needs one expert");
+  program.run_experts(mixture, {x.data(), x.shape(1)}, copy_of(experts), {outputs.data(), outputs.shape(1)});
+}
+
+// Calls exchange(mixture, x, experts) with copies, which Python may keep, and takes the outputs from it.
+Exchange exchange_through(nb::handle exchange) {
+  if (exchange.is_none()) return {};
+  return [exchange](const Dispatch& dispatch) {
+    const nb::gil_scoped_acquire held;
+    const size_t rows = dispatch.rows, top_k = dispatch.top_k, width = dispatch.outputs.stride;
+    nb::ndarray<nb::numpy, float> x(dispatch.x.data, {rows, width}, {},
+                                    {static_cast<std::int64_t>(dispatch.x.stride), 1});
+    nb::ndarray<nb::numpy, std::int64_t> experts(const_cast<std::int64_t*>(dispatch.experts), {rows, top_k});
+    const auto copy = nb::rv_policy::copy;
+    const auto outputs = nb::cast<Array<const float, 3>>(exchange(dispatch.mixture, x.cast(copy), experts.cast(copy)));
+    require(outputs.shape(0) == rows && outputs.shape(1) == top_k && outputs.shape(2) == width,
+            "an exchange must give [rows, top_k, hidden]");
+    std::copy_n(outputs.data(), outputs.size(), dispatch.outputs.data);
+  };
+}
+
 void move_slots(Program& program, const Column<std::int64_t>& sources,
                 const Column<std::int64_t>& destinations) {
   program.move(copy_of(sources), copy_of(destinations));
@@ -82,14 +116,16 @@ Plan plan(const Program& program, Integers rows, Integers kv_lens, std::vector<I
 void run(Program& program, const Plan& plan, const Column<std::int64_t>& tokens,
          const std::optional<Array<const bool, 2>>& mask, const Column<std::int64_t>& wanted,
          const Array<float, 2>& logits, const std::optional<Array<float, 2>>& features,
-         const std::optional<Array<const float, 2>>& states, bool states_are_features) {
+         const std::optional<Array<const float, 2>>& states, bool states_are_features,
+         nb::handle exchange) {
   std::optional<Mask> cells;
   if (mask) cells = Mask{reinterpret_cast<const std::uint8_t*>(mask->data()), mask->shape(0), mask->shape(1)};
   States given;
   if (states) given = {states->data(), states->shape(0), states->shape(1), states_are_features};
   const Rows tapped = features ? Rows{features->data(), features->shape(1)} : Rows{nullptr, 0};
   program.run(plan, copy_of(tokens), cells, copy_of(wanted), given,
-              {{logits.data(), logits.shape(1)}, tapped, logits.shape(0), features ? features->shape(0) : 0});
+              {{logits.data(), logits.shape(1)}, tapped, logits.shape(0), features ? features->shape(0) : 0},
+              exchange_through(exchange));
 }
 
 void define(nb::module_& module) {
@@ -106,17 +142,31 @@ void define(nb::module_& module) {
       .def("read_memory", read_words, "words"_a.noconvert(), "streams"_a, WithoutGil())
       .def("close", [](Context& context) { context.close(); }, WithoutGil());
 
+  nb::enum_<Format>(module, "Format")
+      .value("BF16", Format::kBf16)
+      .value("INT8", Format::kInt8)
+      .value("INT4", Format::kInt4)
+      .value("NVFP4", Format::kNvfp4);
+
   nb::class_<Plan>(module, "Plan");
 
   nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Context>, size_t, size_t, size_t, std::vector<float>>())
+      .def(nb::init<std::shared_ptr<Context>, size_t, size_t, size_t, std::vector<float>, float>())
       .def("new_matrix", &Program::new_matrix)
       .def("pack", pack, "matrix"_a, "first"_a, "weights"_a.noconvert(), WithoutGil())
+      .def("pack_nvfp4", pack_nvfp4, "matrix"_a, "first"_a, "codes"_a.noconvert(), "scales"_a.noconvert(),
+           "factor"_a, WithoutGil())
+      .def("weight_bytes", &Program::weight_bytes)
       .def("embed", &Program::embed)
       .def("add_norm", &Program::add_norm)
+      .def("norm", &Program::norm)
+      .def("bias", &Program::bias)
+      .def("scale", &Program::scale)
+      .def("head_norm", &Program::head_norm)
       .def("linear", &Program::linear)
       .def("attend", &Program::attend, "layer"_a, "scale"_a, "window"_a.none(), "soft_cap"_a.none())
-      .def("silu_gate", &Program::silu_gate)
+      .def("gate", &Program::gate)
+      .def("mixture", &Program::mixture)
       .def("keep_wanted", &Program::keep_wanted)
       .def("tap", &Program::tap)
       .def("overwrite", &Program::overwrite)
@@ -127,7 +177,8 @@ void define(nb::module_& module) {
       .def("plan", plan, "rows"_a, "kv_lens"_a, "pages"_a, "tree_starts"_a.none(), WithoutGil())
       .def("run", run, "plan"_a, "tokens"_a, "mask"_a.none(), "wanted"_a, "logits"_a.noconvert(),
            "features"_a.noconvert() = nb::none(), "states"_a = nb::none(), "states_are_features"_a = false,
-           WithoutGil());
+           "exchange"_a.none() = nb::none(), WithoutGil())
+      .def("run_experts", run_experts, "mixture"_a, "x"_a, "experts"_a, "outputs"_a.noconvert(), WithoutGil());
 }
 
 }  // namespace

@@ -23,14 +23,20 @@ struct Context {
     pool.close();
     const auto held = pool.lock();
     activations = {};
+    expert_activations = {};
+    expert_outputs = {};
     scratch = {};
   }
 
   const Kernels& kernels;
   ThreadPool pool;
-  Buffer activations, scratch;  // Guarded by the pool's lock.
+  Buffer activations, expert_activations, expert_outputs, scratch;  // Guarded by the pool's lock.
 };
 
 inline float* row_of(Rows rows, size_t row) { return rows.data + row * rows.stride; }
+
+// An odd number of cache lines, so that a tile's rows do not compete for one cache set.
+inline size_t stride_for(size_t width) { return round_up(width, kPanel) | kPanel; }
+inline size_t operand_stride_for(size_t width) { return stride_for(round_up(width, kStripeInputs)); }
 
 }  // namespace specphase

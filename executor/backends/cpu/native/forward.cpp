@@ -4,15 +4,12 @@
 #include <cmath>
 #include <utility>
 
+#include "experts.h"
 #include "matrix.h"
 #include "tuning.h"
 
 namespace specphase {
 namespace {
-
-// An odd number of cache lines, so that a tile's rows do not compete for one cache set.
-size_t stride_for(size_t width) { return round_up(width, kPanel) | kPanel; }
-size_t operand_stride_for(size_t width) { return stride_for(round_up(width, kStripeInputs)); }
 
 // Dimension i turns with dimension i + half. turn: [cosines, sines][half]
 void rotate(float* head, const float* turn, size_t half) {
@@ -21,6 +18,13 @@ void rotate(float* head, const float* turn, size_t half) {
     head[i] = first * turn[i] - second * turn[i + half];
     head[i + half] = second * turn[i] + first * turn[i + half];
   }
+}
+
+// The matrix that the operation multiplies x by, if any.
+const Matrix* first_matrix(const Operation& operation) {
+  if (const auto* const linear = std::get_if<Linear>(&operation)) return &linear->matrix;
+  if (const auto* const mixture = std::get_if<Mixture>(&operation)) return &mixture->router;
+  return nullptr;
 }
 
 class Forward {
@@ -41,11 +45,16 @@ class Forward {
   void run() {
     const std::vector<Operation>& operations = architecture_.operations;
     for (size_t i = 0; i + 1 < operations.size(); ++i) {
-      next_ = std::get_if<Linear>(&operations[i + 1]);
+      next_ = first_matrix(operations[i + 1]);
       std::visit([this](const auto& operation) { apply(operation); }, operations[i]);
       if (next_ && !encoded_) rewrite_rows(width_, [](size_t, float*) {});
     }
     multiply(std::get<Linear>(operations.back()).matrix, outputs_.logits);
+    if (const float cap = architecture_.logit_cap) {
+      context_.pool.each(rows_, [&](size_t row, size_t) {
+        kernels_.soft_cap(row_of(outputs_.logits, row), outputs_.logits.stride, cap);
+      });
+    }
   }
 
  private:
@@ -94,7 +103,7 @@ class Forward {
     }
   }
 
-  // Lets `body` rewrite each row of x. If a Linear comes next, encodes the row while it is in cache.
+  // Lets `body` rewrite each row of x. If a product comes next, encodes the row while it is in cache.
   template <class Body>
   void rewrite_rows(size_t width, const Body& body) {
     width_ = width;
@@ -103,7 +112,7 @@ class Forward {
     context_.pool.each(divide_up(rows_, task_rows), [&](size_t task, size_t) {
       for (size_t row = task * task_rows; row < std::min(rows_, (task + 1) * task_rows); ++row) {
         body(row, row_of(x_, row));
-        if (next_) kernels_.encode(row_of(x_, row), width, next_->matrix.bits, row_of(operands_, row));
+        if (next_) kernels_.encode(row_of(x_, row), width, next_->format, row_of(operands_, row));
       }
     });
     encoded_ = next_ != nullptr;
@@ -119,15 +128,7 @@ class Forward {
   }
 
   void multiply(const Matrix& matrix, Rows outputs) {
-    if (rows_ == 0) return;
-    // Blocks of equal size: a short last one would read all the weights again for little work.
-    const size_t blocks = divide_up(rows_, tuning::kBlockRows);
-    context_.pool.each(blocks * matrix.groups, [&](size_t task, size_t) {
-      const size_t block = task / matrix.groups;
-      const size_t begin = rows_ * block / blocks, end = rows_ * (block + 1) / blocks;
-      kernels_.multiply(matrix, task % matrix.groups, {row_of(operands_, begin), operands_.stride},
-                        end - begin, {row_of(outputs, begin), outputs.stride});
-    });
+    multiply_rows(context_, {{&matrix, 0, rows_}}, operands_, outputs);
   }
 
   void apply(const Embed& embed) {
@@ -143,14 +144,59 @@ class Forward {
     });
   }
 
+  void apply(const Norm& norm) {
+    rewrite_rows(width_,
+                 [&](size_t row, float* x) { normalize(x, norm.weight, norm.eps, scratch_for(row)); });
+  }
+
+  void apply(const Bias& bias) {
+    rewrite_rows(width_, [&](size_t, float* x) { std::transform(x, x + width_, bias.values.begin(), x, std::plus()); });
+  }
+
+  void apply(const Scale& scale) {
+    rewrite_rows(width_, [&](size_t, float* x) {
+      std::for_each(x, x + width_, [factor = scale.factor](float& value) { value *= factor; });
+    });
+  }
+
+  void apply(const HeadNorm& norm) {
+    const size_t heads = architecture_.heads, head_dim = architecture_.head_dim();
+    rewrite_rows(width_, [&](size_t row, float* x) {
+      for (size_t head = 0; head < heads + architecture_.kv_heads; ++head) {
+        normalize(x + head * head_dim, head < heads ? norm.queries : norm.keys, norm.eps, scratch_for(row));
+      }
+    });
+  }
+
   void apply(const Linear& linear) {
     multiply(linear.matrix, {spare_.data, stride_for(linear.matrix.outputs)});
     replace_x(linear.matrix.outputs);
   }
 
-  void apply(const SiluGate&) {
+  void apply(const Gate& gate) {
     const size_t half = width_ / 2;
-    rewrite_rows(half, [&](size_t, float* x) { kernels_.silu_gate(x, half); });
+    const auto kernel = gate.is_gelu ? kernels_.gelu_gate : kernels_.silu_gate;
+    rewrite_rows(half, [&](size_t, float* x) { kernel(x, half); });
+  }
+
+  void apply(const Mixture& mixture) {
+    const size_t top_k = mixture.top_k, number = mixtures_++;
+    const Rows scores{spare_.data, stride_for(mixture.router.outputs)};
+    multiply(mixture.router, scores);
+    const Routing routing = route(context_, mixture, scores, rows_);
+    const Rows outputs{context_.expert_outputs.reserve(rows_ * top_k * width_), width_};
+    if (mixture.is_sharded()) {
+      inputs_.exchange({number, rows_, top_k, x_, routing.experts.data(), outputs});
+    } else {
+      apply_experts(context_, mixture, x_, routing.experts, top_k, outputs);
+    }
+    rewrite_rows(width_, [&, width = width_](size_t row, float* x) {
+      std::fill_n(x, width, 0.f);
+      for (size_t pick = row * top_k; pick < (row + 1) * top_k; ++pick) {
+        const float weight = routing.weights[pick], *const output = row_of(outputs, pick);
+        for (size_t i = 0; i < width; ++i) x[i] += weight * output[i];
+      }
+    });
   }
 
   void apply(const KeepWanted&) {
@@ -180,8 +226,8 @@ class Forward {
 
   void apply(const TakeStates& take) {
     const States& states = inputs_.states;
-    const Linear* const following = next_;
-    if (states.are_features) next_ = &take.projection;
+    const Matrix* const following = next_;
+    if (states.are_features) next_ = &take.projection.matrix;
     rewrite_rows(states.width, [&](size_t row, float* x) {
       std::fill_n(row_of(residual_, row), architecture_.hidden, 0.f);
       std::copy_n(states.values + row * states.width, states.width, x);
@@ -203,6 +249,9 @@ class Forward {
       std::copy_n(row_of(before, row), hidden, x + hidden);
     });
   }
+
+  // As wide as x.
+  float* scratch_for(size_t row) const { return spare_.data + row * x_.stride; }
 
   // A norm with no residual stream.
   void normalize(float* x, const std::vector<float>& weight, float eps, float* scratch) const {
@@ -267,9 +316,10 @@ class Forward {
   const Outputs& outputs_;
   const size_t group_;  // Query heads per KV head.
   size_t rows_, width_ = 0;
+  size_t mixtures_ = 0;  // That have run.
   Rows x_, spare_, residual_, spare_residual_;
-  const Linear* next_ = nullptr;  // The operation after the current one, if it is a Linear.
-  Rows operands_;                 // x as that Linear reads it, while `encoded_`.
+  const Matrix* next_ = nullptr;  // What the next operation multiplies x by, if anything.
+  Rows operands_;                 // x as that product reads it, while `encoded_`.
   bool encoded_ = false;
   Rows turns_;  // [rows][cosines, sines][head_dim / 2]
   std::vector<Span> spans_;

@@ -1,6 +1,8 @@
 // One pass through a model's operations, each cut into tasks over its outputs.
 #pragma once
 
+#include <functional>
+
 #include "context.h"
 #include "operations.h"
 #include "plan.h"
@@ -19,11 +21,21 @@ struct Outputs {
   size_t logit_rows, feature_rows;
 };
 
+// Has every rank's experts run. x: [rows][width]; experts: [rows][top_k]; outputs: [rows][top_k][width].
+struct Dispatch {
+  size_t mixture, rows, top_k;
+  Rows x;
+  const std::int64_t* experts;
+  Rows outputs;  // Its stride is the width.
+};
+using Exchange = std::function<void(const Dispatch&)>;
+
 struct Inputs {
   const Plan& plan;
   const Sights& sights;
   const Integers &tokens, &wanted;
   const States& states;
+  const Exchange& exchange;
 };
 
 // The caller has checked the inputs and holds the pool's lock.

@@ -16,18 +16,31 @@ using Pair = std::uint32_t;
 // A bfloat16 panel is [inputs / 2][kPanel] pairs: each cache line holds two inputs of kPanel outputs.
 constexpr size_t kPanel = 16;
 
-// A quantised panel is a run of stripes: one line with the bfloat16 scales of two blocks of inputs, then
-// `bits` lines of codes for each block. Field f of a block's line l is its input f * bits + l, and a weight
-// is (code - 2^(bits - 1)) * scale.
+enum class Format { kBf16, kInt8, kInt4, kNvfp4 };
+
+// A quantised panel is a run of stripes: one line with the bfloat16 scales of two blocks of inputs, then each
+// block's lines of codes. Field f of a block's line l is its input f * kLines + l.
+//
+// An integer weight is (code - kBias) * scale. An NVFP4 one is (kNvfp4Levels[code] - kBias) * scale, where
+// the scale is half that of the checkpoint, which bfloat16 holds exactly.
+template <Format kFormat>
+struct Block {
+  static constexpr size_t kBits = kFormat == Format::kInt8 ? 8 : 4;
+  static constexpr size_t kInputs = kFormat == Format::kNvfp4 ? 16 : 32;
+  static constexpr size_t kLines = kInputs * kBits / 32, kStripeLines = 1 + 2 * kLines;
+  static constexpr Pair kBias = kFormat == Format::kNvfp4 ? 12 : 1 << (kBits - 1);
+};
+alignas(16) constexpr std::uint8_t kNvfp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                                       12, 11, 10, 9,  8,  6,  4,  0};
+// Of an integer panel. No format's blocks and stripes are longer.
 constexpr size_t kBlockInputs = 32, kStripeInputs = 2 * kBlockInputs;
-template <size_t kBits>
-constexpr size_t kStripeLines = 1 + 2 * kBits;
 
 // Group g is panels g, g + groups, g + 2 * groups, ..., so that each stream runs on into the next group.
 struct Matrix {
   Pair* panels;  // [kStreams * groups][lines][kPanel], padded with zeros.
   size_t outputs, inputs, groups, lines;
-  size_t bits;  // Of a weight: 16 for bfloat16, 8 or 4.
+  Format format;
+  float* factors;  // [outputs rounded up to kPanel]: NVFP4's global scales. Null for other formats.
 };
 
 struct Rows {
@@ -68,11 +81,11 @@ struct AttentionTask {
 struct Kernels {
   const char* name;
 
-  // source: the kStripeInputs / 2 lines of a bfloat16 panel that become one stripe.
-  void (*quantize)(const Pair* source, size_t bits, Pair* stripe);
-  // Puts a row into the form that `multiply` reads beside weights of so many bits. `operand` holds `count`
+  // source: the kStripeInputs / 2 lines of a bfloat16 panel that become one stripe of integers.
+  void (*quantize)(const Pair* source, Format format, Pair* stripe);
+  // Puts a row into the form that `multiply` reads beside weights of that format. `operand` holds `count`
   // floats, rounded up to kStripeInputs.
-  void (*encode)(const float* row, size_t count, size_t bits, float* operand);
+  void (*encode)(const float* row, size_t count, Format format, float* operand);
   // The columns of operands @ matrix.T that one group holds, for at most kBlockRows rows.
   void (*multiply)(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs);
 
@@ -82,6 +95,9 @@ struct Kernels {
   void (*add_norm)(float* x, float* residual, const float* weight, size_t count, float eps);
   // In place: [2 * count] becomes [count].
   void (*silu_gate)(float* x, size_t count);
+  void (*gelu_gate)(float* x, size_t count);
+  // In place: cap * tanh(x / cap).
+  void (*soft_cap)(float* x, size_t count, float cap);
 
   // Ignores NaN.
   float (*maximum)(const float* values, size_t count);

@@ -1,17 +1,37 @@
-// Packing weights into panels, and reading them back.
+// Packing weights into panels, reading them back, and multiplying by them.
 #pragma once
+
+#include <vector>
 
 #include "context.h"
 
 namespace specphase {
 
-Matrix allocate_matrix(Arena& arena, size_t outputs, size_t inputs, size_t bits);
+Matrix allocate_matrix(Arena& arena, size_t outputs, size_t inputs, Format format);
+
+size_t bytes_of(const Matrix& matrix);
 
 // source: [count][matrix.inputs] bfloat16, which become the outputs from `first` on.
 void pack_rows(const Matrix& matrix, size_t first, const std::uint16_t* source, size_t count,
                Context& context);
 
-// row: [matrix.inputs]
+// The same for NVFP4, as checkpoints hold it.
+struct Nvfp4Rows {
+  const std::uint8_t* codes;    // [count][matrix.inputs / 2]
+  const std::uint16_t* scales;  // [count][matrix.inputs / 16] bfloat16, halved
+  float factor;
+};
+void pack_rows(const Matrix& matrix, size_t first, const Nvfp4Rows& source, size_t count, Context& context);
+
+// row: [matrix.inputs]. Not for NVFP4.
 void unpack_row(const Matrix& matrix, size_t output, float* row);
+
+// Rows `begin` to `end`, and the matrix that they meet.
+struct Product {
+  const Matrix* matrix;
+  size_t begin, end;
+};
+// outputs = operands @ matrix.T for each product, all in one stage. The matrices have equally many outputs.
+void multiply_rows(Context& context, const std::vector<Product>& products, Rows operands, Rows outputs);
 
 }  // namespace specphase

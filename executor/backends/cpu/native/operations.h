@@ -1,4 +1,4 @@
-// A model as the native side holds it. See executor/models/description.py for what each operation means.
+// A model as the native side holds it. See executor/models/operations.py for what each operation means.
 #pragma once
 
 #include <variant>
@@ -17,6 +17,24 @@ struct AddNorm {
   float eps;
 };
 
+struct Norm {
+  std::vector<float> weight;
+  float eps;
+};
+
+struct Bias {
+  std::vector<float> values;
+};
+
+struct Scale {
+  float factor;
+};
+
+struct HeadNorm {
+  std::vector<float> queries, keys;
+  float eps;
+};
+
 struct Linear {
   Matrix matrix;
 };
@@ -26,7 +44,22 @@ struct Attend {
   AttentionSettings settings;
 };
 
-struct SiluGate {};
+struct Gate {
+  bool is_gelu;
+};
+
+struct Expert {
+  Matrix gate_up, down;
+};
+
+struct Mixture {
+  Matrix router;
+  std::vector<Expert> experts;  // Those that this rank holds, from number `first` on.
+  size_t first, top_k;
+  bool normalized;
+
+  bool is_sharded() const { return experts.size() < router.outputs; }
+};
 
 struct KeepWanted {};
 
@@ -51,15 +84,16 @@ struct JoinEmbedding {
   float eps;
 };
 
-using Operation = std::variant<Embed, AddNorm, Linear, Attend, SiluGate, KeepWanted, Tap, Overwrite,
-                               TakeStates, JoinEmbedding>;
+using Operation = std::variant<Embed, AddNorm, Norm, Bias, Scale, HeadNorm, Linear, Attend, Gate, Mixture,
+                               KeepWanted, Tap, Overwrite, TakeStates, JoinEmbedding>;
 
 struct Architecture {
   size_t layers, heads, kv_heads;
   std::vector<float> rope_frequencies;  // [head_dim / 2]
+  float logit_cap;                      // 0 is off.
   std::vector<Operation> operations = {};
   size_t vocab_size = 0, hidden = 0, feature_size = 0;
-  size_t widest = 0;  // Of x, as the input of any operation.
+  size_t widest = 0;  // Of x, as the input of any operation, and of a router's scores.
 
   size_t head_dim() const { return 2 * rope_frequencies.size(); }
 };

@@ -2,20 +2,21 @@
 
 #include <algorithm>
 
-#include "matrix.h"
+#include "experts.h"
 #include "require.h"
 
 namespace specphase {
 
 Program::Program(std::shared_ptr<Context> context, size_t layers, size_t heads, size_t kv_heads,
-                 std::vector<float> rope_frequencies)
-    : context_(std::move(context)), architecture_{layers, heads, kv_heads, std::move(rope_frequencies)} {
+                 std::vector<float> rope_frequencies, float logit_cap)
+    : context_(std::move(context)),
+      architecture_{layers, heads, kv_heads, std::move(rope_frequencies), logit_cap} {
   require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, "heads must be a multiple of KV heads");
   require(architecture_.head_dim() > 0, "a head needs rope frequencies");
 }
 
-size_t Program::new_matrix(size_t outputs, size_t inputs, size_t bits) {
-  matrices_.push_back(allocate_matrix(weights_, outputs, inputs, bits));
+size_t Program::new_matrix(size_t outputs, size_t inputs, Format format) {
+  matrices_.push_back(allocate_matrix(weights_, outputs, inputs, format));
   return matrices_.size() - 1;
 }
 
@@ -23,12 +24,34 @@ const Matrix& Program::matrix_at(size_t matrix) const {
   return matrices_[checked_index(matrix, matrices_.size(), "matrix")];
 }
 
+const Matrix& Program::table_at(size_t matrix) const {
+  require(matrix_at(matrix).format != Format::kNvfp4, "an embedding cannot be NVFP4");
+  return matrix_at(matrix);
+}
+
+const Matrix& Program::matrix_to_fill(size_t matrix, size_t first, size_t outputs, size_t inputs,
+                                      bool is_nvfp4) const {
+  const Matrix& packed = matrix_at(matrix);
+  require(inputs == packed.inputs && first <= packed.outputs && outputs <= packed.outputs - first &&
+              is_nvfp4 == (packed.format == Format::kNvfp4),
+          "the weights do not fit their matrix");
+  return packed;
+}
+
 void Program::pack(size_t matrix, size_t first, const std::uint16_t* weights, size_t outputs, size_t inputs) {
   const auto held = context_->pool.lock();
-  const Matrix& packed = matrix_at(matrix);
-  require(inputs == packed.inputs && first <= packed.outputs && outputs <= packed.outputs - first,
-          "the weights do not fit their matrix");
-  pack_rows(packed, first, weights, outputs, *context_);
+  pack_rows(matrix_to_fill(matrix, first, outputs, inputs, false), first, weights, outputs, *context_);
+}
+
+void Program::pack(size_t matrix, size_t first, const Nvfp4Rows& weights, size_t outputs, size_t inputs) {
+  const auto held = context_->pool.lock();
+  pack_rows(matrix_to_fill(matrix, first, outputs, inputs, true), first, weights, outputs, *context_);
+}
+
+size_t Program::weight_bytes() const {
+  size_t bytes = 0;
+  for (const Matrix& matrix : matrices_) bytes += bytes_of(matrix);
+  return bytes;
 }
 
 void Program::append(Operation operation, size_t width) {
@@ -42,7 +65,7 @@ void Program::append(Operation operation, size_t width) {
 }
 
 void Program::embed(size_t matrix) {
-  const Matrix& table = matrix_at(matrix);
+  const Matrix& table = table_at(matrix);
   append(Embed{table}, table.inputs);
   architecture_.vocab_size = table.outputs;
   architecture_.hidden = table.inputs;
@@ -51,6 +74,26 @@ void Program::embed(size_t matrix) {
 void Program::add_norm(std::vector<float> weight, float eps) {
   require(width_ == architecture_.hidden && weight.size() == width_, "AddNorm needs the hidden width");
   append(AddNorm{std::move(weight), eps}, width_);
+}
+
+void Program::norm(std::vector<float> weight, float eps) {
+  require(weight.size() == width_, "Norm needs a weight for each value");
+  append(Norm{std::move(weight), eps}, width_);
+}
+
+void Program::bias(std::vector<float> values) {
+  require(values.size() == width_, "Bias needs one for each value");
+  append(Bias{std::move(values)}, width_);
+}
+
+void Program::scale(float factor) { append(Scale{factor}, width_); }
+
+void Program::head_norm(std::vector<float> queries, std::vector<float> keys, float eps) {
+  const size_t head_dim = architecture_.head_dim();
+  require(width_ == (architecture_.heads + 2 * architecture_.kv_heads) * head_dim &&
+              queries.size() == head_dim && keys.size() == head_dim,
+          "HeadNorm needs queries, keys and values, and weights of a head's size");
+  append(HeadNorm{std::move(queries), std::move(keys), eps}, width_);
 }
 
 void Program::linear(size_t matrix) {
@@ -68,9 +111,28 @@ void Program::attend(size_t layer, float scale, std::optional<size_t> window, st
   append(Attend{layer, {scale, window.value_or(0), soft_cap.value_or(0)}}, heads * head_dim);
 }
 
-void Program::silu_gate() {
-  require(width_ % 2 == 0, "SiluGate needs an even width");
-  append(SiluGate{}, width_ / 2);
+void Program::gate(bool is_gelu) {
+  require(width_ % 2 == 0, "a gate needs an even width");
+  append(Gate{is_gelu}, width_ / 2);
+}
+
+void Program::mixture(size_t router, const std::vector<std::pair<size_t, size_t>>& experts, size_t first,
+                      size_t top_k, bool normalized) {
+  Mixture mixture{matrix_at(router), {}, first, top_k, normalized};
+  const size_t all = mixture.router.outputs;
+  require(mixture.router.inputs == width_, "a router's inputs differ from the width before it");
+  require(top_k > 0 && top_k <= all && !experts.empty() && first < all && experts.size() <= all - first,
+          "the experts held and chosen must be among the router's");
+  for (const auto& [gate_up, down] : experts) {
+    const Expert& expert = mixture.experts.emplace_back(Expert{matrix_at(gate_up), matrix_at(down)});
+    require(expert.gate_up.inputs == width_ && expert.down.outputs == width_ &&
+                expert.gate_up.outputs == 2 * expert.down.inputs &&
+                expert.down.inputs == mixture.experts.front().down.inputs,
+            "experts must all be alike, and keep the width");
+  }
+  append(std::move(mixture), width_);
+  mixtures_.push_back(architecture_.operations.size() - 1);
+  architecture_.widest = std::max(architecture_.widest, all);
 }
 
 void Program::keep_wanted() {
@@ -101,7 +163,7 @@ void Program::take_states(size_t projection, std::vector<std::vector<float>> nor
 }
 
 void Program::join_embedding(size_t table, std::vector<float> norm, float eps) {
-  const Matrix& matrix = matrix_at(table);
+  const Matrix& matrix = table_at(table);
   require(width_ == architecture_.hidden && matrix.inputs == width_ && norm.size() == width_,
           "JoinEmbedding needs the hidden width");
   require(architecture_.vocab_size == 0 && !keeps_wanted_, "tokens are embedded once, before KeepWanted");
@@ -137,7 +199,8 @@ void Program::check_states(const States& states, size_t rows) const {
 }
 
 void Program::run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask,
-                  const Integers& wanted, const States& states, const Outputs& outputs) {
+                  const Integers& wanted, const States& states, const Outputs& outputs,
+                  const Exchange& exchange) {
   const auto held = context_->pool.lock();
   require(keeps_wanted_ && std::holds_alternative<Linear>(architecture_.operations.back()),
           "the operations must include KeepWanted and end with a Linear");
@@ -151,8 +214,24 @@ void Program::run(const Plan& plan, const Integers& tokens, const std::optional<
   check_states(states, plan.rows());
   for (const std::int64_t token : tokens) checked_index(token, architecture_.vocab_size, "token");
   for (const std::int64_t row : wanted) checked_index(row, plan.rows(), "wanted row");
+  for (const size_t place : mixtures_) {
+    require(exchange || !std::get<Mixture>(architecture_.operations[place]).is_sharded(),
+            "sharded experts need an exchange");
+  }
   const Sights sights(plan, mask, max_context_);
-  forward(*context_, architecture_, {plan, sights, tokens, wanted, states}, outputs);
+  forward(*context_, architecture_, {plan, sights, tokens, wanted, states, exchange}, outputs);
+}
+
+void Program::run_experts(size_t mixture, Rows x, const Integers& experts, Rows outputs) {
+  const auto held = context_->pool.lock();
+  const size_t place = mixtures_[checked_index(mixture, mixtures_.size(), "mixture")];
+  const Mixture& own = std::get<Mixture>(architecture_.operations[place]);
+  require(x.stride == own.router.inputs && outputs.stride == x.stride, "experts take rows of the hidden width");
+  for (const std::int64_t expert : experts) {
+    require(expert >= 0 && static_cast<size_t>(expert) - own.first < own.experts.size(),
+            "this rank does not hold the expert");
+  }
+  apply_experts(*context_, own, x, experts, 1, outputs);
 }
 
 }  // namespace specphase

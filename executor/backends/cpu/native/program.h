@@ -7,6 +7,7 @@
 
 #include "context.h"
 #include "forward.h"
+#include "matrix.h"
 #include "operations.h"
 #include "plan.h"
 
@@ -15,20 +16,29 @@ namespace specphase {
 class Program {
  public:
   Program(std::shared_ptr<Context> context, size_t layers, size_t heads, size_t kv_heads,
-          std::vector<float> rope_frequencies);
+          std::vector<float> rope_frequencies, float logit_cap);
   Program(const Program&) = delete;
 
   // Returns the number by which `pack`, `embed` and `linear` name the matrix.
-  size_t new_matrix(size_t outputs, size_t inputs, size_t bits);
+  size_t new_matrix(size_t outputs, size_t inputs, Format format);
   // weights: [outputs][inputs] bfloat16, which become the matrix's outputs from `first` on.
   void pack(size_t matrix, size_t first, const std::uint16_t* weights, size_t outputs, size_t inputs);
+  void pack(size_t matrix, size_t first, const Nvfp4Rows& weights, size_t outputs, size_t inputs);
+  size_t weight_bytes() const;
 
   // Each appends one operation.
   void embed(size_t matrix);
   void add_norm(std::vector<float> weight, float eps);
+  void norm(std::vector<float> weight, float eps);
+  void bias(std::vector<float> values);
+  void scale(float factor);
+  void head_norm(std::vector<float> queries, std::vector<float> keys, float eps);
   void linear(size_t matrix);
   void attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap);
-  void silu_gate();
+  void gate(bool is_gelu);
+  // experts: the numbers of each one's matrices, gate and up as one, then down.
+  void mixture(size_t router, const std::vector<std::pair<size_t, size_t>>& experts, size_t first, size_t top_k,
+               bool normalized);
   void keep_wanted();
   void tap(bool from_x);
   void overwrite(bool onto_x);
@@ -39,10 +49,14 @@ class Program {
   void move(const Integers& sources, const Integers& destinations);
   Plan plan(const Batch& batch) const;
   void run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask, const Integers& wanted,
-           const States& states, const Outputs& outputs);
+           const States& states, const Outputs& outputs, const Exchange& exchange);
+  // Row i of `outputs` becomes that of expert `experts[i]`, which this rank holds, for row i of `x`.
+  void run_experts(size_t mixture, Rows x, const Integers& experts, Rows outputs);
 
  private:
   const Matrix& matrix_at(size_t matrix) const;
+  const Matrix& matrix_to_fill(size_t matrix, size_t first, size_t outputs, size_t inputs, bool is_nvfp4) const;
+  const Matrix& table_at(size_t matrix) const;
   void check_states(const States& states, size_t rows) const;
   void append(Operation operation, size_t width);
 
@@ -50,6 +64,7 @@ class Program {
   Architecture architecture_;
   Arena weights_;
   std::vector<Matrix> matrices_;
+  std::vector<size_t> mixtures_;  // Their places among the operations.
   size_t width_ = 0;  // Of x, after the last operation.
   bool keeps_wanted_ = false;
   std::shared_ptr<KvPool> kv_pool_;

@@ -24,8 +24,9 @@ class ThreadPool {
 
   std::size_t threads() const { return threads_; }
 
-  // Held for the whole of a native call, since callers have released the GIL.
-  [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock(caller_); }
+  // Held for the whole of a native call, since callers have released the GIL. A forward that waits for other
+  // ranks' experts calls back in meanwhile, to run its own for them.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(caller_); }
 
   // Calls body(task, thread) for every task, and returns when all are done. `body` must not throw.
   template <class Body>
@@ -49,7 +50,8 @@ class ThreadPool {
 
   const std::size_t threads_;
   std::vector<std::thread> workers_;
-  std::mutex caller_, sleep_;
+  std::recursive_mutex caller_;
+  std::mutex sleep_;
   std::condition_variable wake_;
   std::atomic<std::size_t> sleepers_{0};
   std::atomic<bool> closing_{false};

@@ -5,16 +5,9 @@ import zlib
 import torch
 
 from executor.backends.batch import Batch
-from executor.models.description import (
-    AddNorm,
-    Attend,
-    Description,
-    Embed,
-    KeepWanted,
-    Linear,
-    SiluGate,
-    Weight,
-)
+from executor.models.description import Description
+from executor.models.operations import AddNorm, Attend, Embed, KeepWanted, Linear, SiluGate
+from executor.models.weights import Weight
 from phases.reports import AttentionSettings
 from phases.table import Phase
 
@@ -67,11 +60,7 @@ class SeededWeights:
 
 
 def load(backend, description, page_size=16, weights=None, quantize=None):
-    weights = weights or SeededWeights()
-    if quantize:
-        model = backend.load_quantized(description, weights, quantize)
-    else:
-        model = backend.load(description, weights)
+    model = backend.load(description, weights or SeededWeights(), quantize)
     model.allocate(MAX_CONTEXT // page_size, page_size, MAX_CONTEXT)
     return model
 

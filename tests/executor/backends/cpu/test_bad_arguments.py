@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from executor.backends.batch import Batch
-from executor.models.description import KeepWanted, Linear, Weight
+from executor.models.operations import KeepWanted, Linear
+from executor.models.weights import Weight
 from phases.errors import InvalidInputError
 from phases.table import Phase
 from tests.executor.backends.cpu.small_models import MODELS, SeededWeights, extend, run, tree_mask

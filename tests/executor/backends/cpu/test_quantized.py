@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from executor.backends.reference import ReferenceBackend
-from executor.models.description import Embed, KeepWanted, Linear, Weight
+from executor.models.operations import Embed, KeepWanted, Linear
+from executor.models.weights import Weight
 from tests.executor.backends.cpu.small_models import MODELS, SeededWeights, extend, load, random_tokens
 
 native = pytest.importorskip("executor.backends.cpu._native")

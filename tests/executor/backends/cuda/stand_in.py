@@ -10,13 +10,29 @@ import torch
 
 from executor.backends.cuda import CudaBackend, layers
 from executor.backends.cuda.gpu import Gpu
-from tests.executor.backends.cuda import recorded_graph, stand_in_kernels
+from executor.ranks.group import Group
+from tests.executor.backends.cuda import recorded_graph, stand_in_experts, stand_in_kernels
+
+
+class RecordedGroup(Group):
+    """Gloo in NCCL's place. As there, a collective is captured like any kernel."""
+
+    all_gather = recorded_graph.kernel(Group.all_gather)
+    all_to_all = recorded_graph.kernel(Group.all_to_all)
 
 
 class StandInGpu(Gpu):
-    def __init__(self, free=8 << 30):
-        self.device = torch.device("cpu")
+    def __init__(self, free=8 << 30, capability=(9, 0)):
+        self.device, self.capability = torch.device("cpu"), capability
         self.free, self.waits, self.captures = free, 0, 0
+
+    def as_current(self):
+        return contextlib.nullcontext()
+
+    def connect(self, peers):
+        return RecordedGroup.gloo(
+            torch.distributed.PrefixStore("gpu", peers.store), peers.place, peers.timeout
+        )
 
     def pinned(self, values, dtype):
         return torch.tensor(values, dtype=dtype)
@@ -64,7 +80,7 @@ class FinishedEvent:
 
 
 class TorchWithoutCuda:
-    """What FlashInfer's attention wrapper sees as `torch`."""
+    """What FlashInfer's wrappers see as `torch`."""
 
     cuda = types.SimpleNamespace(
         device=lambda device: contextlib.nullcontext(),
@@ -96,8 +112,12 @@ def install():
         (flashinfer.norm, "_USE_CUDA_NORM", True),
         (flashinfer.activation, "get_act_and_mul_module", lambda name: stand_in_kernels),
         (layers, "WORKSPACE_BYTES", 1024),
+        (flashinfer.fused_moe.core, "torch", TorchWithoutCuda()),
+        *stand_in_experts.replacements(flashinfer),
     ):
         mock.patch.object(module, name, value).start()
+    # FlashInfer exports it only where NVIDIA's CuTe DSL is installed.
+    flashinfer.gemm.grouped_gemm_nt_masked = stand_in_experts.grouped_gemm_nt_masked
 
 
 def stand_in_backend(graphs=True, **gpu):

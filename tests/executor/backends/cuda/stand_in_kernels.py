@@ -157,3 +157,11 @@ def silu_and_mul(out, x, enable_pdl):
     require(x.is_contiguous(), "silu_and_mul ignores strides")
     gate, up = x.float().chunk(2, -1)
     out.copy_(torch.nn.functional.silu(gate) * up)
+
+
+@kernel
+def gelu_tanh_and_mul(out, x, enable_pdl):
+    require_bfloat16(x=x, out=out)
+    require(x.is_contiguous(), "gelu_tanh_and_mul ignores strides")
+    gate, up = x.float().chunk(2, -1)
+    out.copy_(torch.nn.functional.gelu(gate, approximate="tanh") * up)

@@ -52,7 +52,7 @@ void score_keys(const AttentionTask& task, size_t first_slot, Rows queries, floa
     // Prefetch the next panels, which are usually spaced like these, and after the last the first values.
     const Pair* next = run + kStreams < end ? task.keys + task.runs[run + kStreams].panel_offset
                                             : task.values + task.value_offsets[first_slot];
-    multiply_panels<16>(panels, lines, lines, (next - panels[0]) * sizeof(Pair), queries, count, dots);
+    multiply_panels<Format::kBf16>(panels, lines, lines, (next - panels[0]) * sizeof(Pair), queries, count, dots);
     for (size_t stream = 0; stream < lesser(kStreams, end - run); ++stream) {
       const KeyRun& keys = task.runs[run + stream];
       // Copies a whole panel's width; the next run overwrites what did not belong to this one.
@@ -69,10 +69,7 @@ void score_keys(const AttentionTask& task, size_t first_slot, Rows queries, floa
 float exponentiate(float* scores, size_t count, const AttentionSettings& settings) {
   for (size_t i = 0; i < count; i += kLanes) {
     Floats score = load(scores + i) * settings.scale;
-    if (settings.soft_cap > 0) {
-      const Floats tanh = 1.f - 2.f / (exponential(score * (2 / settings.soft_cap)) + 1.f);
-      score = tanh * settings.soft_cap;
-    }
+    if (settings.soft_cap > 0) score = capped(score, settings.soft_cap);
     store(scores + i, score);
   }
   // The row has room for one more vector, and keys at -inf weigh nothing.

@@ -35,7 +35,12 @@ constexpr size_t kInt8OperandBits = 16;
 // The float broadcast needs no arithmetic unit.
 inline Pairs splat_word(const float* word) { return (Pairs)_mm256_broadcast_ss(word); }
 
-// Bytes are summed in 16-bit halves. A block puts 16 products in each, and 16 * 15 * 127 < 2^15.
+inline Pairs nvfp4_levels(Pairs codes) {
+  const __m128i levels = _mm_load_si128(reinterpret_cast<const __m128i*>(kNvfp4Levels));
+  return (Pairs)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(levels), (__m256i)codes);
+}
+
+// Bytes are summed in 16-bit halves. A block puts at most 16 * 15 * 127 in each, or 8 * 24 * 127: below 2^15.
 template <size_t kFieldBits>
 ALWAYS_INLINE Pairs add_products(Pairs weights, Pairs inputs, Pairs sums) {
   if constexpr (kFieldBits == 16) {

@@ -45,6 +45,11 @@ ALWAYS_INLINE void multiply_line(const Pair* panel, size_t line, const float* co
 
 constexpr size_t kInt8OperandBits = 8;
 
+inline Pairs nvfp4_levels(Pairs codes) {
+  const __m128i levels = _mm_load_si128(reinterpret_cast<const __m128i*>(kNvfp4Levels));
+  return (Pairs)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, levels), (__m512i)codes);
+}
+
 template <size_t>
 ALWAYS_INLINE Pairs add_products(Pairs weights, Pairs inputs, Pairs sums) {
   return (Pairs)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);

@@ -41,6 +41,14 @@ inline Pairs splat_word(const float* word) {
   return Pairs{} + bits;
 }
 
+// Worked out by comparisons, since SSE2 has no table lookup.
+inline Pairs nvfp4_levels(Pairs codes) {
+  using Bytes = std::int8_t __attribute__((vector_size(sizeof(Floats))));
+  const Bytes low = (Bytes)codes & 7, negative = (Bytes)codes > 7;
+  const Bytes magnitude = low + ((low - 4) & (low > 4)) + (2 & (low > 6));
+  return (Pairs)(12 + ((magnitude ^ negative) - negative));
+}
+
 template <size_t kFieldBits>
 ALWAYS_INLINE Pairs add_products(Pairs weights, Pairs inputs, Pairs sums) {
   if constexpr (kFieldBits == 16) {

@@ -31,7 +31,7 @@ Floats choose_scale(const Floats (&weights)[kBlockInputs]) {
   for (const float level : kLevels<kBits>) {
     const Floats scale = seconds((Pairs)(largest / -level) + 0x8000u), inverse = 1.f / scale;
     Floats errors[2] = {};  // Two chains hide the latency.
-  UNROLLED for (size_t input = 0; input < kBlockInputs; ++input) {
+    UNROLLED for (size_t input = 0; input < kBlockInputs; ++input) {
       const Floats exact = weights[input] * inverse, rounder = splat(0x1.8p23f);
       const Floats error = exact - (clamp_to_levels<kBits>(exact) + rounder - rounder);
       errors[input % 2] = multiply_add(error, error, errors[input % 2]);
@@ -70,8 +70,8 @@ void quantize_stripe(const Pair* source, Pair* stripe) {
   }
 }
 
-void quantize(const Pair* source, size_t bits, Pair* stripe) {
-  (bits == 8 ? quantize_stripe<8> : quantize_stripe<4>)(source, stripe);
+void quantize(const Pair* source, Format format, Pair* stripe) {
+  (format == Format::kInt8 ? quantize_stripe<8> : quantize_stripe<4>)(source, stripe);
 }
 
 }  // namespace

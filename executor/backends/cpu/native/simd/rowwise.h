@@ -27,6 +27,21 @@ void silu_gate(float* x, size_t count) {
   }
 }
 
+// (1 + tanh(u)) / 2 is the logistic function of 2u.
+void gelu_gate(float* x, size_t count) {
+  for (size_t i = 0; i < count; i += kLanes) {
+    const Floats gate = load_up_to(x + i, count - i);
+    const Floats twice = 1.59576912f * gate * multiply_add(0.044715f * gate, gate, splat(1));
+    store_up_to(x + i, count - i, gate / (1.f + exponential(-twice)) * load_up_to(x + count + i, count - i));
+  }
+}
+
+void soft_cap(float* x, size_t count, float cap) {
+  for (size_t i = 0; i < count; i += kLanes) {
+    store_up_to(x + i, count - i, capped(load_up_to(x + i, count - i), cap));
+  }
+}
+
 float maximum(const float* values, size_t count) {
   Floats tops = splat(-kInfinity);
   for (size_t i = 0; i < count; i += kLanes) {

@@ -99,6 +99,9 @@ inline Floats exponential(Floats x) {
   return x < -87.f ? Floats{} : series * power;
 }
 
+// cap * tanh(x / cap)
+inline Floats capped(Floats x, float cap) { return (1.f - 2.f / (exponential(x * (2 / cap)) + 1.f)) * cap; }
+
 template <size_t kValue>
 struct Count {
   static constexpr size_t value = kValue;

@@ -1,0 +1,140 @@
+"""The expert kernels of the kernel table.
+
+Each takes x [rows, hidden], each row's experts [rows, top_k] int32 and their weights [rows, top_k] float32.
+It gives [rows, hidden]: the weighted sum over those of the experts that this rank holds.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from executor.backends.cuda.expert_weights import FloatExperts, Fp4Experts, Fp4Projection
+from executor.backends.cuda.kernels import DTYPE
+from executor.models.nvfp4 import BLOCK
+from executor.models.operations import Mixture
+from phases.kernels import UP_GATE
+
+ExpertKernel = Callable[[Mixture, Any, Tensor, Tensor, Tensor], Tensor]
+
+
+def cutlass(mixture: Mixture, held: Fp4Experts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    from flashinfer.fused_moe import cutlass_fused_moe
+
+    def scales(projection: Fp4Projection) -> list[Tensor]:
+        return [projection.input_scales, projection.block_scales.view(torch.int32), projection.alphas]
+
+    output, count = torch.empty_like(x), len(mixture.experts)
+    cutlass_fused_moe(
+        x,
+        experts,
+        weights,
+        held.first.codes.view(torch.int64),  # The type tells the kernel that they are NVFP4.
+        held.down.codes.view(torch.int64),
+        DTYPE,
+        [*scales(held.first), *scales(held.down)],
+        ep_size=mixture.router.shape[0] // count,
+        ep_rank=mixture.first // count,
+        output=output,
+        use_fused_finalize=False,  # That one sums with atomics, differently each time.
+    )
+    return output
+
+
+def cutedsl(mixture: Mixture, held: Fp4Experts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    import flashinfer
+
+    (rows, hidden), count = x.shape, len(mixture.experts)
+    local, is_held = _local(mixture, experts)
+    takes = _routed(mixture, experts).any(1)  # [rows, held experts]
+    sizes = takes.sum(0, dtype=torch.int32)
+    places = local * rows + takes.cumsum(0).gather(1, local) - 1  # In [held experts, rows], laid flat.
+    padded = x.new_empty(count * rows + 1, hidden)  # Other ranks' picks go to the spare row.
+    padded.index_copy_(
+        0, places.where(is_held, count * rows).flatten(), x.repeat_interleave(mixture.top_k, 0)
+    )
+
+    def multiply(inputs: tuple[Tensor, Tensor], projection: Fp4Projection) -> Tensor:
+        _, outputs, blocks = projection.block_scales.shape
+        tiles = projection.block_scales.view(count, outputs // 128, blocks // 4, 32, 4, 4)
+        product = x.new_empty(count, rows, outputs)
+        # It takes every tensor as a view with the experts last.
+        flashinfer.gemm.grouped_gemm_nt_masked(
+            inputs,
+            (projection.codes.permute(1, 2, 0), tiles.permute(3, 4, 1, 5, 2, 0)),
+            product.permute(1, 2, 0),
+            sizes,
+            ab_dtype="float4_e2m1fn",
+            sf_dtype="float8_e4m3fn",
+            c_dtype="bfloat16",
+            sf_vec_size=BLOCK,
+            alpha=projection.alphas,
+            alpha_dtype="float32",
+        )
+        return product
+
+    grouped = padded[:-1].view(count, rows, hidden)
+    halves = multiply(
+        flashinfer.scaled_fp4_grouped_quantize(grouped, sizes, held.first.input_scales), held.first
+    )
+    if held.layout == UP_GATE:
+        halves = halves.roll(halves.shape[2] // 2, 2)
+    gated = flashinfer.silu_and_mul_scaled_nvfp4_experts_quantize(halves, sizes, held.down.input_scales)
+    outputs = multiply(gated, held.down).flatten(0, 1).index_select(0, places.clamp(min=0).flatten())
+    return _weighted_sum(outputs, weights, is_held)
+
+
+def grouped_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    import flashinfer
+
+    local, is_held = _local(mixture, experts)
+    order = local.where(is_held, len(mixture.experts)).flatten().argsort()  # Other ranks' picks come last.
+    ends = _routed(mixture, experts).sum((0, 1)).cumsum(0, dtype=torch.int32)
+    # Torch wants a row beyond the last group.
+    inputs = x.index_select(0, torch.nn.functional.pad(order // mixture.top_k, (0, 1)))
+    halves = torch.nn.functional.grouped_mm(inputs, held.first.mT, offs=ends)
+    outputs = torch.nn.functional.grouped_mm(flashinfer.silu_and_mul(halves), held.down.mT, offs=ends)
+    return _weighted_sum(outputs.index_select(0, order.argsort()), weights, is_held)
+
+
+def batched_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    """Every expert takes every row: more work, but no size depends on the routing."""
+    import flashinfer
+
+    (rows, _), count = x.shape, len(mixture.experts)
+    local, is_held = _local(mixture, experts)
+    halves = torch.bmm(x.expand(count, -1, -1), held.first.mT)
+    gated = flashinfer.silu_and_mul(halves.flatten(0, 1)).unflatten(0, (count, rows))
+    places = local * rows + torch.arange(rows, device=x.device)[:, None]
+    outputs = torch.bmm(gated, held.down.mT).flatten(0, 1).index_select(0, places.flatten())
+    return _weighted_sum(outputs, weights, is_held)
+
+
+# By name in the kernel table: the function, and the form of the weights that it takes.
+EXPERT_KERNELS: Mapping[str, tuple[ExpertKernel, type[FloatExperts | Fp4Experts]]] = {
+    "cutedsl-nvfp4": (cutedsl, Fp4Experts),
+    "cutedsl-nvfp4-swapped": (cutedsl, Fp4Experts),
+    "cutlass-nvfp4": (cutlass, Fp4Experts),
+    "grouped-mm": (grouped_mm, FloatExperts),
+    "grouped-mm-eager": (grouped_mm, FloatExperts),
+    "batched-mm": (batched_mm, FloatExperts),
+}
+
+
+def _local(mixture: Mixture, experts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each pick's number among the held experts, kept in range, and whether it really is one of them."""
+    local = experts.long() - mixture.first
+    within = local.clamp(0, len(mixture.experts) - 1)
+    return within, within == local
+
+
+def _routed(mixture: Mixture, experts: Tensor) -> Tensor:
+    """[rows, top_k, held experts] bool"""
+    return experts[..., None] == mixture.first + torch.arange(len(mixture.experts), device=experts.device)
+
+
+def _weighted_sum(outputs: Tensor, weights: Tensor, is_held: Tensor) -> Tensor:
+    """outputs: [rows * top_k, hidden]. Those of other ranks' picks were never written, and may be NaN."""
+    weighted: Tensor = outputs.unflatten(0, weights.shape) * weights[..., None]
+    return weighted.where(is_held[..., None], 0).sum(1).to(DTYPE)

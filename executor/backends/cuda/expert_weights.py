@@ -1,0 +1,88 @@
+"""One layer's experts, stacked on the device in the order and form that their kernels take."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import attrs
+import torch
+from torch import Tensor
+
+from executor.backends.cuda.kernels import DTYPE
+from executor.models.nvfp4 import Nvfp4
+from executor.models.weights import Stored, as_floats
+from phases.kernels import GATE_UP
+
+Projections = Sequence[tuple[Stored, Stored, Stored]]  # Each expert's gate, up and down.
+
+
+@attrs.frozen(eq=False)
+class FloatExperts:
+    first: Tensor  # [experts, 2 * inner, hidden], in the order gate, up.
+    down: Tensor  # [experts, hidden, inner]
+
+    @classmethod
+    def load(cls, experts: Projections, layout: str, device: torch.device) -> Self:
+        """NVFP4 is dequantised here, once."""
+        assert layout == GATE_UP
+
+        def floats(stored: Stored) -> Tensor:
+            return as_floats(stored.to(device)).to(DTYPE)
+
+        first = torch.stack([torch.cat([floats(gate), floats(up)]) for gate, up, _ in experts])
+        return cls(first, torch.stack([floats(down) for _, _, down in experts]))
+
+
+@attrs.frozen(eq=False)
+class Fp4Projection:
+    codes: Tensor  # [experts, outputs, inputs / 2] uint8
+    block_scales: Tensor  # [experts, outputs, inputs / 16] float8, in tiles: see `_swizzled`.
+    input_scales: Tensor  # [experts] float32: what inputs are multiplied by before they are rounded.
+    alphas: Tensor  # [experts] float32: what the product is multiplied by.
+
+
+@attrs.frozen(eq=False)
+class Fp4Experts:
+    first: Fp4Projection  # Gate and up, in the order of `layout`.
+    down: Fp4Projection
+    layout: str
+
+    @classmethod
+    def load(cls, experts: Projections, layout: str, device: torch.device) -> Self:
+        gates, ups, downs = (
+            [part for part in parts if isinstance(part, Nvfp4)] for parts in zip(*experts, strict=True)
+        )
+        # Calibration sees little of a rare expert's inputs, so all take the widest range.
+        first_range, down_range = (max(p.input_factor or 0 for p in parts) for parts in (gates + ups, downs))
+
+        def projection(
+            halves: Sequence[Sequence[Nvfp4]], scales: list[float], alphas: list[float]
+        ) -> Fp4Projection:
+            codes = torch.cat([torch.stack([part.codes for part in half]) for half in halves], 1)
+            blocks = torch.cat(
+                [torch.stack([p.block_scales.view(torch.uint8) for p in half]) for half in halves], 1
+            )
+            return Fp4Projection(
+                codes.to(device),
+                _swizzled(blocks.to(device)).view(torch.float8_e4m3fn),
+                torch.tensor(scales, dtype=torch.float32, device=device),
+                torch.tensor(alphas, dtype=torch.float32, device=device),
+            )
+
+        # The kernels take one alpha for both halves. With the gate's, the activation is off by the ratio of
+        # the two global scales, and the next input scale puts that right.
+        ratios = [up.factor / gate.factor for gate, up in zip(gates, ups, strict=True)]
+        halves = (gates, ups) if layout == GATE_UP else (ups, gates)
+        return cls(
+            projection(halves, [1 / first_range] * len(gates), [first_range * gate.factor for gate in gates]),
+            projection(
+                [downs], [ratio / down_range for ratio in ratios], [down_range * d.factor for d in downs]
+            ),
+            layout,
+        )
+
+
+def _swizzled(scales: Tensor) -> Tensor:
+    """The same shape, filled with tiles of 128 rows by 4 blocks, each laid out as [32, 4 rows, 4 blocks]."""
+    experts, rows, blocks = scales.shape
+    tiles = scales.view(experts, rows // 128, 4, 32, blocks // 4, 4)
+    return tiles.permute(0, 1, 4, 3, 2, 5).reshape(scales.shape)

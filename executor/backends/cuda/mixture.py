@@ -1,0 +1,57 @@
+"""One layer's mixture of experts, in shapes that do not depend on the routing, so that it can be captured."""
+
+import torch
+from torch import Tensor
+
+from executor.backends.cuda.expert_kernels import EXPERT_KERNELS
+from executor.backends.cuda.gpu import Gpu
+from executor.backends.kernel_table import Choice
+from executor.backends.reference.experts import route
+from executor.models.nvfp4 import Nvfp4
+from executor.models.operations import Mixture
+from executor.models.weights import WeightSource
+from executor.ranks.group import Group
+
+
+class MixtureLayer:
+    def __init__(
+        self,
+        mixture: Mixture,
+        source: WeightSource,
+        gpu: Gpu,
+        kernels: Choice,
+        for_floats: Choice,
+        group: Group | None,
+    ) -> None:
+        """`for_floats` serves a layer that an NVFP4 checkpoint has left unquantised, wholly or in part."""
+        self._mixture, self._gpu, self._group = mixture, gpu, group
+        stored = [(source.read(e.gate), source.read(e.up), source.read(e.down)) for e in mixture.experts]
+        is_nvfp4 = all(isinstance(part, Nvfp4) for parts in stored for part in parts)
+        self._kernels = kernels if is_nvfp4 else for_floats
+        forms = {EXPERT_KERNELS[kernel.name][1]: kernel.layout for kernel in self._kernels.values()}
+        self._held = {form: form.load(stored, layout, gpu.device) for form, layout in forms.items()}
+
+    def forward(self, x: Tensor, router: Tensor, phase: str, capacity: int) -> Tensor:
+        """Among several ranks, each brings `capacity` rows, of which the first `len(x)` are its own."""
+        rows, group = len(x), self._group
+        if group:
+            x = torch.nn.functional.pad(x, (0, 0, 0, capacity - rows))
+        experts, weights = route(self._mixture, self._gpu.matmul_to_float(x, router.T))
+        inputs = [x, experts.int(), weights]
+        kernel, form = EXPERT_KERNELS[self._kernels[phase].name]
+        if not group:
+            return kernel(self._mixture, self._held[form], *inputs)
+        partial = kernel(self._mixture, self._held[form], *_gather(group, inputs))
+        received = torch.empty_like(partial)
+        group.all_to_all(received, partial)
+        return received.view(group.size, capacity, -1)[:, :rows].sum(0)
+
+
+def _gather(group: Group, tensors: list[Tensor]) -> list[Tensor]:
+    """Every rank's rows of each tensor, in one collective."""
+    own = [tensor.view(torch.uint8) for tensor in tensors]
+    widths = [part.shape[1] for part in own]
+    everyone = own[0].new_empty(group.size * len(own[0]), sum(widths))
+    group.all_gather(everyone, torch.cat(own, 1))
+    parts = zip(everyone.split(widths, 1), tensors, strict=True)
+    return [part.contiguous().view(tensor.dtype) for part, tensor in parts]

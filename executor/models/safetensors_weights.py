@@ -1,0 +1,125 @@
+"""Reads a description's weights from safetensors files: plain, stacked by expert, or NVFP4."""
+
+import math
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+from torch import Tensor
+
+from executor.models.description import Precision
+from executor.models.files import find, shard_names
+from executor.models.nvfp4 import BLOCK, Nvfp4
+from executor.models.quantization import Quantization
+from executor.models.weights import Stored, Weight
+from phases.errors import InvalidInputError
+
+_FLOATS = ("BF16", "F16", "F32", "F64")
+_BLOCK_SCALES = "weight_scale"
+
+
+class _Header(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class SafetensorsWeights:
+    """Checks every header against `weights` first, so that a bad checkpoint fails before any of it loads."""
+
+    def __init__(
+        self, model: str, weights: Sequence[Weight], quantization: Quantization | None = None
+    ) -> None:
+        self._quantization = quantization
+        self._headers: dict[str, _Header] = {}
+        for filename in shard_names(model):
+            if (path := find(model, filename)) is None:
+                raise InvalidInputError(f"{model} has no {filename}; only safetensors weights are read")
+            self._headers |= _read_headers(path)
+        self._missing: dict[str, None] = {}
+        for weight in weights:
+            self._check(weight)
+        if self._missing:
+            raise InvalidInputError(
+                f"{model} lacks {len(self._missing)} tensor(s), such as {next(iter(self._missing))}"
+            )
+
+    def read(self, weight: Weight) -> Stored:
+        if form := self._form_of(weight):
+            return self._read_nvfp4(_module(weight), form)
+        if (place := weight.stacked) and weight.name not in self._headers:
+            return self._read(
+                place.name, (place.expert, slice(place.first_row, place.first_row + weight.shape[0]))
+            )
+        tensor = self._read(weight.name)
+        return tensor.float() + weight.plus if weight.plus else tensor
+
+    def _form_of(self, weight: Weight) -> Quantization | None:
+        """None for a module that was left as floats."""
+        if (form := self._quantization) is None or len(weight.shape) != 2:
+            return None
+        codes = self._headers.get(f"{_module(weight)}.{form.codes}")
+        return form if codes and codes.dtype not in _FLOATS else None
+
+    def _check(self, weight: Weight) -> None:
+        if form := self._form_of(weight):
+            module, (outputs, inputs) = _module(weight), weight.shape
+            if inputs % BLOCK:
+                raise InvalidInputError(
+                    f"{module} has {inputs} inputs, and NVFP4 needs a multiple of {BLOCK}"
+                )
+            self._expect(f"{module}.{form.codes}", ("U8",), (outputs, inputs // 2))
+            self._expect(f"{module}.{_BLOCK_SCALES}", ("F8_E4M3",), (outputs, inputs // BLOCK))
+            self._expect(f"{module}.{form.global_scale}", _FLOATS, (), (1,))
+            if form.precision is Precision.NVFP4:
+                self._expect(f"{module}.{form.input_scale}", _FLOATS, (), (1,))
+        elif (place := weight.stacked) and weight.name not in self._headers and place.name in self._headers:
+            self._expect(place.name, _FLOATS, place.shape)
+        else:
+            self._expect(weight.name, _FLOATS, weight.shape)
+
+    def _expect(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> None:
+        if (found := self._headers.get(name)) is None:
+            self._missing[name] = None
+        elif found.dtype not in dtypes or found.shape not in shapes:
+            needed = f"{'floats' if dtypes is _FLOATS else ''.join(dtypes)} {' or '.join(map(str, shapes))}"
+            raise InvalidInputError(
+                f"{name} in {found.path} is {found.dtype} {found.shape}; the config needs {needed}"
+            )
+
+    def _read_nvfp4(self, module: str, form: Quantization) -> Nvfp4:
+        calibrated = form.precision is Precision.NVFP4
+        return Nvfp4(
+            codes=self._read(f"{module}.{form.codes}"),
+            block_scales=self._read(f"{module}.{_BLOCK_SCALES}"),
+            global_scale=self._read_scale(f"{module}.{form.global_scale}"),
+            input_scale=self._read_scale(f"{module}.{form.input_scale}") if calibrated else None,
+            divides=form.divides,
+        )
+
+    def _read_scale(self, name: str) -> float:
+        if not 0 < (scale := float(self._read(name))) < math.inf:
+            raise InvalidInputError(
+                f"{name} in {self._headers[name].path} must be above 0 and finite, not {scale}"
+            )
+        return scale
+
+    def _read(self, name: str, part: Any = None) -> Tensor:
+        # A file that stayed mapped would count as a second copy of the model in memory.
+        with safetensors.safe_open(self._headers[name].path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name) if part is None else file.get_slice(name)[part]
+            return tensor
+
+
+def _module(weight: Weight) -> str:
+    return weight.name.removesuffix(".weight")
+
+
+def _read_headers(path: Path) -> dict[str, _Header]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - It is no dict.
+            return {name: _Header(path, s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InvalidInputError(f"{path} is truncated or damaged: {error}") from error

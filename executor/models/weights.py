@@ -1,0 +1,38 @@
+"""A checkpoint's tensors, as descriptions name them and back ends read them."""
+
+from typing import Protocol
+
+import attrs
+from torch import Tensor
+
+from executor.models.nvfp4 import Nvfp4
+
+
+@attrs.frozen
+class Stacked:
+    """A place in a tensor that holds all of a layer's experts."""
+
+    name: str
+    shape: tuple[int, int, int]  # [experts, rows, inputs]
+    expert: int
+    first_row: int = 0
+
+
+@attrs.frozen
+class Weight:
+    name: str
+    shape: tuple[int, ...]
+    plus: float = 0.0  # Added to what the file holds.
+    stacked: Stacked | None = None  # Where it lies if no tensor has its name.
+
+
+Stored = Tensor | Nvfp4
+
+
+class WeightSource(Protocol):
+    def read(self, weight: Weight) -> Stored:
+        """The tensor in its stored form. Back ends read a few at a time and keep only their own form."""
+
+
+def as_floats(stored: Stored) -> Tensor:
+    return stored.decode() if isinstance(stored, Nvfp4) else stored.detach()

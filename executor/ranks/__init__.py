@@ -1,0 +1,1 @@
+"""Several processes in lockstep, started by `torchrun`."""

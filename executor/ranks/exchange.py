@@ -1,0 +1,48 @@
+"""Takes rows to the ranks that hold their experts, and brings each expert's output back by itself.
+
+The row's owner then sums them as one process would, so sharding changes no bit.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from executor.models.description import Description
+from executor.ranks.group import Group
+
+# Takes a mixture's number, x [picks, hidden] and each pick's expert. Gives [picks, hidden].
+RunHeld = Callable[[int, Tensor, Tensor], Tensor]
+
+
+class Exchange:
+    """For back ends that can read their tensors on the host. `capacity` is the most rows of any rank."""
+
+    def __init__(self, group: Group, description: Description, run_held: RunHeld) -> None:
+        self._group, self._description, self._run_held = group, description, run_held
+
+    def run(self, capacity: int, number: int, x: Tensor, experts: Tensor) -> Tensor:
+        """x [rows, hidden] float32 and experts [rows, top_k] give [rows, top_k, hidden]."""
+        group, hidden, held = self._group, x.shape[1], len(self._description.mixtures[number].experts)
+        own = x.new_full((capacity, hidden + experts.shape[1]), -1)  # No rank holds a filler row's expert.
+        own[: len(x)] = torch.cat([x, experts], 1)
+        everyone = own.new_empty(group.size * capacity, own.shape[1])
+        group.all_gather(everyone, own)
+
+        wanted = everyone[:, hidden:].long()
+        rows, picks = (wanted // held == group.rank).nonzero(as_tuple=True)
+        computed = self._run_held(number, everyone[rows, :hidden], wanted[rows, picks])
+
+        holders = experts.flatten() // held
+        from_each, to_each = (
+            ranks.bincount(minlength=group.size).tolist() for ranks in (holders, rows // capacity)
+        )
+        received = x.new_empty(len(holders), hidden)
+        group.all_to_all(received, computed, from_each, to_each)
+        return received[holders.argsort(stable=True).argsort()].view(*experts.shape, hidden)
+
+    def serve(self, capacity: int) -> None:
+        """A whole forward's exchanges, for a rank with no rows."""
+        for number, mixture in enumerate(self._description.mixtures):
+            x = torch.empty(0, self._description.hidden_size, dtype=torch.float32)
+            self.run(capacity, number, x, torch.empty(0, mixture.top_k, dtype=torch.int64))

@@ -1,0 +1,78 @@
+"""The two collectives that ranks use, over gloo or NCCL, with none of torch's process-wide groups."""
+
+import datetime
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from executor.ranks.place import Place
+from phases.errors import RankError
+
+
+class Group:
+    """Once an operation has failed, every later one fails at once."""
+
+    def __init__(self, backend: Any, place: Place, seconds: float) -> None:
+        self.rank, self.size = place.rank, place.ranks
+        self.seconds = seconds  # How long an operation may take.
+        self._backend = backend
+        self._failure = "this rank has left the others"
+
+    @classmethod
+    def gloo(cls, store: Any, place: Place, seconds: float) -> "Group":
+        timeout = datetime.timedelta(seconds=seconds)
+        return cls(dist.ProcessGroupGloo(store, place.rank, place.ranks, timeout), place, seconds)
+
+    @classmethod
+    def nccl(cls, store: Any, place: Place, seconds: float) -> "Group":
+        return cls(dist.ProcessGroupNCCL(store, place.rank, place.ranks), place, seconds)  # type: ignore[call-arg]
+
+    @property
+    def is_open(self) -> bool:
+        return self._backend is not None
+
+    def all_gather(self, everyone: Tensor, own: Tensor) -> None:
+        """`everyone` becomes each rank's `own` in turn, along the first axis."""
+        options = dist.distributed_c10d.AllgatherOptions()
+        self._run(options, lambda backend: backend._allgather_base(everyone, own, options))
+
+    def all_to_all(
+        self, received: Tensor, sent: Tensor, from_each: Sequence[int] = (), to_each: Sequence[int] = ()
+    ) -> None:
+        """The counts are of rows. Without them, the shares are equal."""
+        options = dist.AllToAllOptions()
+        self._run(options, lambda backend: backend.alltoall_base(received, sent, from_each, to_each, options))
+
+    def close(self, failure: str | None = None) -> None:
+        """Drop the connections, so that the other ranks need not wait for their timeout."""
+        backend, self._backend = self._backend, None
+        if backend is not None:
+            self._failure = failure or self._failure
+            backend.abort()
+
+    def check(self) -> None:
+        if not self.is_open:
+            raise RankError(self._failure)
+
+    def _run(self, options: Any, start: Callable[[Any], Any]) -> None:
+        self.check()
+        options.timeout = datetime.timedelta(seconds=self.seconds)
+        try:
+            start(self._backend).wait()
+            return
+        except RuntimeError as error:
+            failure = describe_loss(self.rank, self.seconds, error)
+        # Outside the handler, whose traceback would keep the connections alive.
+        self.close(failure)
+        raise RankError(failure)
+
+
+def describe_loss(rank: int, seconds: float, error: Exception) -> str:
+    if re.search("timed out|timeout", str(error), re.IGNORECASE):
+        return f"rank {rank} waited {seconds:g} s for another rank, which has stalled or is not stepping"
+    # Gloo's messages begin with a place in its source.
+    reason = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0].partition("\n")[0]
+    return f"rank {rank} has lost another rank, which has died or failed ({reason:.200})"

@@ -1,0 +1,129 @@
+"""Each family, from a checkpoint that transformers saved, on every back end."""
+
+import functools
+
+import pytest
+import torch
+
+from executor import Checkpoint, SamplingParams
+from executor.backends.cpu import CpuBackend, instruction_sets
+from executor.backends.reference import ReferenceBackend
+from executor.models.families import FAMILIES as SUPPORTED
+from phases import AttentionSettings, Chain, DynamicTree, InvalidInputError, Phase
+from tests.executor.backends.cuda.stand_in import stand_in_backend
+from tests.executor.models.families import FAMILIES, IDS, SIZES, build, their_logits, typical_error
+from tests.executor.models.logits import logits_of
+from tests.executor.test_conformance import GREEDY, SAMPLED, SecondBranch, assert_same_output
+from tests.executor.tiny import PROMPTS, STRANGER, TREE, tiny_engine, tokens
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def save(family):
+        model, directory = build(family), tmp_path_factory.mktemp(family)
+        model.save_pretrained(directory)
+        return Checkpoint.open(directory), their_logits(model)
+
+    return save
+
+
+def test_no_family_is_left_out():
+    assert {settings["model_type"] for settings in FAMILIES.values()} == SUPPORTED.keys()
+
+
+@every_family
+def test_logits_match_transformers_past_the_window(saved, family):
+    checkpoint, expected = saved(family)
+    assert (logits_of(ReferenceBackend(), checkpoint, IDS) - expected).abs().max() < 1e-3
+
+
+@every_family
+@pytest.mark.parametrize("backend", ["cuda", *instruction_sets()])
+def test_the_fast_back_ends_round_but_agree(saved, family, backend):
+    checkpoint, expected = saved(family)
+    backend = stand_in_backend() if backend == "cuda" else CpuBackend(threads=2, isa=backend)
+    assert typical_error(logits_of(backend, checkpoint, IDS), expected) < 0.04
+
+
+@every_family
+@pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+def test_speculation_on_cpu_changes_no_bit(saved, family, params):
+    target, _ = saved(family)
+    plain = tiny_engine("cpu", target, max_batch=1).generate(PROMPTS, params)
+    for options in (
+        {"draft": target, "shape": Chain(7), "overlap": True},
+        {"draft": SecondBranch(plain), "shape": TREE, "chunk_tokens": 3},
+        {"draft": target, "draft_quantize": "int4", "shape": DynamicTree(6, 3, 12), "kv_tokens": 48},
+    ):
+        results = tiny_engine(CpuBackend(threads=2), target, **options).generate(PROMPTS, params)
+        assert_same_output("cpu", results, plain)
+        assert sum(result.stats.accepted for result in results) > 10
+
+
+@pytest.mark.parametrize("backend", ["reference", "cuda"])
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+def test_a_tree_nodes_window_follows_its_position(saved, family, backend):
+    """The accepted path runs through rows 2, 5 and 6, at depths 1, 2 and 3."""
+    target, _ = saved(family)
+    plain = tiny_engine(backend, target, max_batch=1).generate(PROMPTS, GREEDY)
+    results = tiny_engine(backend, target, draft=SecondBranch(plain), shape=TREE).generate(PROMPTS, GREEDY)
+    assert_same_output(backend, results, plain)
+    assert max(result.stats.accepted for result in results) >= 9
+
+
+def test_window_cap_and_scale_are_in_every_plan(saved):
+    engine, steps = tiny_engine("cpu", saved("gemma2")[0], draft=STRANGER), []
+    engine.observe(steps.append)
+    tokens(engine.generate(PROMPTS, SamplingParams(max_tokens=4)))
+    targets = [step for step in steps if step.row.target in (Phase.EXTEND, Phase.DECODE, Phase.VERIFY)]
+    assert {step.outcome.report.forwards[0].planned.settings for step in targets} == {
+        (AttentionSettings(20**-0.5, 5, 2.0), AttentionSettings(20**-0.5, None, 2.0))
+    }
+
+
+def test_experts_may_be_stored_stacked(tmp_path):
+    model = build("qwen3_moe")
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
+    logits = logits_of(ReferenceBackend(), Checkpoint.open(tmp_path), IDS)
+    assert (logits - their_logits(model)).abs().max() < 1e-3
+
+
+def test_cpu_reads_only_the_experts_that_are_routed_to(tmp_path):
+    """With equal scores the lowest experts win, and the others are poisoned."""
+    model = build("granitemoe")
+    for layer in model.model.layers:
+        layer.block_sparse_moe.router.weight.zero_()
+    model.save_pretrained(tmp_path / "clean")
+    for layer in model.model.layers:
+        layer.block_sparse_moe.experts.gate_up_proj[3:] = torch.nan
+    model.save_pretrained(tmp_path / "poisoned")
+    clean, poisoned = (
+        logits_of(CpuBackend(), Checkpoint.open(tmp_path / n), IDS) for n in ("clean", "poisoned")
+    )
+    assert torch.equal(clean, poisoned)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("qwen2", {"model_type": "qwen2_moe"}, "architecture 'qwen2_moe' is not supported; these are: llama"),
+        ("qwen2", {"model_type": ["qwen2"]}, "is not supported"),
+        ("qwen2", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
+        ("mistral", {"sliding_window": 0}, "sliding_window"),
+        ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation='gelu'"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
+        ("granitemoe", {"num_experts_per_tok": 7}, "num_experts_per_tok .* from 1 to 6"),
+        ("granitemoe", {"logits_scaling": 0}, "logits_scaling"),
+        ("granitemoe", {"num_local_experts": 10**9}, "num_local_experts"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
+    ],
+)
+def test_a_config_that_cannot_run_is_named(family, changes, message):
+    with pytest.raises(InvalidInputError, match=message):
+        Checkpoint.random(SIZES | FAMILIES[family] | changes)
