@@ -71,14 +71,14 @@ def choose_kernels(
     phases: Sequence[str] = MODEL_PHASES,
     allowed: Collection[str] | None = None,
 ) -> Choice:
-    """The order of weights whose kernels stand highest in the table, with its first for each phase."""
+    """The first kernel for each phase, in the order of weights that reaches least far down the table."""
     entries = [e for e in KERNELS if e.backend == backend] if allowed is None else _named(allowed)
     usable = [entry.kernel for entry in entries if entry.unfit(description, backend, gpu) is None]
     choices = [
         {phase: kernel for kernel in reversed(usable) for phase in phases if kernel.serves(phase, layout)}
         for layout in (GATE_UP, UP_GATE)
     ]
-    best = min(choices, key=lambda choice: (-len(choice), sum(map(usable.index, choice.values()))))
+    best = min(choices, key=lambda own: (-len(own), max(map(usable.index, own.values()), default=0)))
     if missing := [phase for phase in phases if phase not in best]:
         reasons = (
             f"{e.kernel.name} {e.unfit(description, backend, gpu) or _serves(e.kernel)}" for e in entries

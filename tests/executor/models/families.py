@@ -55,6 +55,5 @@ def their_logits(model):
     return model(torch.tensor([IDS])).logits[0]
 
 
-def typical_error(logits, expected):
-    """Of nine rows in ten. Rounding can send the odd row to another expert, and that changes it wholly."""
-    return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(torch.inf).quantile(0.9).item()
+def row_errors(logits, expected):
+    return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(torch.inf)

@@ -11,7 +11,7 @@ from executor.backends.reference import ReferenceBackend
 from executor.models.families import FAMILIES as SUPPORTED
 from phases import AttentionSettings, Chain, DynamicTree, InvalidInputError, Phase
 from tests.executor.backends.cuda.stand_in import stand_in_backend
-from tests.executor.models.families import FAMILIES, IDS, SIZES, build, their_logits, typical_error
+from tests.executor.models.families import FAMILIES, IDS, SIZES, build, row_errors, their_logits
 from tests.executor.models.logits import logits_of
 from tests.executor.test_conformance import GREEDY, SAMPLED, SecondBranch, assert_same_output
 from tests.executor.tiny import PROMPTS, STRANGER, TREE, tiny_engine, tokens
@@ -45,7 +45,9 @@ def test_logits_match_transformers_past_the_window(saved, family):
 def test_the_fast_back_ends_round_but_agree(saved, family, backend):
     checkpoint, expected = saved(family)
     backend = stand_in_backend() if backend == "cuda" else CpuBackend(threads=2, isa=backend)
-    assert typical_error(logits_of(backend, checkpoint, IDS), expected) < 0.04
+    errors = row_errors(logits_of(backend, checkpoint, IDS), expected)
+    # At a near-tie, rounding sends a row to another expert, which changes it wholly.
+    assert (errors.median() if checkpoint.description.mixtures else errors.max()) < 0.04
 
 
 @every_family

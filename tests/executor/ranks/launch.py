@@ -1,0 +1,84 @@
+"""Runs a function as each rank of a group of real processes on this machine."""
+
+import contextlib
+import multiprocessing
+import os
+import socket
+import traceback
+
+SECONDS = 180  # Only a hang takes this long.
+LOOPBACK = {
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+    "OMP_NUM_THREADS": "1",
+}
+
+# Each rank is forked from a server that has done the slow imports once.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["executor.engine", "executor.cli", "tests.executor.tiny", "flashinfer"])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def environment(rank, ranks, port):
+    """What torchrun sets."""
+    place = {
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": ranks,
+        "LOCAL_WORLD_SIZE": ranks,
+        "MASTER_PORT": port,
+    }
+    return LOOPBACK | {name: str(value) for name, value in place.items()}
+
+
+def _as_rank(variables, pipe, function, arguments):
+    import torch
+
+    torch.set_num_threads(1)
+    os.environ.update(variables)
+    try:
+        pipe.send(function(int(variables["RANK"]), *arguments))
+    except Exception as error:
+        error.add_note(traceback.format_exc())
+        pipe.send(error)
+
+
+@contextlib.contextmanager
+def started(ranks, function, *arguments):
+    """Gives each rank's process, and a function that waits for its result: an exception, if it raised one."""
+    port, running = free_port(), []
+
+    def result(pipe):
+        assert pipe.poll(SECONDS), "a rank hangs"
+        return pipe.recv()
+
+    try:
+        for rank in range(ranks):
+            ours, theirs = _CONTEXT.Pipe()
+            process = _CONTEXT.Process(
+                target=_as_rank, args=(environment(rank, ranks, port), theirs, function, arguments)
+            )
+            process.start()
+            theirs.close()
+            running.append((process, lambda pipe=ours: result(pipe)))
+        yield running
+    finally:
+        for process, _ in running:
+            process.kill()
+            process.join()
+
+
+def outcomes(ranks, function, *arguments):
+    with started(ranks, function, *arguments) as running:
+        return [result() for _, result in running]
+
+
+def results(ranks, function, *arguments):
+    for outcome in (everyone := outcomes(ranks, function, *arguments)):
+        if isinstance(outcome, Exception):
+            raise outcome
+    return everyone
