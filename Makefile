@@ -4,7 +4,7 @@ PROMPT ?= Write a Python function that checks whether a word is a palindrome, an
 REPORT ?= gpu-check.json
 NATIVE := CMakeLists.txt $(shell find executor/backends/cpu/native -type f)
 
-.PHONY: run test lint diagrams gpu-check
+.PHONY: run test lint gpu-check
 
 run: .venv/installed
 	@$(BIN)/specphase generate "$$PROMPT"

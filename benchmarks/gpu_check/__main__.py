@@ -20,7 +20,8 @@ from phases import InvalidInputError
 
 def _compile_kernels() -> Figures:
     needed = models.random_model(models.LARGE), models.random_model(models.SMALL), models.windowed_model()
-    CudaBackend().prepare([model.description for model in needed])
+    others = map(models.random_model, models.FAMILIES.values())
+    CudaBackend().prepare([model.description for model in (*needed, *others)])
     return {}
 
 

@@ -8,20 +8,31 @@ from typing import Any
 import attrs
 import torch
 
-from benchmarks.gpu_check.models import LARGE, SMALL, random_head, random_model, windowed_model
+from benchmarks.gpu_check.models import (
+    FAMILIES,
+    LARGE,
+    SMALL,
+    nvfp4_mixture,
+    random_head,
+    random_model,
+    windowed_model,
+)
 from executor import Checkpoint, Engine, Result, SamplingParams
 from executor.assembly import Draft
 from executor.backends.base import Backend
 from executor.backends.cuda import CudaBackend
 from executor.backends.cuda.gpu import Gpu
+from executor.backends.kernel_table import KERNELS
 from executor.backends.reference import ReferenceBackend
 from executor.testing.shadow import ShadowedBackend
 from phases import Chain, DynamicTree, InvalidInputError, Phase, StaticTree
+from phases.kernels import GATE_UP
 from phases.shapes import DraftShape
 
 Figures = dict[str, Any]
 
 MAX_ERROR = 0.05  # Of a row of logits, relative to its length.
+MAX_FP4_ERROR = 0.25  # Where inputs are rounded to four bits.
 NEAR_TIE = 0.25  # In logits, whose standard deviation is about 1.
 TREE = StaticTree([[0], [1], [0, 0], [0, 1], [1, 0], [0, 0, 0]])
 DYNAMIC = DynamicTree(depth=5, top_k=4, nodes=8)
@@ -47,22 +58,53 @@ def _errors(results: list[Result]) -> list[str]:
     return [result.error for result in results if result.error]
 
 
-def shadowed(target: Checkpoint, draft: Draft, shape: DraftShape, oracle: Callable[[], Backend]) -> Figures:
+def shadowed(
+    target: Checkpoint,
+    draft: Draft,
+    shape: DraftShape,
+    oracle: Callable[[], Backend],
+    max_error: float = MAX_ERROR,
+    **more: Any,
+) -> Figures:
     """Every forward of a mixed, padded batch against the oracle's, with graphs and overlap on."""
     cuda = CudaBackend()
     backend = ShadowedBackend(cuda, oracle())
     params = [SamplingParams(max_tokens=14), SAMPLED, SamplingParams(max_tokens=24, speculate=False)]
-    with _small_engine(target, draft, backend, shape, overlap=True) as engine:
+    with _small_engine(target, draft, backend, shape, overlap=True, **more) as engine:
         results = engine.generate(prompts(9, 300, 31), params)
     covered = {Phase.EXTEND, *ROUND} == backend.errors.keys() and all(cuda.replayed[phase] for phase in ROUND)
     return {
-        "passed": covered and max(backend.errors.values()) < MAX_ERROR and not _errors(results),
+        "passed": covered and max(backend.errors.values()) < max_error and not _errors(results),
         "relative_error": {phase: round(error, 4) for phase, error in backend.errors.items()},
         "replayed": dict(cuda.replayed),
         "eager": dict(cuda.eager),
         "accepted_of_drafted": [[result.stats.accepted, result.stats.drafted] for result in results],
         "errors": _errors(results),
     }
+
+
+def expert_kernels(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], Figures]]:
+    """Each that this GPU can run, with `grouped-mm-eager` or CUTLASS for the prompt where it needs another."""
+    model, drafter, checks = nvfp4_mixture(), random_model(FAMILIES["Qwen3"]), {}
+    for entry in KERNELS:
+        if (
+            entry.unfit(model.description, "cuda", Gpu().capability) is None
+            and Phase.DECODE in entry.kernel.phases
+        ):
+            names = [
+                entry.kernel.name,
+                "grouped-mm-eager" if entry.kernel.layout == GATE_UP else "cutlass-nvfp4",
+            ]
+            checks[f"experts with {names[0]}, against reference"] = functools.partial(
+                shadowed,
+                model,
+                drafter,
+                TREE,
+                oracle,
+                MAX_FP4_ERROR if entry.fp4 else MAX_ERROR,
+                kernels=names,
+            )
+    return checks
 
 
 def overlap_against_none(shape: DraftShape) -> Figures:
@@ -151,6 +193,13 @@ def all_checks() -> Mapping[str, Callable[[], Figures]]:
         "EAGLE-3 head, dynamic tree, against reference": lambda: shadowed(
             small, random_head(), DYNAMIC, reference
         ),
+        **{
+            f"{name}, tree, against reference": functools.partial(
+                shadowed, random_model(own), small, TREE, reference
+            )
+            for name, own in FAMILIES.items()
+        },
+        **expert_kernels(reference),
         "graphs against eager, chain": lambda: shadowed(small, small, Chain(5), eager),
         "graphs against eager, tree": lambda: shadowed(small, small, TREE, eager),
         "overlap against none, chain": lambda: overlap_against_none(Chain(5)),

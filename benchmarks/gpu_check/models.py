@@ -1,18 +1,21 @@
-"""Seeded random models in the shapes of Llama-3.1-8B and Llama-3.2-1B."""
+"""Seeded random models in the shapes of Llama-3.1-8B and Llama-3.2-1B, and small ones of other families."""
 
 import functools
 import math
 from collections.abc import Mapping
 from typing import Any
+from zlib import crc32
 
 import attrs
 import torch
 from torch import Tensor
 
 from executor import Checkpoint, Head
+from executor.models.description import Precision
+from executor.models.nvfp4 import BLOCK, Nvfp4
 from executor.models.operations import Attend
 from executor.models.random import RandomWeights
-from executor.models.weights import Weight
+from executor.models.weights import Stored, Weight
 from phases import AttentionSettings
 
 _LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -37,6 +40,16 @@ SMALL: Mapping[str, Any] = {
 }
 
 
+_NARROW = {**_LLAMA_3, "hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 64}
+FAMILIES: Mapping[str, Mapping[str, Any]] = {
+    "Qwen2": {**_NARROW, "model_type": "qwen2"},
+    "Qwen3": {**_NARROW, "model_type": "qwen3"},
+    "Gemma-2": {**_NARROW, "model_type": "gemma2", "sliding_window": 7, "final_logit_softcapping": 3.0},
+}
+# Every row takes every expert, so that rounding cannot change the routing.
+_MIXTURE = {**_NARROW, "model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 8}
+
+
 def random_model(config: Mapping[str, Any]) -> Checkpoint:
     return Checkpoint.random(config, device="cuda")
 
@@ -57,6 +70,29 @@ def windowed_model() -> Checkpoint:
         for op in model.description.operations
     )
     return attrs.evolve(model, description=attrs.evolve(model.description, operations=operations))
+
+
+def nvfp4_mixture() -> Checkpoint:
+    model = random_model({**_MIXTURE, "moe_intermediate_size": 512})
+    description = attrs.evolve(model.description, precision=Precision.NVFP4)
+    return attrs.evolve(model, description=description, open_weights=_Nvfp4Experts)
+
+
+class _Nvfp4Experts:
+    def read(self, weight: Weight) -> Stored:
+        if weight.stacked is None:
+            return RandomWeights(device="cuda").read(weight)
+        (outputs, inputs), generator = (
+            weight.shape,
+            torch.Generator().manual_seed(crc32(weight.name.encode())),
+        )
+        codes = torch.randint(256, (outputs, inputs // 2), generator=generator, dtype=torch.uint8)
+        blocks = torch.randint(64, 448, (outputs, inputs // BLOCK), generator=generator).to(
+            torch.float8_e4m3fn
+        )
+        # Codes have a spread of 3 and blocks of 280; inputs stay below 16.
+        overall = (0.5 + float(torch.rand(1, generator=generator))) / (3 * 280 * math.sqrt(inputs))
+        return Nvfp4(codes, blocks, overall, input_scale=16 / (6 * 448), divides=False)
 
 
 def counting_model(config: Mapping[str, Any], accuracy: float) -> Checkpoint:

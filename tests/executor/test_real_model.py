@@ -1,13 +1,15 @@
-"""SmolLM2-135M, which is downloaded on the first run."""
+"""SmolLM2-135M and Granite's tokenizer, which are downloaded on the first run."""
 
 import functools
+import os
 
 import attrs
 import pytest
 import torch
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
+from benchmarks.mixture import shortfalls
 from executor import Checkpoint, Engine, SamplingParams
 from executor.backends.cpu import CpuBackend, instruction_sets
 from executor.backends.reference import ReferenceBackend
@@ -18,6 +20,7 @@ from tests.executor.models.test_checkpoints import save
 from tests.executor.tiny import drain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CHATS = [
     [{"role": "user", "content": "Repeat this twice: the tide turns at noon."}],
     [{"role": "user", "content": "Name a fruit."}],
@@ -135,3 +138,20 @@ def test_a_drafter_with_another_tokenizer_is_refused(tmp_path):
     with pytest.raises(InvalidInputError, match=r"another tokenizer.*id 0 is 'yes'"):
         Engine.from_pretrained(MODEL, draft=tmp_path)
     assert Checkpoint.open(MODEL).eos_token_ids == {2}
+
+
+def test_a_family_gets_the_tokenizer_that_transformers_gives_it():
+    target, _, ours = open_pretrained(GRANITE, None)
+    theirs, text = AutoTokenizer.from_pretrained(GRANITE), "Order  12345 costs 6.70 €,\n\n  isn't it?"
+    assert (type(ours), ours.encode(text)) == (type(theirs), theirs.encode(text))
+    assert [len(mixture.experts) for mixture in target.description.mixtures] == [32] * 24
+
+
+@pytest.mark.skipif(os.environ.get("SPECPHASE_LARGE_MODELS") != "1", reason="it downloads 2.7 GB")
+def test_granites_greedy_text_is_transformers_up_to_near_ties():
+    theirs = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32).eval()
+    with Engine.from_pretrained(GRANITE, draft="lookup", shape=Chain(4), backend="cpu") as engine:
+        plain = engine.generate(CHATS, attrs.evolve(GREEDY, speculate=False))
+        for chat, result, drafted in zip(CHATS, plain, engine.generate(CHATS, GREEDY), strict=True):
+            assert shortfalls(theirs, engine.check(chat), result.token_ids).max() < 0.1
+            assert drafted.logprobs == result.logprobs

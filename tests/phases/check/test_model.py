@@ -10,10 +10,11 @@ from phases import LIFECYCLE, TABLE, Chain, InvalidInputError, Phase, Row, Rule,
 from phases.check import Bounds, Property, check_table, space
 from phases.check.choices import Chooser
 from phases.check.snapshots import key
-from phases.check.space import HostMove
+from phases.check.space import HostMove, Space
 from phases.check.trace import check_trace
 from phases.loop import Loop
 from phases.pages import Ledger
+from phases.ranks import Load
 from phases.requests import State
 from phases.scheduler import Scheduler
 from phases.stages import STAGES, DraftExtend, Extend, Verify
@@ -218,6 +219,33 @@ class TestPlantedLoopBugs:
         monkeypatch.setattr(Loop, "advance", lambda self, votes: advance(self, [self.vote()]))
         assert check_table(bounds=narrow(), every_row=False).ok
         assert failure(bounds=narrow(ranks=2)).broken.name is Rule.LOCKSTEP
+
+
+class TestLockstep:
+    @pytest.mark.parametrize("ranks", [2, 3])
+    @pytest.mark.parametrize("drafter", ["none", "lookup", "model", "head"])
+    def test_it_holds_with_requests_on_some_ranks_and_none_on_others(self, ranks, drafter, monkeypatch):
+        occupied, steps = set(), Space.steps
+
+        def noting(space, world):
+            occupied.add(sum(bool(node.rank.clients) for node in world.nodes))
+            return steps(space, world)
+
+        monkeypatch.setattr(Space, "steps", noting)
+        report = check_table(bounds=narrow(drafter, True, 2, ranks, max_tokens=4), every_row=False)
+        assert report.ok, report
+        assert occupied == {0, 1, 2}
+
+    @pytest.mark.parametrize("ranks", [2, 3])
+    def test_a_vote_that_leaves_out_the_draft_rows(self, ranks, monkeypatch):
+        terms = Scheduler.terms
+        monkeypatch.setattr(
+            Scheduler,
+            "terms",
+            lambda own, facts: attrs.evolve(terms(own, facts), round=Load.of([1] * len(own.running))),
+        )
+        broken = failure(bounds=narrow("lookup", ranks=ranks)).broken
+        assert (broken.name, broken.detail[:30]) == (Rule.LOCKSTEP, "in VERIFY, the ranks agreed on")
 
 
 class TestSearch:

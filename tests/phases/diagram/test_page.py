@@ -33,8 +33,8 @@ def show(browser, tmp_path):
         "request", lambda request: request.url.startswith(("file:", "blob:")) or surprises.append(request)
     )
 
-    def open_page(trace, fragment=""):
-        file.write_text(trace_page(trace), encoding="utf-8")
+    def open_page(trace, fragment="", others=()):
+        file.write_text(trace_page(trace, *others), encoding="utf-8")
         page.goto(file.as_uri() + fragment)
         expect(page.locator("#verdict")).not_to_be_empty()
         return page
@@ -46,6 +46,23 @@ def show(browser, tmp_path):
 
 def expect_step(page, text):
     expect(page.locator("#step-title")).to_contain_text(text)
+
+
+def test_the_files_of_two_ranks_are_one_page(show, tmp_path):
+    phases = [["EXTEND", "DECODE", "DECODE"], ["EXTEND", "DECODE", "IDLE"]]
+    first, second = (
+        write_trace(
+            tmp_path / f"{rank}.jsonl", [{"phase": p, "rank": rank, "padding": {"rows": 7}} for p in own]
+        )
+        for rank, own in enumerate(phases)
+    )
+    page = show(first, "#line-3-rank-1", [second])
+    expect_step(page, "DECODEstep 1, rank 1, line 3")
+    expect(page.locator("main")).to_contain_text("agreed rows7")
+    page.get_by_role("link", name="rank 1, line 4").click()
+    expect_step(page, "IDLEstep 2, rank 1, line 4")
+    page.keyboard.press("ArrowUp")
+    expect_step(page, "DECODEstep 2, rank 0, line 4")
 
 
 def test_a_real_run(show, tmp_path):

@@ -80,7 +80,7 @@ class TestPlantedMistakes:
 def test_the_masked_gemm_is_held_to_its_real_signature(checkpoint):
     signature = stand_in_experts.masked_gemm_signature()
     assert {"lhs", "masked_m", "sf_vec_size", "alpha"} <= signature.parameters.keys()
-    with pytest.raises(TypeError, match="missing .* 'ab_dtype'"):
+    with pytest.raises(TypeError, match=r"missing .* 'ab_dtype'"):
         signature.bind(1, 2, 3, 4)
     with pytest.raises(TypeError, match="unexpected keyword argument 'alphas'"):
         signature.bind_partial(alphas=1)
