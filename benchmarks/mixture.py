@@ -40,7 +40,7 @@ def our_rate(engine: Engine, prompt: Sequence[int]) -> float:
 
 
 def shortfalls(model: Any, prompt: Sequence[int], output: Sequence[int]) -> torch.Tensor:
-    """For each of our tokens, how far transformers' logit for it lies below its best, given our text so far."""
+    """How far transformers' logit for each of our tokens lies below its best, given our text so far."""
     with torch.no_grad():
         logits: torch.Tensor = model(torch.tensor([[*prompt, *output[:-1]]])).logits[0, len(prompt) - 1 :]
     return logits.amax(1) - logits[range(len(output)), output]
@@ -67,9 +67,7 @@ def main(
             theirs.set_experts_implementation(implementation)
             pairs = [(our_rate(engine, prompt), their_rate(theirs, prompt)) for prompt in prompts]
             ours, other = (statistics.median(rates) for rates in zip(*pairs, strict=True))
-            print(
-                f"{ours:.1f} tokens/s against {other:.1f} in {dtype} with {implementation}: {ours / other:.2f}x"
-            )
+            print(f"{dtype}, {implementation}: {ours:.1f} tokens/s against {other:.1f}, {ours / other:.2f}x")
 
 
 if __name__ == "__main__":

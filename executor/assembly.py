@@ -103,9 +103,8 @@ def assemble(
     wanted = _wanted_drafters(draft)
     if peers:
         peers.check_same(settings_of(target, wanted, config, backend.name, options))
-        target = attrs.evolve(
-            target, description=target.description.sharded(peers.place.rank, peers.place.ranks)
-        )
+        share = target.description.sharded(peers.place.rank, peers.place.ranks)
+        target = attrs.evolve(target, description=share)
     checkpoints = [target, *(member for member in wanted if isinstance(member, Checkpoint))]
     if head := next((member for member in wanted if isinstance(member, Head)), None):
         checkpoints = list(head.pair_with(target))
@@ -144,9 +143,8 @@ def assemble(
     if drafter is not None and config.adapt:
         config = attrs.evolve(config, shape=largest_shape(drafter.capabilities, backend))
     kind = ShardedRunner if target.description.is_sharded else Runner
-    runner = kind(
-        models[0], drafter, sampler, config.page_size, [k for own in kernels[1:] for k in own.values()]
-    )
+    drafter_kernels = [kernel for choice in kernels[1:] for kernel in choice.values()]
+    runner = kind(models[0], drafter, sampler, config.page_size, drafter_kernels)
     shape = None if drafter is None else drafter.capabilities.drafted_shape(config.shape)
     with backend.warming_up(shape, config.max_batch) as batch_sizes:
         for batch_size in batch_sizes:

@@ -30,7 +30,6 @@ from phases import (
     SamplingParams,
     Step,
 )
-from phases.intake import check_request
 from phases.shapes import DraftShape
 from phases.validation import real_number
 
@@ -114,12 +113,7 @@ class Engine:
 
     def check(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> list[int]:
         """The prompt's token ids, if `submit` would take the request. Any thread may call this."""
-        config = self.loop.scheduler.config
-        ids = check_request(
-            encode(prompt, self.tokenizer, config.max_context), params, config, self.description.vocab_size
-        )
-        if params.stop and self.tokenizer is None:
-            raise InvalidInputError("stop strings need a tokenizer; use stop_token_ids")
+        ids = self.loop.check(encode(prompt, self.tokenizer, self.loop.scheduler.config.max_context), params)
         if params.is_constrained:
             self._constraints.compile(params)
         return ids

@@ -12,11 +12,13 @@ from phases.validation import whole_number
 
 
 def check_request(
-    prompt: Sequence[int], params: SamplingParams, config: Config, vocab_size: int
+    prompt: Sequence[int], params: SamplingParams, config: Config, vocab_size: int, *, has_text: bool = True
 ) -> list[int]:
     """The prompt as a new list of plain integers."""
     if not isinstance(params, SamplingParams):
         raise InvalidInputError(f"params must be a SamplingParams, not {type(params).__name__}")
+    if params.stop and not has_text:
+        raise InvalidInputError("stop strings need a tokenizer; use stop_token_ids")
     if not len(prompt):
         raise InvalidInputError("the prompt is empty")
     for name, room in (("context", config.max_context), ("KV pool", config.kv_tokens)):
@@ -35,8 +37,6 @@ def check_request(
 def new_request(
     request_id: int, tokens: list[int], params: SamplingParams, config: Config, decode: Decode | None
 ) -> Request:
-    if params.stop and decode is None:
-        raise InvalidInputError("stop strings need a tokenizer; use stop_token_ids")
     stream = TextStream(decode or _no_text, params.stop)
     stream.follow(tokens[-1])
     limit = min(config.max_context, config.kv_tokens)

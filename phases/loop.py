@@ -93,16 +93,18 @@ class Loop:
         """Whether another step would do or report anything."""
         return self.has_requests or bool(self.scheduler.events) or self.phase != self.machine.table.initial
 
+    def check(self, prompt: Sequence[int], params: SamplingParams) -> list[int]:
+        """The prompt as plain integers, if `submit` would take the request."""
+        config, vocab_size = self.scheduler.config, self.scheduler.capabilities.vocab_size
+        return check_request(prompt, params, config, vocab_size, has_text=self._decode is not None)
+
     def submit(self, prompt: Sequence[int], params: SamplingParams) -> int:
         return self.submit_all([(prompt, params)])[0]
 
     def submit_all(self, requests: Sequence[tuple[Sequence[int], SamplingParams]]) -> list[int]:
         """Queue every request, or none if one is refused."""
-        config, vocab_size = self.scheduler.config, self.scheduler.capabilities.vocab_size
         accepted = [
-            new_request(
-                number, check_request(prompt, params, config, vocab_size), params, config, self._decode
-            )
+            new_request(number, self.check(prompt, params), params, self.scheduler.config, self._decode)
             for number, (prompt, params) in enumerate(requests, self._submitted)
         ]
         self._submitted += len(accepted)

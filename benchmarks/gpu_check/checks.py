@@ -84,7 +84,7 @@ def shadowed(
 
 
 def expert_kernels(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], Figures]]:
-    """Each that this GPU can run, with `grouped-mm-eager` or CUTLASS for the prompt where it needs another."""
+    """Each that this GPU can decode with, beside one for the prompt that takes the same order."""
     model, drafter, checks = nvfp4_mixture(), random_model(FAMILIES["Qwen3"]), {}
     for entry in KERNELS:
         if (

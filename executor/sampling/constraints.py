@@ -34,14 +34,18 @@ class Constraints:
     def vocabulary(self) -> "LLTokenizer":
         import llguidance.hf
 
-        if self._tokenizer is None or not self._eos_token_ids:
-            raise InvalidInputError("json_schema and regex need a tokenizer and an end-of-sequence token")
-        return llguidance.hf.from_tokenizer(self._tokenizer, self._vocab_size, sorted(self._eos_token_ids))
+        if self._tokenizer is None:
+            raise InvalidInputError("this engine has no tokenizer")
+        return llguidance.hf.from_tokenizer(
+            self._tokenizer, self._vocab_size, sorted(self._eos_token_ids) or None
+        )
 
     def compile(self, params: SamplingParams) -> "LLMatcher":
         """A matcher at its start. It refuses a constraint that is malformed, unsupported or too large."""
         from llguidance import LLMatcher
 
+        if self._tokenizer is None or not self._eos_token_ids:
+            raise InvalidInputError("json_schema and regex need a tokenizer and an end-of-sequence token")
         vocabulary, name = self.vocabulary, "regex" if params.json_schema is None else "json_schema"
         try:
             if params.json_schema is None:

@@ -180,11 +180,8 @@ class Rank:
 
     def _check_pages(self) -> None:
         ledger, executor = self.loop.scheduler.ledger, self.executor
-        holdings = [page for table in ledger.held.values() for page in table]
-        distinct = set(holdings) if self.setup.scenario.prefix_cache else holdings
-        if sorted((*ledger.free, *ledger.cache.idle, *distinct)) != list(range(1, ledger.total + 1)):
-            detail = f"free {ledger.free}, cached {list(ledger.cache.idle)} and held {ledger.held}"
-            raise BrokenError(Rule.PAGE_LEDGER, f"{detail} are not the pool")
+        if fault := ledger.partition_fault(shared=self.setup.scenario.prefix_cache):
+            raise BrokenError(Rule.PAGE_LEDGER, fault)
         flying = {entry.request: entry for job in executor.unread for entry in job.plan.entries}
         for request_id, entry in flying.items():
             if (held := ledger.pages(request_id))[: len(entry.pages)] != entry.pages:

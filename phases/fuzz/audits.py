@@ -117,11 +117,8 @@ def _buffers(
 def audit_ledger(scheduler: Scheduler, unreleased: set[int]) -> None:
     """`unreleased` holds the requests that the executor has met, and has not been told to forget."""
     ledger, config = scheduler.ledger, scheduler.config
-    held = [page for table in ledger.held.values() for page in table]
-    pages = sorted([*ledger.free, *ledger.cache.idle, *(set(held) if config.prefix_cache else held)])
-    if pages != list(range(1, config.pages + 1)):
-        detail = f"free {ledger.free}, cached {list(ledger.cache.idle)} and held {ledger.held}"
-        raise BrokenError(Rule.PAGE_LEDGER, f"{detail} do not partition {config.pages} pages")
+    if fault := ledger.partition_fault(shared=config.prefix_cache):
+        raise BrokenError(Rule.PAGE_LEDGER, fault)
     in_flight = {e.request: e.pages for e in scheduler.in_flight.entries} if scheduler.in_flight else {}
     for request, table in in_flight.items():
         if ledger.pages(request)[: len(table)] != table or request not in unreleased:

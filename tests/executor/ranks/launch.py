@@ -6,6 +6,8 @@ import os
 import socket
 import traceback
 
+import torch
+
 SECONDS = 180  # Only a hang takes this long.
 LOOPBACK = {
     "MASTER_ADDR": "127.0.0.1",
@@ -36,21 +38,22 @@ def environment(rank, ranks, port):
 
 
 def _as_rank(variables, pipe, function, arguments):
-    import torch
-
     torch.set_num_threads(1)
-    os.environ.update(variables)
+    os.environ.update(variables, TORCHELASTIC_USE_AGENT_STORE="True")
     try:
         pipe.send(function(int(variables["RANK"]), *arguments))
     except Exception as error:
         error.add_note(traceback.format_exc())
         pipe.send(error)
+    pipe.poll(SECONDS)  # Until it is killed: no other rank may depend on this one's exit.
 
 
 @contextlib.contextmanager
 def started(ranks, function, *arguments):
     """Gives each rank's process, and a function that waits for its result: an exception, if it raised one."""
-    port, running = free_port(), []
+    # As under torchrun, the launcher has the store at which the ranks meet.
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port, running = store.port, []
 
     def result(pipe):
         assert pipe.poll(SECONDS), "a rank hangs"

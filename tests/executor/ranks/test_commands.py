@@ -46,8 +46,9 @@ def test_generate_under_torchrun_prints_every_result_once_and_in_order(model, ex
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     sampling = ["--raw", "--max-tokens=12", "--temperature=0.8", "--seed=4", "--json"]
     files = ["--prompts", prompts, "--trace", tmp_path / "run.jsonl"]
+    generate = [*SPECPHASE, "generate", *options(model), *sampling, *files]
     done = subprocess.run(
-        [sys.executable, *torchrun, f"--master-port={free_port()}", *SPECPHASE, "generate", *options(model), *sampling, *files],
+        [sys.executable, *torchrun, f"--master-port={free_port()}", *generate],
         env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=SECONDS,
     )  # fmt: skip
     assert done.returncode == 0, done.stderr

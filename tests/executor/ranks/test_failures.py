@@ -19,6 +19,7 @@ from tests.executor.ranks.launch import environment, free_port, outcomes, starte
 from tests.executor.ranks.test_lockstep import MIXTURE
 from tests.executor.tiny import PROMPTS, TARGET, tiny_engine
 
+KEPT = []
 PARAMS = SamplingParams(max_tokens=30)
 GRANITE = SIZES | FAMILIES["granitemoe"] | {"num_hidden_layers": 3}
 
@@ -86,8 +87,7 @@ def lose_the_last_rank(rank, how, inside_a_forward, timeout):
         with pytest.raises(RankError) as caught:
             attempt()
         errors.append(str(caught.value))
-    engine.close()
-    threading.Event().wait(0.3)  # The others must hear of it while this process still lives.
+    KEPT.append(engine)  # The others must hear of it before this engine is closed or collected.
     return errors
 
 
