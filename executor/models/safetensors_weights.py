@@ -17,6 +17,8 @@ from phases.errors import InvalidInputError
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _BLOCK_SCALES = "weight_scale"
+# What is read from an open file stays mapped, as a second copy; but each opening parses the whole header.
+MAPPED_BYTES = 32 << 20
 
 
 class _Header(NamedTuple):
@@ -32,6 +34,8 @@ class SafetensorsWeights:
         self, model: str, weights: Sequence[Weight], quantization: Quantization | None = None
     ) -> None:
         self._quantization = quantization
+        self._open: dict[Path, Any] = {}
+        self._mapped = 0
         self._headers: dict[str, _Header] = {}
         for filename in shard_names(model):
             if (path := find(model, filename)) is None:
@@ -106,10 +110,14 @@ class SafetensorsWeights:
         return scale
 
     def _read(self, name: str, part: Any = None) -> Tensor:
-        # A file that stayed mapped would count as a second copy of the model in memory.
-        with safetensors.safe_open(self._headers[name].path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name) if part is None else file.get_slice(name)[part]
-            return tensor
+        if (path := self._headers[name].path) not in self._open:
+            self._open[path] = safetensors.safe_open(path, "pt")
+        file = self._open[path]
+        tensor: Tensor = file.get_tensor(name) if part is None else file.get_slice(name)[part]
+        self._mapped += tensor.nbytes
+        if self._mapped > MAPPED_BYTES:
+            self._open, self._mapped = {}, 0
+        return tensor
 
 
 def _module(weight: Weight) -> str:

@@ -3,15 +3,18 @@
 import functools
 import json
 import shutil
+from unittest import mock
 
 import attrs
 import pytest
+import safetensors
 import torch
 from compressed_tensors.entrypoints.convert import ModelOptNvfp4Converter
 
 from executor import Checkpoint, Engine
 from executor.backends.cpu import CpuBackend, instruction_sets
 from executor.backends.reference import ReferenceBackend
+from executor.models import safetensors_weights
 from executor.models.nvfp4 import Nvfp4
 from executor.models.weights import as_floats
 from phases import Chain, InvalidInputError
@@ -116,6 +119,20 @@ def test_weights_stay_4_bit_on_cpu(written):
     others = sum(2 * 64 * part.shape[1] for part in matrices if not isinstance(part, Nvfp4))
     held = CpuBackend().load(checkpoint.description, source).weight_bytes
     assert 4 < 8 * (held - others) / quantised < 5.3  # With a 16-bit scale for every 16.
+
+
+def test_a_file_is_not_opened_again_for_each_tensor(written, monkeypatch):
+    """Each opening parses the whole header, and a model with experts has tens of thousands of tensors."""
+    checkpoint, openings = (
+        Checkpoint.open(written("experts").directory),
+        mock.Mock(wraps=safetensors.safe_open),
+    )
+    source = checkpoint.open_weights()
+    monkeypatch.setattr(safetensors, "safe_open", openings)
+    monkeypatch.setattr(safetensors_weights, "MAPPED_BYTES", 100_000)
+    CpuBackend().load(checkpoint.description, source)
+    size = (written("experts").directory / checkpoints.WEIGHTS).stat().st_size
+    assert 1 < openings.call_count <= 1 + size // 100_000
 
 
 @pytest.mark.parametrize("case", ["experts", "some-excluded"])
