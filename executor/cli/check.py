@@ -1,5 +1,6 @@
 """`specphase check`: prove a table, hold traces to the rules, or show a model's kernels."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -88,6 +89,7 @@ def check(
         prefix_cache=prefix_cache,
         max_states=max_states,
     )
+    gc.set_threshold(100_000)  # Nearly every state lives on, so collecting often would find nothing.
     report = check_table(load_table(table), bounds, priority=priority, every_row=every_row)
     print(report)
     if trace and report.counterexample:

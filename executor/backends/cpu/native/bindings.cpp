@@ -80,8 +80,8 @@ void pack_nvfp4(Program& program, size_t matrix, size_t first, const Array<const
   program.pack(matrix, first, Nvfp4Rows{codes.data(), scales.data(), factor}, outputs, inputs);
 }
 
-void run_experts(Program& program, size_t mixture, const Array<float, 2>& x, const Column<std::int64_t>& experts,
-                 const Array<float, 2>& outputs) {
+void run_experts(Program& program, size_t mixture, const Array<float, 2>& x,
+                 const Column<std::int64_t>& experts, const Array<float, 2>& outputs) {
   require(x.shape(0) == experts.size() && outputs.shape(0) == experts.size(), "each row needs one expert");
   program.run_experts(mixture, {x.data(), x.shape(1)}, copy_of(experts), {outputs.data(), outputs.shape(1)});
 }
@@ -96,7 +96,8 @@ Exchange exchange_through(nb::handle exchange) {
                                     {static_cast<std::int64_t>(dispatch.x.stride), 1});
     nb::ndarray<nb::numpy, std::int64_t> experts(const_cast<std::int64_t*>(dispatch.experts), {rows, top_k});
     const auto copy = nb::rv_policy::copy;
-    const auto outputs = nb::cast<Array<const float, 3>>(exchange(dispatch.mixture, x.cast(copy), experts.cast(copy)));
+    const auto outputs =
+        nb::cast<Array<const float, 3>>(exchange(dispatch.mixture, x.cast(copy), experts.cast(copy)));
     require(outputs.shape(0) == rows && outputs.shape(1) == top_k && outputs.shape(2) == width,
             "an exchange must give [rows, top_k, hidden]");
     std::copy_n(outputs.data(), outputs.size(), dispatch.outputs.data);
@@ -116,8 +117,7 @@ Plan plan(const Program& program, Integers rows, Integers kv_lens, std::vector<I
 void run(Program& program, const Plan& plan, const Column<std::int64_t>& tokens,
          const std::optional<Array<const bool, 2>>& mask, const Column<std::int64_t>& wanted,
          const Array<float, 2>& logits, const std::optional<Array<float, 2>>& features,
-         const std::optional<Array<const float, 2>>& states, bool states_are_features,
-         nb::handle exchange) {
+         const std::optional<Array<const float, 2>>& states, bool states_are_features, nb::handle exchange) {
   std::optional<Mask> cells;
   if (mask) cells = Mask{reinterpret_cast<const std::uint8_t*>(mask->data()), mask->shape(0), mask->shape(1)};
   States given;
@@ -178,7 +178,8 @@ void define(nb::module_& module) {
       .def("run", run, "plan"_a, "tokens"_a, "mask"_a.none(), "wanted"_a, "logits"_a.noconvert(),
            "features"_a.noconvert() = nb::none(), "states"_a = nb::none(), "states_are_features"_a = false,
            "exchange"_a.none() = nb::none(), WithoutGil())
-      .def("run_experts", run_experts, "mixture"_a, "x"_a, "experts"_a, "outputs"_a.noconvert(), WithoutGil());
+      .def("run_experts", run_experts, "mixture"_a, "x"_a, "experts"_a, "outputs"_a.noconvert(),
+           WithoutGil());
 }
 
 }  // namespace

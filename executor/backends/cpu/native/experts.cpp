@@ -18,9 +18,8 @@ Routing route(Context& context, const Mixture& mixture, Rows scores, size_t rows
     std::replace_if(score, score + all, [](float value) { return std::isnan(value); }, INFINITY);
     Integers& ranking = rankings[thread];
     std::iota(ranking.begin(), ranking.end(), 0);
-    std::nth_element(ranking.begin(), ranking.begin() + (top_k - 1), ranking.end(), [&](auto a, auto b) {
-      return score[a] > score[b] || (score[a] == score[b] && a < b);
-    });
+    std::nth_element(ranking.begin(), ranking.begin() + (top_k - 1), ranking.end(),
+                     [&](auto a, auto b) { return score[a] > score[b] || (score[a] == score[b] && a < b); });
     std::sort(ranking.begin(), ranking.begin() + top_k);
 
     const float top = context.kernels.maximum(score, all);

@@ -150,7 +150,9 @@ class Forward {
   }
 
   void apply(const Bias& bias) {
-    rewrite_rows(width_, [&](size_t, float* x) { std::transform(x, x + width_, bias.values.begin(), x, std::plus()); });
+    rewrite_rows(width_, [&](size_t, float* x) {
+      std::transform(x, x + width_, bias.values.begin(), x, std::plus());
+    });
   }
 
   void apply(const Scale& scale) {

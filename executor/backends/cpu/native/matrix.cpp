@@ -15,7 +15,9 @@ using Int8 = Block<Format::kInt8>;
 using Int4 = Block<Format::kInt4>;
 using Nvfp4 = Block<Format::kNvfp4>;
 
-size_t stripe_lines(Format format) { return format == Format::kInt8 ? Int8::kStripeLines : Int4::kStripeLines; }
+size_t stripe_lines(Format format) {
+  return format == Format::kInt8 ? Int8::kStripeLines : Int4::kStripeLines;
+}
 
 size_t panel_lines(size_t inputs, Format format) {
   if (format == Format::kBf16) return divide_up(inputs, 2);

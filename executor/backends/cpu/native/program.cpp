@@ -226,7 +226,8 @@ void Program::run_experts(size_t mixture, Rows x, const Integers& experts, Rows 
   const auto held = context_->pool.lock();
   const size_t place = mixtures_[checked_index(mixture, mixtures_.size(), "mixture")];
   const Mixture& own = std::get<Mixture>(architecture_.operations[place]);
-  require(x.stride == own.router.inputs && outputs.stride == x.stride, "experts take rows of the hidden width");
+  require(x.stride == own.router.inputs && outputs.stride == x.stride,
+          "experts take rows of the hidden width");
   for (const std::int64_t expert : experts) {
     require(expert >= 0 && static_cast<size_t>(expert) - own.first < own.experts.size(),
             "this rank does not hold the expert");

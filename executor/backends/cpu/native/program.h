@@ -37,8 +37,8 @@ class Program {
   void attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap);
   void gate(bool is_gelu);
   // experts: the numbers of each one's matrices, gate and up as one, then down.
-  void mixture(size_t router, const std::vector<std::pair<size_t, size_t>>& experts, size_t first, size_t top_k,
-               bool normalized);
+  void mixture(size_t router, const std::vector<std::pair<size_t, size_t>>& experts, size_t first,
+               size_t top_k, bool normalized);
   void keep_wanted();
   void tap(bool from_x);
   void overwrite(bool onto_x);
@@ -55,7 +55,8 @@ class Program {
 
  private:
   const Matrix& matrix_at(size_t matrix) const;
-  const Matrix& matrix_to_fill(size_t matrix, size_t first, size_t outputs, size_t inputs, bool is_nvfp4) const;
+  const Matrix& matrix_to_fill(size_t matrix, size_t first, size_t outputs, size_t inputs,
+                               bool is_nvfp4) const;
   const Matrix& table_at(size_t matrix) const;
   void check_states(const States& states, size_t rows) const;
   void append(Operation operation, size_t width);
@@ -65,7 +66,7 @@ class Program {
   Arena weights_;
   std::vector<Matrix> matrices_;
   std::vector<size_t> mixtures_;  // Their places among the operations.
-  size_t width_ = 0;  // Of x, after the last operation.
+  size_t width_ = 0;              // Of x, after the last operation.
   bool keeps_wanted_ = false;
   std::shared_ptr<KvPool> kv_pool_;
   size_t max_context_ = 0;
