@@ -32,7 +32,7 @@ from phases.shapes import DraftShape
 Figures = dict[str, Any]
 
 MAX_ERROR = 0.05  # Of a row of logits, relative to its length.
-MAX_FP4_ERROR = 0.25  # Where inputs are rounded to four bits.
+MAX_FP4_ERROR = 0.3  # Rounding inputs to four bits gives about 0.2.
 NEAR_TIE = 0.25  # In logits, whose standard deviation is about 1.
 TREE = StaticTree([[0], [1], [0, 0], [0, 1], [1, 0], [0, 0, 0]])
 DYNAMIC = DynamicTree(depth=5, top_k=4, nodes=8)

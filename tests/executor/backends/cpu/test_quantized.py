@@ -12,6 +12,7 @@ from tests.executor.backends.cpu.small_models import MODELS, SeededWeights, exte
 
 native = pytest.importorskip("executor.backends.cpu._native")
 
+FORMATS = {16: native.Format.BF16, 8: native.Format.INT8, 4: native.Format.INT4}
 BLOCK = 32
 SHAPES = [(1, 1), (5, 31), (16, 64), (67, 33), (130, 200), (19, 2100)]
 
@@ -27,10 +28,10 @@ def random_matrix(*shape, seed=0):
 
 def multiply(isa, rows, weights, bits, row_bits=16, pieces=1):
     """rows @ weights.T, as a model that looks up each of `rows` and applies one layer."""
-    program = native.Program(native.Context(isa, 1), 1, 1, 1, [1.0])
+    program = native.Program(native.Context(isa, 1), 1, 1, 1, [1.0], 0)
 
     def matrix(values, bits):
-        number, first = program.new_matrix(*values.shape, bits), 0
+        number, first = program.new_matrix(*values.shape, FORMATS[bits]), 0
         for piece in values.bfloat16().contiguous().chunk(pieces):
             program.pack(number, first, piece.view(torch.uint16).numpy())
             first += len(piece)
@@ -139,9 +140,12 @@ def test_rows_of_a_wide_matrix_do_not_depend_on_their_count(isa, bits):
         assert torch.equal(multiply(isa, rows[-count:], weights, bits), together[-count:])
 
 
-def test_other_widths_are_refused(isa):
-    with pytest.raises(ValueError, match="16, 8 or 4 bits"):
-        multiply(isa, torch.eye(2), torch.eye(2), bits=2)
+def test_floats_are_not_packed_into_an_nvfp4_matrix(isa):
+    program = native.Program(native.Context(isa, 1), 1, 1, 1, [1.0], 0)
+    with pytest.raises(ValueError, match="whole blocks"):
+        program.new_matrix(4, 24, native.Format.NVFP4)
+    with pytest.raises(ValueError, match="do not fit"):
+        program.pack(program.new_matrix(4, 32, native.Format.NVFP4), 0, np.zeros((4, 32), np.uint16))
 
 
 @pytest.mark.parametrize("name", MODELS)
