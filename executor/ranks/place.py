@@ -26,7 +26,7 @@ class Place:
             return cls()
         if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
             raise InvalidInputError(
-                f"WORLD_SIZE is {ranks}, but {missing[0]} is not set: start with torchrun"
+                f"WORLD_SIZE is {ranks}, but {missing[0]} is not set: start with torchrun, or unset it"
             )
         return cls(
             rank=_variable("RANK", 0, 0, ranks - 1),

@@ -51,8 +51,9 @@ class TinyModel(Target):
     vocab_size = _SIZES["vocab_size"]
     eos_token_ids = frozenset({0})
 
-    def __init__(self) -> None:
-        self._target, self._stranger = (Checkpoint.random(_SIZES, seed=seed) for seed in (0, 1))
+    def __init__(self, **settings: object) -> None:
+        """`settings` are further keys of a `config.json`, such as another `model_type`."""
+        self._target, self._stranger = (Checkpoint.random(_SIZES | settings, seed=seed) for seed in (0, 1))
 
     @abstractmethod
     def backend(self, setup: Setup) -> Backend: ...

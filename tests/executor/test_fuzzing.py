@@ -21,6 +21,19 @@ def test_nothing_is_found(target, examples):
     assert findings.failure is None, findings.failure
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "gemma2", "sliding_window": 3, "attn_logit_softcapping": 2.0},
+        {"model_type": "granitemoe", "num_local_experts": 5, "attention_multiplier": 0.2},
+    ],
+    ids=["windows", "experts"],
+)
+def test_no_bit_changes_in_other_families(settings):
+    findings = search(targets.Cpu(**settings), seed=1, examples=50)
+    assert findings.failure is None, findings.failure
+
+
 def test_a_path_whose_kv_is_not_moved_is_found(monkeypatch):
     monkeypatch.setattr(Runner, "_move_path", lambda *arguments: None)
     assert search(targets.Cpu(), seed=0, examples=400).failure is not None
