@@ -32,13 +32,10 @@ def fuzz(
 ) -> None:
     """Fuzz the production loop, and shrink and save the first failure."""
     import phases.fuzz as kit
-    from phases.fuzz.cases import MAX_SIZE
 
     real_number("--seconds", seconds, 0, 1e9, above=True)
     if examples is not None:
         whole_number("--examples", examples, 1)
-    if ranks is not None:
-        whole_number("--ranks", ranks, 1, MAX_SIZE)
     if target and table:
         raise InvalidInputError("--table is for the toy; a --target names its table itself")
     if not replay and (save.is_dir() or not save.parent.is_dir()):
@@ -85,7 +82,7 @@ def _search(
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    from phases.fuzz import search, strategies
+    from phases.fuzz import search
 
     console, began = Console(stderr=True), time.monotonic()
     columns = BarColumn(20), TextColumn("{task.description}")
@@ -98,8 +95,7 @@ def _search(
             progress.update(task, completed=done, description=_summary(tally, elapsed))
             return tally.examples > 0 and elapsed >= seconds
 
-        setups = None if ranks is None else strategies.setups(ranks, min_ranks=ranks)
-        findings = search(target, seed=seed, examples=examples, setups=setups, stop=stop)
+        findings = search(target, seed=seed, examples=examples, ranks=ranks, stop=stop)
     print(_summary(findings.tally, time.monotonic() - began))
     if findings.failure is None:
         for row in findings.tally.missed:

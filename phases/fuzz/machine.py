@@ -16,11 +16,12 @@ from hypothesis.stateful import (
 )
 
 from phases.fuzz import strategies
-from phases.fuzz.cases import Abort, Action, Advance, Fail, Setup, Submit
+from phases.fuzz.cases import MAX_SIZE, Abort, Action, Advance, Fail, Setup, Submit
 from phases.fuzz.failures import FuzzFailureError
 from phases.fuzz.files import to_text
 from phases.fuzz.simulation import Simulation, Tally
 from phases.fuzz.targets import Target
+from phases.validation import whole_number
 
 _SETTINGS = hypothesis.settings(
     deadline=None, stateful_step_count=8, suppress_health_check=list(hypothesis.HealthCheck)
@@ -31,18 +32,30 @@ _BATCH = 12
 
 
 def machine_for(
-    target: Target, setups: st.SearchStrategy[Setup] | None = None, tally: Tally | None = None
+    target: Target,
+    setups: st.SearchStrategy[Setup] | None = None,
+    tally: Tally | None = None,
+    ranks: int | None = None,
 ) -> type[RuleBasedStateMachine]:
-    """A state machine over `target`. Its `TestCase` attribute is a test that pytest collects."""
+    """A state machine over `target`. Its `TestCase` attribute is a test that pytest collects.
+
+    With `ranks`, every set-up has that many. The first few stay crowded, and the others get the odd request.
+    """
     counts = tally or Tally(target.table)
-    bursts = st.lists(strategies.requests(target.vocab_size, target.decode), min_size=1, max_size=3)
-    pauses = st.integers(0, 5)
-    faults = st.builds(Fail, st.sampled_from(["launch", "wait"]), strategies.ranks())
+    starts = strategies.setups() if setups is None else setups
+    requests = strategies.requests(target.vocab_size, target.decode)
+    faults = st.builds(Fail, st.sampled_from(["launch", "wait"]), st.sampled_from([0, 0, 1, 2]))
+    if ranks is not None:
+        anywhere = st.integers(0, whole_number("ranks", ranks, 1, MAX_SIZE) - 1)
+        starts = st.builds(attrs.evolve, starts, ranks=st.just(ranks))
+        requests |= st.builds(attrs.evolve, requests, rank=anywhere)
+        faults |= st.builds(attrs.evolve, faults, rank=anywhere)
+    bursts, pauses = st.lists(requests, min_size=1, max_size=3), st.integers(0, 5)
 
     class LoopMachine(RuleBasedStateMachine):
         simulation: Simulation | None = None
 
-        @initialize(setup=strategies.setups() if setups is None else setups, burst=bursts, then=pauses)
+        @initialize(setup=starts, burst=bursts, then=pauses)
         def start(self, setup: Setup, burst: list[Submit], then: int) -> None:
             self.simulation = Simulation(target, setup, counts)
             self.submit(burst, then)
@@ -103,6 +116,7 @@ def search(
     seed: int = 0,
     examples: int | None = 100,
     setups: st.SearchStrategy[Setup] | None = None,
+    ranks: int | None = None,
     stop: Callable[[Tally], bool] = lambda tally: False,
 ) -> Findings:
     """Run examples until one fails, `examples` have run, or `stop`, which is asked before each, is true."""
@@ -117,7 +131,7 @@ def search(
         verbosity=hypothesis.Verbosity.quiet,
     )
 
-    class Stoppable(machine_for(target, setups, tally)):  # type: ignore[misc]
+    class Stoppable(machine_for(target, setups, tally, ranks)):  # type: ignore[misc]
         def __init__(self) -> None:
             if tally.examples == examples or stop(tally):
                 raise _Enough

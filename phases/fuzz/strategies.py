@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 from hypothesis import strategies as st
 
 from phases import toy
-from phases.fuzz.cases import MAX_SIZE, DrafterKind, DrafterSetup, Setup, Submit
+from phases.fuzz.cases import DrafterKind, DrafterSetup, Setup, Submit
 from phases.params import SamplingParams
 from phases.shapes import Chain, DraftShape, StaticTree
 from phases.text import Decode
 
-__all__ = ["drafters", "prompts", "ranks", "requests", "sampling_params", "setups", "shapes", "trees"]
+__all__ = ["drafters", "prompts", "requests", "sampling_params", "setups", "shapes", "trees"]
 
 T = TypeVar("T")
 
@@ -47,12 +47,12 @@ def drafters() -> st.SearchStrategy[DrafterSetup]:
     )
 
 
-def setups(max_ranks: int = 3, *, min_ranks: int = 1) -> st.SearchStrategy[Setup]:
+def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
     @st.composite
     def build(draw: st.DrawFn) -> Setup:
         page_size = draw(_among(4, 1, 2, 3, 8))
         return Setup(
-            ranks=draw(_among(min_ranks, *range(min_ranks, max_ranks + 1))),
+            ranks=draw(_among(1, *range(1, max_ranks + 1))),
             max_context=draw(_among(48, 48, 24, 13, 8)),
             pages=-(-draw(_among(128, 40, 24, 20, 16, 8)) // page_size),
             page_size=page_size,
@@ -112,11 +112,5 @@ def sampling_params(
     return build()
 
 
-def ranks() -> st.SearchStrategy[int]:
-    """Taken modulo the number of ranks. Adding sixes spreads them over many, but not over 2 or 3."""
-    sixes = st.just(0) | st.integers(0, MAX_SIZE // 6)
-    return st.builds(lambda first, count: first + 6 * count, _among(0, 0, 0, 1, 2), sixes)
-
-
 def requests(vocab_size: int = toy.VOCAB_SIZE, decode: Decode = toy.decode) -> st.SearchStrategy[Submit]:
-    return st.builds(Submit, prompts(vocab_size), sampling_params(vocab_size, decode), ranks())
+    return st.builds(Submit, prompts(vocab_size), sampling_params(vocab_size, decode), _among(0, 0, 0, 1, 2))

@@ -4,13 +4,11 @@ import attrs
 import pytest
 
 from phases import Chain, Facts, Load, Phase, SamplingParams
-from phases.fuzz import ToyTarget, search, strategies
+from phases.fuzz import ToyTarget, search
 from phases.ranks import Terms, Vote, agree
 from phases.toy import ModelDrafter
 from tests.phases.check.trace.runs import drain, make_loop
 from tests.phases.fuzz.planted import BUGS
-
-MANY = strategies.setups(64, min_ranks=64)
 
 
 def agreed(*terms):
@@ -66,7 +64,7 @@ def test_the_fuzzer_holds_lockstep_for_64_ranks():
             loop.observers.append(lambda step: used.update([rank] * step.plan.batch))
             return loop
 
-    findings = search(Noting(), seed=0, examples=25, setups=MANY)
+    findings = search(Noting(), seed=0, examples=25, ranks=64)
     assert findings.failure is None
     assert findings.tally.transitions > 300
     assert max(used) > 32
@@ -85,4 +83,4 @@ def test_it_would_notice_one_of_the_64_straying(name):
         return next(calls) % 64 == 0
 
     with attrs.evolve(bug, replacement=only_the_last).planted():
-        assert search(ToyTarget(), seed=0, examples=25, setups=MANY).failure.name == "lockstep"
+        assert search(ToyTarget(), seed=0, examples=25, ranks=64).failure.name == "lockstep"

@@ -87,7 +87,8 @@ def test_bad_input_writes_nothing(tmp_path, arguments, message):
 def test_it_never_imports_torch(tmp_path):
     code = (
         "import sys, pathlib; from executor.cli.diagram import diagram; diagram();"
-        "diagram(*map(pathlib.Path, sys.argv[1:])); assert not {'torch', 'jsonschema'} & set(sys.modules)"
+        "trace, page = map(pathlib.Path, sys.argv[1:]); diagram([trace], page);"
+        "assert not {'torch', 'jsonschema'} & set(sys.modules)"
     )
     done = subprocess.run(
         [sys.executable, "-c", code, TRACE, tmp_path / "run.html"], cwd=ROOT, capture_output=True

@@ -90,7 +90,7 @@ def test_serve_has_a_port_for_each_rank(model, expected, ending):
 
         def answer(rank):
             with openai.OpenAI(base_url=urls[rank], api_key="none", max_retries=0, timeout=SECONDS) as client:
-                settings = {"max_tokens": 12, "temperature": 0.8, "seed": 4}
+                settings = {"max_tokens": 12, "temperature": 0.8, "extra_body": {"seed": 4}}
                 return (
                     client.completions.create(model=str(model), prompt=PROMPTS[rank], **settings)
                     .choices[0]

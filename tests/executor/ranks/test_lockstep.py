@@ -186,7 +186,7 @@ def test_an_idle_async_engine_serves_the_other_rank():
 def on_a_stand_in_gpu(rank, directory, capability):
     backend, steps = stand_in_backend(capability=capability), []
     with tiny_engine(
-        backend, Checkpoint.open(directory), draft="lookup", shape=Chain(2), max_batch=2
+        backend, Checkpoint.open(directory), draft="lookup", shape=Chain(2), max_batch=2, chunk_tokens=10
     ) as engine:
         engine.observe(steps.append)
         prompts = [PROMPTS[::2], [[4]]][rank]
@@ -197,7 +197,7 @@ def on_a_stand_in_gpu(rank, directory, capability):
     return outputs, backend.replayed, backend.eager.keys() - {Phase.EXTEND}, empty
 
 
-@pytest.mark.parametrize(("capability", "tolerance"), [((9, 0), 0.1), ((10, 0), 0.8)])
+@pytest.mark.parametrize(("capability", "tolerance"), [((9, 0), 0.05), ((10, 0), 0.5)])
 def test_on_cuda_every_rank_replays_the_same_graphs(tmp_path, capability, tolerance):
     write_compressed_tensors(tmp_path, "qwen3_moe", num_experts_per_tok=6)
     together = results(2, on_a_stand_in_gpu, tmp_path, capability)
@@ -206,4 +206,6 @@ def test_on_cuda_every_rank_replays_the_same_graphs(tmp_path, capability, tolera
         expected = on_a_stand_in_gpu(rank, tmp_path, capability)[0]
         ours, theirs = ([record.logprob for r in run for record in r.logprobs] for run in (outputs, expected))
         assert ours == pytest.approx(theirs, abs=tolerance)
-    assert Phase.VERIFY in together[1][3] & together[1][1].keys()
+    _, replayed, _, empty = together[1]
+    assert {Phase.EXTEND, Phase.VERIFY} <= empty
+    assert replayed[Phase.VERIFY]
