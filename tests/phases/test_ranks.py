@@ -4,8 +4,9 @@ import attrs
 import pytest
 
 from phases import Chain, Facts, Load, Phase, SamplingParams
-from phases.fuzz import ToyTarget, search
+from phases.fuzz import DrafterSetup, ToyTarget, search, strategies
 from phases.ranks import Terms, Vote, agree
+from phases.stages import Draft
 from phases.toy import ModelDrafter
 from tests.phases.check.trace.runs import drain, make_loop
 from tests.phases.fuzz.planted import BUGS
@@ -84,3 +85,16 @@ def test_it_would_notice_one_of_the_64_straying(name):
 
     with attrs.evolve(bug, replacement=only_the_last).planted():
         assert search(ToyTarget(), seed=0, examples=25, ranks=64).failure.name == "lockstep"
+
+
+def test_the_fuzzer_holds_ranks_to_the_agreed_depth(monkeypatch):
+    scheduled = {
+        "schedule": ((1, 3), (2, 1)),
+        "tree": Chain(3).paths,
+        "drafter": DrafterSetup(),
+        "max_batch": 4,
+    }
+    setups = strategies.setups().map(lambda setup: attrs.evolve(setup, **scheduled))
+    assert search(ToyTarget(), seed=0, examples=60, setups=setups, ranks=2).failure is None
+    monkeypatch.setattr(Draft, "hold_to", lambda self, plan, terms: plan)
+    assert search(ToyTarget(), seed=0, examples=300, setups=setups, ranks=2).failure.name == "lockstep"

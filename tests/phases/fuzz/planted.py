@@ -314,11 +314,6 @@ def a_rank_pads_a_chunk_to_its_own_size(_, self, plan, terms):
     return attrs.evolve(plan, padding=Load.of([entry.rows for entry in plan.entries]))
 
 
-@bug(10, "lockstep", stages.Draft, "hold_to")
-def a_rank_drafts_to_its_own_depth(_, self, plan, terms):
-    return plan
-
-
 @bug(10, "lockstep", Scheduler, "terms")
 def a_vote_leaves_out_the_draft_rows(terms, self, facts):
     return attrs.evolve(terms(self, facts), round=Load.of([1] * len(self.running)))
