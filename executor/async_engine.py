@@ -15,7 +15,8 @@ from phases import Event, InvalidInputError, RankError, Result, SamplingParams
 from phases.validation import whole_number
 
 _DEFAULT_PARAMS = SamplingParams()
-IDLE_SECONDS = 0.005  # How often an idle rank asks whether another has work.
+# How often an idle rank asks whether another has work: a first token waits for it, but asking costs CPU.
+IDLE_SECONDS = 0.02
 
 
 class QueueFullError(RuntimeError):
