@@ -99,6 +99,7 @@ def assemble(
     tokenizer: Tokenizer | None = None,
     peers: Peers | None = None,
 ) -> tuple[Runner, Config]:
+    options = {"draft_quantize": "auto", **options}
     config = configure(target, backend, options)
     wanted = _wanted_drafters(draft)
     if peers:
@@ -110,7 +111,7 @@ def assemble(
         checkpoints = list(head.pair_with(target))
         _check_candidates(config.shape, head.config.draft_vocab_size)
     formats = [_quantization(backend, "quantize", options.get("quantize"))]
-    formats += [_quantization(backend, "draft_quantize", options.get("draft_quantize", "auto"))]
+    formats += [_quantization(backend, "draft_quantize", options["draft_quantize"])]
     kernels = [backend.choose_kernels(target.description, TARGET_PHASES, options.get("kernels"))]
     kernels += [backend.choose_kernels(drafter.description, DRAFTER_PHASES) for drafter in checkpoints[1:]]
     backend.prepare([checkpoint.description for checkpoint in checkpoints])

@@ -4,10 +4,9 @@ import os
 from collections.abc import Sequence
 
 from executor.assembly import Draft, OneDraft
-from executor.models.checkpoint import Checkpoint
+from executor.models.checkpoint import Checkpoint, checkpoint_of, read_config
 from executor.models.eagle import is_head
-from executor.models.files import read_json
-from executor.models.head import Head
+from executor.models.head import head_of
 from executor.tokenization import Tokenizer, check_same_tokens, load_tokenizer
 from phases import InvalidInputError
 
@@ -31,9 +30,10 @@ def _open_drafter(draft: OneDraft | Named, tokenizer: Tokenizer | None) -> OneDr
         return draft
     if draft == "lookup":
         return "lookup"
-    if is_head(read_json(os.fspath(draft), "config.json") or {}):
-        return Head.open(draft)
-    checkpoint = Checkpoint.open(draft)
+    name = os.fspath(draft)
+    if is_head(config := read_config(name)):
+        return head_of(name, config)
+    checkpoint = checkpoint_of(name, config)
     if tokenizer is not None and (theirs := load_tokenizer(checkpoint.name, checkpoint.family)) is not None:
         check_same_tokens(tokenizer, theirs, checkpoint.name)
     return checkpoint

@@ -31,11 +31,10 @@ def check_type(phase: str, value: object, expected: type) -> None:
 
 def check_plan(plan: Plan, scheduler: Scheduler) -> None:
     _check_pages(plan, scheduler)
-    if (
-        plan.padding
-        and (own := Load.of([entry.rows for entry in plan.entries])) | plan.padding != plan.padding
-    ):
-        raise RuleViolationError(Rule.LOCKSTEP, plan.phase, f"the ranks agreed on {plan.padding}, not {own}")
+    if agreed := plan.padding:
+        own = Load.of([entry.rows for entry in plan.entries])
+        if (own | agreed) != agreed:
+            raise RuleViolationError(Rule.LOCKSTEP, plan.phase, f"the ranks agreed on {agreed}, not {own}")
     if isinstance(plan, DraftPlan):
         _check_draft_lens(plan, [entry.rows for entry in plan.entries], scheduler)
         for request, _ in scheduler.live(plan):

@@ -39,9 +39,8 @@ class Ledger:
     def partition_fault(self, *, shared: bool) -> str | None:
         """Page by page, where each step only adds up the counts. Without `shared`, a page has one holder."""
         held = [page for table in self.held.values() for page in table]
-        if sorted([*self.free, *self.cache.idle, *(set(held) if shared else held)]) == list(
-            range(1, self.total + 1)
-        ):
+        accounted = [*self.free, *self.cache.idle, *(set(held) if shared else held)]
+        if sorted(accounted) == list(range(1, self.total + 1)):
             return None
         parts = f"free {self.free}, cached {list(self.cache.idle)} and held {self.held}"
         return f"{parts} do not partition {self.total} pages"

@@ -22,9 +22,8 @@ class PrefixCache:
     pages: dict[bytes, int] = attrs.field(factory=dict)  # By key.
     keys: dict[int, bytes] = attrs.field(factory=dict)  # By page.
     drafted: set[int] = attrs.field(factory=set)  # Pages that hold the drafter's KV too.
-    idle: dict[int, None] = attrs.field(
-        factory=dict
-    )  # Pages that no request holds, least recently used first.
+    # Pages that no request holds, least recently used first.
+    idle: dict[int, None] = attrs.field(factory=dict)
 
     def match(self, keys: Sequence[bytes], *, drafted: bool) -> list[int]:
         """The pages for as many of the first keys as are known; with `drafted`, only such pages."""

@@ -86,11 +86,9 @@ def shadowed(
 def expert_kernels(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], Figures]]:
     """Each that this GPU can decode with, beside one for the prompt that takes the same order."""
     model, drafter, checks = nvfp4_mixture(), random_model(FAMILIES["Qwen3"]), {}
+    capability = Gpu().capability
     for entry in KERNELS:
-        if (
-            entry.unfit(model.description, "cuda", Gpu().capability) is None
-            and Phase.DECODE in entry.kernel.phases
-        ):
+        if entry.unfit(model.description, "cuda", capability) is None and Phase.DECODE in entry.kernel.phases:
             names = [
                 entry.kernel.name,
                 "grouped-mm-eager" if entry.kernel.layout == GATE_UP else "cutlass-nvfp4",

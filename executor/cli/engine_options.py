@@ -71,7 +71,7 @@ def open_engine(
     gc.enable()
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
-    place = Place.from_environment() if options.get("distributed", True) else Place()
+    place = Place.from_options(options)
     opened = open_backend(backend.strip().lower(), place)
     drafts = ["lookup" if keyword(name) == "lookup" else name for name in draft.split(",")]
     target, drafter, tokenizer = open_pretrained(

@@ -20,9 +20,8 @@ class LookupDrafter(Drafter):
         self._history = None
         if history != 0:
             self._history = SuffixIndex(whole_number("history, unless 0,", history, MIN_WINDOW, MAX_WINDOW))
-        self._indexes: dict[
-            int, tuple[SuffixIndex, int]
-        ] = {}  # With how many of the request's tokens it has had.
+        # By request, with how many of its tokens the index has had.
+        self._indexes: dict[int, tuple[SuffixIndex, int]] = {}
 
     def propose(self, plan: DraftPlan) -> Drafts:
         return Drafts([self._draft(entry) for entry in plan.entries])

@@ -30,18 +30,7 @@ class Checkpoint:
     def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
         """From a hub id or a directory. Only the configs are read here."""
         name = os.fspath(model)
-        if (config := read_json(name, "config.json")) is None:
-            raise InvalidInputError(f"found no model at {name!r}: there is no config.json")
-        if eagle.is_head(config):
-            raise InvalidInputError(f"{name!r} is a draft head, not a whole model: give its path as `draft`")
-        form = quantization.parse(config, read_json(name, "hf_quant_config.json"))
-        description = decoder_of(config).whole_model()
-        if form:
-            description = attrs.evolve(description, precision=form.precision)
-        generation = read_json(name, "generation_config.json") or {}
-        eos = _eos_token_ids(generation, description) or _eos_token_ids(config, description)
-        weights = functools.partial(SafetensorsWeights, name, description.weights, form)
-        return cls(name, description, weights, eos, config["model_type"])
+        return checkpoint_of(name, read_config(name))
 
     @classmethod
     def random(cls, config: Mapping[str, Any], *, seed: int = 0, device: str = "cpu") -> "Checkpoint":
@@ -52,6 +41,26 @@ class Checkpoint:
         return cls(
             "a random model", description, weights, _eos_token_ids(config, description), config["model_type"]
         )
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """For a hub id, each call asks the hub."""
+    if (config := read_json(name, "config.json")) is None:
+        raise InvalidInputError(f"found no model at {name!r}: there is no config.json")
+    return config
+
+
+def checkpoint_of(name: str, config: Mapping[str, Any]) -> Checkpoint:
+    if eagle.is_head(config):
+        raise InvalidInputError(f"{name!r} is a draft head, not a whole model: give its path as `draft`")
+    form = quantization.parse(config, read_json(name, "hf_quant_config.json"))
+    description = decoder_of(config).whole_model()
+    if form:
+        description = attrs.evolve(description, precision=form.precision)
+    generation = read_json(name, "generation_config.json") or {}
+    eos = _eos_token_ids(generation, description) or _eos_token_ids(config, description)
+    weights = functools.partial(SafetensorsWeights, name, description.weights, form)
+    return Checkpoint(name, description, weights, eos, config["model_type"])
 
 
 def _eos_token_ids(config: Mapping[str, Any], description: Description) -> frozenset[int]:

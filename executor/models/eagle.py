@@ -9,8 +9,8 @@ from transformers import LlamaConfig
 from executor.models.decoder import Decoder
 from executor.models.description import Description
 from executor.models.families import MAX_LAYERS, decoder_of
+from executor.models.files import section
 from executor.models.operations import JoinEmbedding, Operation, Overwrite, Register, TakeStates, Tap
-from executor.models.quantization import section
 from executor.models.weights import Weight
 from phases.errors import InvalidInputError
 from phases.validation import whole_number

@@ -1,6 +1,7 @@
 """A checkpoint's files, in a directory or on the Hugging Face hub."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,13 @@ def read_json(model: str, filename: str) -> dict[str, Any] | None:
     if not isinstance(content, dict):
         raise InvalidInputError(f"{path} must hold a JSON object")
     return content
+
+
+def section(settings: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    value = settings.get(name) or {}
+    if not isinstance(value, Mapping):
+        raise InvalidInputError(f"{name} must be a JSON object, not {value!r:.40}")
+    return value
 
 
 def read_tensors(model: str) -> dict[str, Tensor]:

@@ -33,7 +33,7 @@ class Head:
         name = os.fspath(model)
         if not is_head(settings := read_json(name, "config.json") or {}):
             raise InvalidInputError(f"found no EAGLE-3 head at {name!r}")
-        return cls(name, HeadConfig.parse(settings), functools.partial(read_tensors, name))
+        return head_of(name, settings)
 
     @classmethod
     def random(cls, settings: Mapping[str, Any], *, seed: int = 0) -> "Head":
@@ -51,6 +51,10 @@ class Head:
         tapped = target.description.tapped(self.config.taps_in(target.description))
         own = Checkpoint(self.name, self.config.describe(), functools.partial(HeadWeights, self, target))
         return attrs.evolve(target, description=tapped), own
+
+
+def head_of(name: str, settings: Mapping[str, Any]) -> Head:
+    return Head(name, HeadConfig.parse(settings), functools.partial(read_tensors, name))
 
 
 class HeadWeights:

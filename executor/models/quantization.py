@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from executor.models.description import Precision
+from executor.models.files import section
 from executor.models.nvfp4 import BLOCK
 from phases.errors import InvalidInputError
 
@@ -43,13 +44,6 @@ def parse(config: Mapping[str, Any], hf_quant_config: Mapping[str, Any] | None) 
     raise InvalidInputError(
         f"the quantization_config has quant_method {method!r:.40}; {_SUPPORTED} supported"
     )
-
-
-def section(settings: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    value = settings.get(name) or {}
-    if not isinstance(value, Mapping):
-        raise InvalidInputError(f"{name} must be a JSON object, not {value!r:.40}")
-    return value
 
 
 def _modelopt(settings: Mapping[str, Any]) -> Quantization:

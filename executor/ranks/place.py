@@ -1,6 +1,7 @@
 """Where `torchrun` has put this process."""
 
 import os
+from collections.abc import Mapping
 
 import attrs
 
@@ -19,6 +20,11 @@ class Place:
     ranks: int = 1
     local_rank: int = 0  # Among the ranks on this machine.
     local_ranks: int = 1
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, object]) -> "Place":
+        """The place of an engine with these options."""
+        return cls.from_environment() if options.get("distributed", True) else cls()
 
     @classmethod
     def from_environment(cls) -> "Place":

@@ -31,7 +31,7 @@ def settings_of(
         "shape": None if config.adapt else config.shape,
         "draft_len_schedule": sorted((config.draft_len_schedule or {}).items()),
         "eos_token_ids": sorted(config.eos_token_ids),
-        **{name: options.get(name, "auto" if name == "draft_quantize" else None) for name in _OPTIONS},
+        **{name: options.get(name) for name in _OPTIONS},
     }
 
 

@@ -35,7 +35,7 @@ def audit_draft_len(
         detail = f"runtime_draft_len is {plan.runtime_draft_len} in {plan.phase}, for drafts of {nodes}"
         raise BrokenError(Rule.DRAFT_LEN, detail)
     if isinstance(plan, DraftPlan) and (schedule := config.draft_len_schedule):
-        allowed = max((depth for size, depth in schedule.items() if size >= plan.batch), default=0)
+        allowed = _allowed_depth(schedule, plan.batch)
         if any(order.depth > allowed for order in plan.orders):
             raise BrokenError(Rule.DRAFT_LEN, f"{plan.orders} go deeper than the schedule {schedule} allows")
     drafter = capabilities.drafter or DrafterCapabilities()
@@ -60,12 +60,16 @@ def audit_agreement(plans: Sequence[Plan], batch: int, schedule: Mapping[int, in
                 )
                 raise BrokenError(Rule.LOCKSTEP, detail)
     elif schedule and isinstance(plans[0], DraftPlan):
-        allowed = max((depth for size, depth in schedule.items() if size >= batch), default=0)
+        allowed = _allowed_depth(schedule, batch)
         depths = [order.depth for plan in plans if isinstance(plan, DraftPlan) for order in plan.orders]
         if not allowed or max(depths, default=0) > allowed:
             raise BrokenError(
                 Rule.LOCKSTEP, f"drafts of depths {depths}, but a batch of {batch} allows {allowed}"
             )
+
+
+def _allowed_depth(schedule: Mapping[int, int], batch: int) -> int:
+    return max((depth for size, depth in schedule.items() if size >= batch), default=0)
 
 
 def audit_capability(plan: Plan, config: Config, capabilities: Capabilities) -> None:

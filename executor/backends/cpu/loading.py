@@ -85,9 +85,8 @@ class _Loader:
             )
             for part in parts:
                 if keep and isinstance(part, Nvfp4):
-                    halved = _bfloat16(
-                        part.block_scales.float() / 2
-                    )  # The kernels' levels are whole numbers.
+                    # The kernels' levels are whole numbers.
+                    halved = _bfloat16(part.block_scales.float() / 2)
                     program.pack_nvfp4(matrix, first, part.codes.contiguous().numpy(), halved, part.factor)
                 else:
                     program.pack(matrix, first, _bfloat16(as_floats(part)))
