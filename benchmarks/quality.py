@@ -30,7 +30,7 @@ def log_probabilities(model: Model[Any], chunks: Tensor) -> Tensor:
     rows = []
     for tokens in chunks:
         model.plan(batch)
-        logits, _ = model.run(batch, tokens, wanted=torch.tensor(SCORED))
+        logits, _ = model.run(batch, tokens, logit_rows=torch.tensor(SCORED))
         rows.append(logits.log_softmax(-1))
     return torch.cat(rows)
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from phases import Event, Result, SamplingParams
 
 if TYPE_CHECKING:
-    from executor.async_engine import AsyncEngine, QueueFullError, Stream
     from executor.drafters.base import Backlog, Drafter, Drafts
     from executor.drafters.lookup import LookupDrafter
     from executor.drafters.prediction import PredictionDrafter
-    from executor.engine import Engine
+    from executor.engine.async_engine import AsyncEngine, QueueFullError, Stream
+    from executor.engine.engine import Engine
     from executor.models.checkpoint import Checkpoint
     from executor.models.head import Head
 
@@ -20,10 +20,10 @@ __all__ = [
 ]  # fmt: skip
 
 _MODULES = {
-    **dict.fromkeys(("AsyncEngine", "QueueFullError", "Stream"), "async_engine"),
+    **dict.fromkeys(("AsyncEngine", "QueueFullError", "Stream"), "engine.async_engine"),
     **dict.fromkeys(("Backlog", "Drafter", "Drafts"), "drafters.base"),
     "Checkpoint": "models.checkpoint",
-    "Engine": "engine",
+    "Engine": "engine.engine",
     "Head": "models.head",
     "LookupDrafter": "drafters.lookup",
     "PredictionDrafter": "drafters.prediction",

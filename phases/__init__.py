@@ -1,8 +1,14 @@
 """What happens next, and with which shapes. This package never imports torch."""
 
-from phases.config import Config
+from phases.contract.lockstep import Load
+from phases.contract.reports import Attention, AttentionSettings, Forward, Report, SeedKey
 from phases.errors import InvalidInputError, RankError, Rule, RuleViolationError
 from phases.guards import Facts
+from phases.host.config import Config
+from phases.host.params import SamplingParams
+from phases.host.results import Event, Result, Stats, TokenLogprob
+from phases.host.shapes import Chain, DynamicTree, StaticTree
+from phases.kv.ledger import PoolUse
 from phases.loop import Loop, Step
 from phases.outcomes import (
     DecodeOutcome,
@@ -13,8 +19,6 @@ from phases.outcomes import (
     Pick,
     VerifyOutcome,
 )
-from phases.pages import PoolUse
-from phases.params import SamplingParams
 from phases.plans import (
     DecodePlan,
     DraftExtendPlan,
@@ -27,11 +31,7 @@ from phases.plans import (
     VerifyPlan,
 )
 from phases.protocol import Capabilities, DrafterCapabilities, Executor
-from phases.ranks import Load
-from phases.reports import Attention, AttentionSettings, Forward, Report, SeedKey
 from phases.requests import LIFECYCLE
-from phases.results import Event, Result, Stats, TokenLogprob
-from phases.shapes import Chain, DynamicTree, StaticTree
 from phases.table import TABLE, Phase, Row, Table, Trigger
 
 __all__ = [

@@ -5,14 +5,14 @@
 
 from collections.abc import Mapping, Sequence
 
+from phases.contract.kernels import choose_kernel
+from phases.contract.lockstep import Load
+from phases.contract.reports import Forward, SeedKey, Shape
 from phases.errors import Rule, RuleViolationError
-from phases.kernels import choose_kernel
+from phases.kv.ledger import RESERVED_PAGE
 from phases.outcomes import DraftOutcome, Outcome, Pick, TargetOutcome
-from phases.pages import RESERVED_PAGE
 from phases.plans import DraftExtendPlan, DraftPlan, Plan, Proposal, VerifyPlan
 from phases.protocol import Capabilities
-from phases.ranks import Load
-from phases.reports import Forward, SeedKey, Shape
 from phases.scheduler import Scheduler
 from phases.table import Phase
 
@@ -39,7 +39,7 @@ def check_plan(plan: Plan, scheduler: Scheduler) -> None:
         _check_draft_lens(plan, [entry.rows for entry in plan.entries], scheduler)
         for request, _ in scheduler.live(plan):
             if scheduler.is_behind(request):
-                detail = f"the drafter has seen {request.seen} of {len(request.tokens)} tokens"
+                detail = f"the drafter has seen {request.drafter_len} of {len(request.tokens)} tokens"
                 raise RuleViolationError(Rule.CAUGHT_UP, plan.phase, f"request {request.id}: {detail}")
     if isinstance(plan, VerifyPlan):
         _check_draft_lens(plan, plan.draft_lens, scheduler)

@@ -5,22 +5,22 @@ from typing import Any
 
 import attrs
 
-from phases import drafting, invariants
-from phases.commit import cut_short
-from phases.config import Config
+from phases import decision, invariants
+from phases.contract.lockstep import Poll, Vote, agree
 from phases.errors import RankError, Rule, RuleViolationError
-from phases.intake import check_request, new_request
-from phases.machine import Cursor, Machine
+from phases.host.config import Config
+from phases.host.params import SamplingParams
+from phases.host.results import Event
+from phases.host.text import Decode
+from phases.machine.runtime import Cursor, Machine
 from phases.outcomes import Outcome, Pick, TargetOutcome
-from phases.params import SamplingParams
 from phases.plans import Plan
 from phases.protocol import Executor
-from phases.ranks import Poll, Vote, agree
-from phases.results import Event
 from phases.scheduler import Scheduler
+from phases.scheduling.commit import cut_short
+from phases.scheduling.intake import check_request, new_request
 from phases.stages import STAGES, Stage
 from phases.table import TABLE, Row, Table, Trigger
-from phases.text import Decode
 
 Reading = Callable[[], float | None]  # Seconds, or None while the device has not got that far.
 Stopwatch = Callable[[], Callable[[], Reading]]  # Calling it starts it, and calling the result stops it.
@@ -236,7 +236,7 @@ class Loop:
             if (seconds := step.device_seconds() if step.device_seconds else step.seconds) is None:
                 return
             assert step.outcome is not None
-            self.scheduler.costs = drafting.learn_cost(self.scheduler.costs, step.plan, step.outcome, seconds)
+            self.scheduler.costs = decision.learn_cost(self.scheduler.costs, step.plan, step.outcome, seconds)
             del self._unmeasured[0]
 
     def _release(self, requests: Sequence[int]) -> None:

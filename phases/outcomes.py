@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from phases.contract.reports import Report
+from phases.host.results import TokenLogprob
 from phases.plans import Handle, Proposal
-from phases.reports import Report
-from phases.results import TokenLogprob
 
 
 @attrs.frozen

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from phases.costs import Costs
+from phases.estimates.costs import Costs
 
 MAX_CANDIDATES = 16  # Totals of nodes whose cost is worked out.
 MARGIN = 1.02  # What speculation must promise over plain decoding.
@@ -14,7 +14,7 @@ HORIZON = 64  # The most tokens over which catching up is expected to pay for it
 
 
 @attrs.frozen
-class Ask:
+class Candidate:
     """A request that could draft."""
 
     chance: float  # That a draft token is accepted, given that its parent was.
@@ -25,22 +25,22 @@ class Ask:
 
 @attrs.frozen
 class Choice:
-    depths: tuple[int, ...]  # For each ask; 0 is plain decoding.
+    depths: tuple[int, ...]  # For each candidate; 0 is plain decoding.
     tokens_per_second: float
 
 
-def choose(asks: Sequence[Ask], batch: int, costs: Costs) -> Choice:
+def choose(candidates: Sequence[Candidate], batch: int, costs: Costs) -> Choice:
     """Add draft tokens, likeliest first, and stop where the round's rate is highest.
 
     `batch` counts every running request, since each has a row in the target's forward.
     """
     plain = costs.target(batch)
     if not plain:
-        return Choice((0,) * len(asks), 0.0)  # Decoding once gives a first measurement.
+        return Choice((0,) * len(candidates), 0.0)  # Decoding once gives a first measurement.
     nodes = sorted(
-        (-(ask.chance**depth), depth, index)
-        for index, ask in enumerate(asks)
-        for depth in range(1, ask.max_depth + 1)
+        (-(candidate.chance**depth), depth, index)
+        for index, candidate in enumerate(candidates)
+        for depth in range(1, candidate.max_depth + 1)
     )
     level_seconds = functools.cache(costs.drafter.__call__)
     stride = -(-len(nodes) // MAX_CANDIDATES)
@@ -51,14 +51,14 @@ def choose(asks: Sequence[Ask], batch: int, costs: Costs) -> Choice:
         tokens -= chance
         levels[depth] += 1
         if depth == 1:
-            backlog, horizon = backlog + asks[index].backlog, min(horizon, asks[index].remaining)
+            backlog, horizon = backlog + candidates[index].backlog, min(horizon, candidates[index].remaining)
         if count % stride == 0 or count == len(nodes):
             seconds = costs.target(batch + count) + sum(map(level_seconds, levels.values()))
             seconds += costs.drafter(backlog) * min(1.0, tokens / batch / horizon)
             if tokens / seconds > best_rate:
                 best_rate, best_count = tokens / seconds, count
     depths = Counter(index for _, _, index in nodes[:best_count])
-    return Choice(tuple(depths[index] for index in range(len(asks))), best_rate)
+    return Choice(tuple(depths[index] for index in range(len(candidates))), best_rate)
 
 
 @attrs.frozen

@@ -9,11 +9,11 @@ from typing import ClassVar, overload
 
 import attrs
 
-from phases.params import SamplingParams
+from phases.contract.lockstep import Load
+from phases.contract.reports import Shape
+from phases.host.params import SamplingParams
+from phases.host.shapes import DraftShape
 from phases.planner import Prices
-from phases.ranks import Load
-from phases.reports import Shape
-from phases.shapes import DraftShape
 from phases.table import Phase
 
 Handle = object
@@ -58,7 +58,7 @@ class Entry:
         return self.start + self.rows
 
     @property
-    def unread(self) -> bool:
+    def tokens_in_flight(self) -> bool:
         """The rows' tokens come from the step in flight, through the plan's `carry`."""
         return self.start >= len(self.tokens)
 
@@ -84,7 +84,7 @@ class Order:
     nodes: int
     depth: int
     prices: Prices | None = None  # For a drafter that `cuts_by_confidence`, when the planner is on.
-    trust: float = 1.0  # A factor on the drafter's probabilities.
+    calibration: float = 1.0  # A factor on the drafter's probabilities.
     scratch: int = 0  # KV slots past the committed tokens that the drafter may write.
 
 

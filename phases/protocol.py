@@ -4,7 +4,8 @@ from typing import Protocol
 
 import attrs
 
-from phases.kernels import GATE_UP, Kernel
+from phases.contract.kernels import GATE_UP, Kernel
+from phases.host.shapes import Chain, DraftShape
 from phases.outcomes import (
     DecodeOutcome,
     DraftExtendOutcome,
@@ -14,7 +15,6 @@ from phases.outcomes import (
     VerifyOutcome,
 )
 from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, IdlePlan, VerifyPlan
-from phases.shapes import Chain, DraftShape
 
 
 @attrs.frozen(kw_only=True)

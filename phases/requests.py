@@ -4,12 +4,12 @@ from enum import StrEnum
 
 import attrs
 
-from phases.acceptance import Acceptance
-from phases.machine import Cursor, Machine
-from phases.params import SamplingParams
-from phases.results import TokenLogprob
+from phases.estimates.acceptance import Acceptance
+from phases.host.params import SamplingParams
+from phases.host.results import TokenLogprob
+from phases.host.text import TextStream
+from phases.machine.runtime import Cursor, Machine
 from phases.table import Row, Table
-from phases.text import TextStream
 
 
 class State(StrEnum):
@@ -59,13 +59,13 @@ class Request:
     lifecycle: Machine = _MACHINE
 
     prefilled: int = 0  # Tokens with target KV, while it is not running.
-    seen: int = 0  # Tokens that the drafter's state covers.
+    drafter_len: int = 0  # Tokens that the drafter's state covers.
     page_keys: list[bytes] = attrs.field(factory=list)  # For the prefix cache; hashing is dear.
     offered: int = 0  # Pages that the cache knows of.
     offered_drafts: int = 0  # Those of them that it knows to hold drafter KV.
     drafter_failed: bool = False
     acceptance: Acceptance = attrs.field(factory=Acceptance)
-    trust: float = 1.0  # In the drafter's confidence.
+    calibration: float = 1.0  # In the drafter's confidence.
 
     pieces: list[str] = attrs.field(factory=list)
     logprobs: list[TokenLogprob] = attrs.field(factory=list)

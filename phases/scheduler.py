@@ -6,18 +6,19 @@ from typing import Any
 
 import attrs
 
-from phases import drafting, reuse
-from phases.acceptance import Acceptance
-from phases.config import Config
-from phases.costs import Costs
+from phases import decision
+from phases.contract.lockstep import Load, Terms
+from phases.estimates.acceptance import Acceptance
+from phases.estimates.costs import Costs
 from phases.guards import Facts
-from phases.pages import Ledger
+from phases.host.config import Config
+from phases.host.results import Event
+from phases.host.shapes import MAX_DRAFT_TOKENS, DraftShape
+from phases.kv.ledger import Ledger
 from phases.plans import Entry, Handle, Plan, Prefix, Proposal, VerifyPlan
 from phases.protocol import Capabilities
-from phases.ranks import Load, Terms
 from phases.requests import Change, Request, State
-from phases.results import Event
-from phases.shapes import MAX_DRAFT_TOKENS, DraftShape
+from phases.scheduling import reuse
 
 
 @attrs.define
@@ -94,20 +95,20 @@ class Scheduler:
     def draft_budget(self, request: Request) -> int:
         """`draft_room`, within the pages that are free now."""
         room = self.draft_room(request)
-        return room and max(0, min(room, self.ledger.reach(request.id) - len(request.tokens) - 1))
+        return room and max(0, min(room, self.ledger.max_slots(request.id) - len(request.tokens) - 1))
 
     def is_behind(self, request: Request) -> bool:
         drafter = self.capabilities.drafter
         stateful = drafter is not None and (drafter.keeps_state or drafter.needs_target_features)
-        return stateful and request.seen < len(request.tokens) and self.draft_room(request) > 0
+        return stateful and request.drafter_len < len(request.tokens) and self.draft_room(request) > 0
 
     def with_features(self) -> list[Request]:
         """Requests with target features that the drafter has yet to take."""
         requests = self.active.values() if self.feature_size else ()
-        return [r for r in requests if max(r.seen, 1) <= r.kv_len and self.draft_room(r)]
+        return [r for r in requests if max(r.drafter_len, 1) <= r.kv_len and self.draft_room(r)]
 
     def facts(self) -> Facts:
-        running, orders = self.running, drafting.orders(self)
+        running, orders = self.running, decision.orders(self)
         counts = self.proposal.counts if self.proposal else {}
         return Facts(
             features_waiting=isinstance(self.in_flight, VerifyPlan) or bool(self.with_features()),
@@ -151,7 +152,7 @@ class Scheduler:
             while request.id in self.active and not self._covers(request):
                 _, victim = self.active.popitem()
                 victim.change(Change.PREEMPT)
-                victim.prefilled = victim.seen = 0
+                victim.prefilled = victim.drafter_len = 0
                 victim.preemptions += 1
                 self.ledger.resize(victim.id, 0)
                 self.waiting.appendleft(victim)

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import attrs
 
-from phases import drafting, reuse
-from phases.commit import commit, cut_short
+from phases import decision
+from phases.contract.lockstep import Terms
 from phases.outcomes import (
     DecodeOutcome,
     DraftExtendOutcome,
@@ -30,9 +30,10 @@ from phases.plans import (
     Proposal,
     VerifyPlan,
 )
-from phases.ranks import Terms
 from phases.requests import Change
 from phases.scheduler import Scheduler
+from phases.scheduling import reuse
+from phases.scheduling.commit import commit, cut_short
 from phases.table import Phase
 
 P = TypeVar("P", bound=Plan)
@@ -120,7 +121,7 @@ class Decode(_Round[DecodePlan, DecodeOutcome]):
         """Each request grows by exactly one token, so the next decode's lengths are known. Reserve for it."""
         requests = [request for request, _ in scheduler.live(plan)]
         wants_features = plan.feature_size and any(map(scheduler.draft_room, requests))
-        if not requests or wants_features or drafting.orders(scheduler):
+        if not requests or wants_features or decision.orders(scheduler):
             return False
         return all(
             len(request.tokens) + 1 < request.limit
@@ -132,7 +133,7 @@ class Decode(_Round[DecodePlan, DecodeOutcome]):
         self, scheduler: Scheduler, plan: DecodePlan, outcome: DecodeOutcome, picks: Sequence[Pick]
     ) -> None:
         for request, _ in scheduler.live(plan):
-            drafting.learn_acceptance(scheduler, request)
+            decision.learn_acceptance(scheduler, request)
         super().commit(scheduler, plan, outcome, picks)
 
 
@@ -162,10 +163,10 @@ class Verify(_Round[VerifyPlan, VerifyOutcome]):
                         nodes,
                     )
                 depth, expected = min(nodes, plan.max_draft_len), plan.proposal.expected.get(request.id)
-                drafting.learn_acceptance(scheduler, request, len(pick.path), depth, expected)
+                decision.learn_acceptance(scheduler, request, len(pick.path), depth, expected)
                 # A head's drafts ran on its own features, and must be rewritten from the target's.
                 cached = 0 if plan.feature_size else plan.proposal.cached.get(request.id, 0)
-                request.seen += sum(node == slot for slot, node in enumerate(pick.path[:cached]))
+                request.drafter_len += sum(node == slot for slot, node in enumerate(pick.path[:cached]))
         super().commit(scheduler, plan, outcome, picks)
 
 
@@ -182,11 +183,11 @@ class Draft(_DrafterStage[DraftPlan, DraftOutcome]):
 
     def plan(self, scheduler: Scheduler) -> DraftPlan:
         entries, orders, ledger = [], [], scheduler.ledger
-        for number, order in drafting.orders(scheduler, priced=True).items():
+        for number, order in decision.orders(scheduler, priced=True).items():
             request, length = scheduler.active[number], len(scheduler.active[number].tokens)
             # Older requests may just have taken the pages that this order counted on.
             if nodes := min(order.nodes, scheduler.draft_budget(request)):
-                reach = min(ledger.reach(number), scheduler.draft_context)
+                reach = min(ledger.max_slots(number), scheduler.draft_context)
                 scratch = min(scheduler.shape.scratch_slots(nodes), reach - length)
                 ledger.resize(number, length + max(nodes + 1, scratch))
                 entries.append(scheduler.entry(request, length, nodes))
@@ -196,7 +197,7 @@ class Draft(_DrafterStage[DraftPlan, DraftOutcome]):
         )
 
     def hold_to(self, plan: DraftPlan, terms: Terms) -> DraftPlan:
-        orders = tuple(drafting.no_deeper(order, terms.depth, plan.shape) for order in plan.orders)
+        orders = tuple(decision.no_deeper(order, terms.depth, plan.shape) for order in plan.orders)
         entries = (attrs.evolve(e, rows=order.nodes) for e, order in zip(plan.entries, orders, strict=True))
         return attrs.evolve(plan, entries=tuple(entries), orders=orders)
 
@@ -214,18 +215,18 @@ class DraftExtend(_DrafterStage[DraftExtendPlan, DraftExtendOutcome]):
             entries = _longest_paths(scheduler, scheduler.in_flight)
         elif scheduler.feature_size:
             # The first token has no feature before it.
-            starts = ((request, max(request.seen, 1)) for request in scheduler.with_features())
+            starts = ((request, max(request.drafter_len, 1)) for request in scheduler.with_features())
             entries = tuple(scheduler.entry(r, start, r.kv_len + 1 - start) for r, start in starts)
         else:
-            drafters = (scheduler.active[request] for request in drafting.orders(scheduler))
-            entries = scheduler.chunk([(r, r.seen) for r in drafters if scheduler.is_behind(r)])
+            drafters = (scheduler.active[request] for request in decision.orders(scheduler))
+            entries = scheduler.chunk([(r, r.drafter_len) for r in drafters if scheduler.is_behind(r)])
         return DraftExtendPlan(entries=entries, carry=scheduler.carry, **scheduler.sizes)
 
     def commit(
         self, scheduler: Scheduler, plan: DraftExtendPlan, outcome: DraftExtendOutcome, picks: Sequence[Pick]
     ) -> None:
         for request, entry in scheduler.live(plan):
-            request.seen = min(entry.end, len(request.tokens))
+            request.drafter_len = min(entry.end, len(request.tokens))
             reuse.offer_pages(scheduler, request, request.kv_len)
 
 

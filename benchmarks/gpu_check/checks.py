@@ -18,16 +18,16 @@ from benchmarks.gpu_check.models import (
     windowed_model,
 )
 from executor import Checkpoint, Engine, Result, SamplingParams
-from executor.assembly import Draft
 from executor.backends.base import Backend
 from executor.backends.cuda import CudaBackend
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.kernel_table import KERNELS
 from executor.backends.reference import ReferenceBackend
+from executor.engine.assembly import Draft
 from executor.testing.shadow import ShadowedBackend
 from phases import Chain, DynamicTree, InvalidInputError, Phase, StaticTree
-from phases.kernels import GATE_UP
-from phases.shapes import DraftShape
+from phases.contract.kernels import GATE_UP
+from phases.host.shapes import DraftShape
 
 Figures = dict[str, Any]
 

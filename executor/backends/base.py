@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from executor.backends import gumbel
 from executor.backends.batch import Batch
+from executor.backends.gumbel import Draws
 from executor.backends.kernel_table import MODEL_PHASES, Capability, Choice, choose_kernels
 from executor.models.description import Description
 from executor.models.weights import WeightSource
 from executor.ranks.group import Group
 from executor.ranks.peers import Peers
-from executor.sampling import gumbel
-from executor.sampling.gumbel import Draws
+from phases.contract.reports import Attention, Forward
 from phases.errors import InvalidInputError, Rule, RuleViolationError
+from phases.host.shapes import DraftShape
 from phases.loop import Reading
-from phases.reports import Attention, Forward
-from phases.shapes import DraftShape
 
 HOST_POOL_BYTES = 4 << 30
 
@@ -31,14 +31,14 @@ class Contents(NamedTuple):
 
     tokens: Tensor  # [rows] int64
     mask: Tensor | None  # [rows, tree columns] bool, given with `batch.tree_starts`.
-    wanted: Tensor | None  # [any number] int64: the rows that get logits, or None for every row.
+    logit_rows: Tensor | None  # [any number] int64: the rows that get logits, or None for every row.
     states: Tensor | None  # [rows, state size], for a head: features from this back end.
 
 
 class Outputs(NamedTuple):
     """The caller owns both."""
 
-    logits: Tensor  # [wanted, vocab] float32
+    logits: Tensor  # [logit rows, vocab] float32
     features: Tensor | None  # [rows, feature size], from a model with taps.
 
 
@@ -56,10 +56,10 @@ class Model(ABC, Generic[Metadata]):
         self._held = batch, self._plan(batch)
 
     def run(
-        self, batch: Batch, tokens: Tensor, mask: Tensor | None = None, wanted: Tensor | None = None
+        self, batch: Batch, tokens: Tensor, mask: Tensor | None = None, logit_rows: Tensor | None = None
     ) -> tuple[Tensor, Forward]:
         """The logits alone, of a model that takes no states."""
-        outputs, forward = self.run_with_features(batch, Contents(tokens, mask, wanted, None))
+        outputs, forward = self.run_with_features(batch, Contents(tokens, mask, logit_rows, None))
         return outputs.logits, forward
 
     def run_with_features(self, batch: Batch, contents: Contents) -> tuple[Outputs, Forward]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import attrs
 
+from phases.contract.lockstep import Load
 from phases.plans import Plan
-from phases.ranks import Load
 
 
 @attrs.frozen

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 import attrs
 
 from executor.models.description import Description, Precision
+from phases.contract.kernels import GATE_UP, UP_GATE, Kernel
 from phases.errors import InvalidInputError, Rule
-from phases.kernels import GATE_UP, UP_GATE, Kernel
 from phases.table import Phase
 
 Capability = tuple[int, int]  # A GPU's compute capability.

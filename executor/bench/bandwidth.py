@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from executor.backends.cpu import CpuBackend
-from executor.engine import Engine
+from executor.engine.engine import Engine
 from executor.models.description import Description, Precision
 from executor.models.operations import Linear
 from executor.models.weights import Weight

@@ -11,10 +11,10 @@ from executor.bench.bandwidth import Traffic
 from executor.bench.figures import figures_of, medians
 from executor.bench.report import PLAIN, ByMode, Report
 from executor.bench.timing import Run, timed_run
-from executor.engine import Engine
+from executor.engine.engine import Engine
 from phases import SamplingParams
-from phases.intake import check_request
-from phases.shapes import DraftShape
+from phases.host.shapes import DraftShape
+from phases.scheduling.intake import check_request
 
 WARM_UP_TOKENS = 8
 

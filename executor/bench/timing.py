@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from executor.engine import Engine
+from executor.engine.engine import Engine
 from phases import Phase, Result, SamplingParams
 from phases.loop import Step
 

@@ -7,14 +7,24 @@ import sys
 import typer
 
 from executor.cli.bench import bench
-from executor.cli.check import check
-from executor.cli.diagram import diagram
-from executor.cli.fuzz import fuzz
 from executor.cli.generate import generate
 from executor.cli.serve import serve
+from phases.cli.check import check
+from phases.cli.diagram import diagram
+from phases.cli.fuzz import fuzz
 from phases.errors import InvalidInputError, RankError, RuleViolationError
 
+
+def _describe_kernels(
+    model: str, backend: str, gpu: str | None, kernels: list[str] | None, ranks: int
+) -> str:
+    from executor.cli.kernel_choice import describe_choice
+
+    return describe_choice(model, backend, gpu, kernels, ranks)
+
+
 app = typer.Typer(
+    context_settings={"obj": _describe_kernels},  # For `check --model`.
     help="Speculative decoding, driven by a state machine that you can check, fuzz and draw.",
     add_completion=False,
     no_args_is_help=True,

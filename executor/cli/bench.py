@@ -10,14 +10,15 @@ import typer
 
 from executor.cli import engine_options as options
 from executor.cli.prompts_file import PromptLine, read_prompts
-from executor.cli.shape_option import parse_shape
 from phases import InvalidInputError, SamplingParams
-from phases.validation import whole_number
+from phases.cli.backend_options import BackendOption
+from phases.cli.shape_option import parse_shape
+from phases.host.validation import whole_number
 
 if TYPE_CHECKING:
     from executor.bench.measure import Workload
     from executor.bench.report import Report
-    from executor.engine import Engine
+    from executor.engine.engine import Engine
 
 MAX_BATCH = 4096
 MAX_CONTEXT = 1 << 20
@@ -39,7 +40,7 @@ def bench(
     context: Annotated[list[int] | None, typer.Option(help="Prefill so many tokens. Repeatable.")] = None,
     bandwidth: Annotated[bool, typer.Option("--bandwidth", help="Measure how fast memory reads.")] = False,
     repeats: Annotated[int, typer.Option(help="Run everything so many times, and take medians.")] = 1,
-    backend: options.BackendOption = "auto",
+    backend: BackendOption = "auto",
     quantize: options.QuantizeOption = "none",
     draft_quantize: options.DraftQuantizeOption = "auto",
     kv_tokens: Annotated[int | None, typer.Option(help="The size of the KV pool, for large batches.")] = None,

@@ -11,12 +11,12 @@ import typer
 from executor.cli.prompts_file import PromptLine
 from executor.ranks.place import Place
 from phases import Config, InvalidInputError, SamplingParams
-from phases.intake import check_request
+from phases.scheduling.intake import check_request
 
 if TYPE_CHECKING:
-    from executor.assembly import Options, Progress
     from executor.drafters.base import Drafter
-    from executor.engine import Engine
+    from executor.engine.assembly import Options, Progress
+    from executor.engine.engine import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,12 +26,8 @@ DraftOption = Annotated[
     str,
     typer.Option(help="The drafter: a hub id, a directory, lookup or none. Separate several with commas."),
 ]
-BackendOption = Annotated[str, typer.Option(help="auto, cpu, cuda or reference.")]
 QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8 or int4.")]
 DraftQuantizeOption = Annotated[str, typer.Option(help="The drafter's weights: auto, none, int8 or int4.")]
-KernelsOption = Annotated[
-    str | None, typer.Option(help="The kernels that the target may use, with commas.", show_default="all")
-]
 RankTimeoutOption = Annotated[float, typer.Option(help="Under torchrun: seconds to wait for another rank.")]
 RawOption = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")]
 MaxTokensOption = Annotated[int, typer.Option(help="The most new tokens for each prompt.")]
@@ -41,10 +37,6 @@ TemperatureOption = Annotated[float, typer.Option(help="0 is greedy.")]
 def keyword(value: str) -> str | None:
     word = value.strip().lower()
     return None if word == "none" else word
-
-
-def kernel_names(listed: str | None) -> list[str] | None:
-    return None if listed is None else [name.strip().lower() for name in listed.split(",")]
 
 
 def open_engine(
@@ -63,9 +55,9 @@ def open_engine(
     import huggingface_hub.utils
 
     from executor.backends import open_backend
-    from executor.engine import Engine
-    from executor.pretrained import open_pretrained
-    from executor.tokenization import encode
+    from executor.engine.engine import Engine
+    from executor.engine.pretrained import open_pretrained
+    from executor.models.tokenization import encode
 
     gc.freeze()
     gc.enable()

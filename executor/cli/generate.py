@@ -12,12 +12,13 @@ import typer
 
 from executor.cli import engine_options as options
 from executor.cli.prompts_file import MAX_LINE_CHARS, PromptLine, read_prompts
-from executor.cli.shape_option import ShapeOption, parse_shape
 from executor.ranks.place import DEFAULT_TIMEOUT, Place
 from phases import Event, InvalidInputError, Result, SamplingParams
+from phases.cli.backend_options import BackendOption, KernelsOption, kernel_names
+from phases.cli.shape_option import ShapeOption, parse_shape
 
 if TYPE_CHECKING:
-    from executor.engine import Engine
+    from executor.engine.engine import Engine
 
 # A model's text must not drive the terminal.
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n"), ord("\r")}, "\ufffd")
@@ -30,10 +31,10 @@ def generate(
     model: options.ModelOption = options.DEFAULT_MODEL,
     draft: options.DraftOption = options.DEFAULT_DRAFT,
     shape: ShapeOption = "auto",
-    backend: options.BackendOption = "auto",
+    backend: BackendOption = "auto",
     quantize: options.QuantizeOption = "none",
     draft_quantize: options.DraftQuantizeOption = "auto",
-    kernels: options.KernelsOption = None,
+    kernels: KernelsOption = None,
     rank_timeout: options.RankTimeoutOption = DEFAULT_TIMEOUT,
     max_tokens: options.MaxTokensOption = 256,
     temperature: options.TemperatureOption = 0.0,
@@ -64,7 +65,7 @@ def generate(
             shape=draft_shape,
             quantize=options.keyword(quantize),
             draft_quantize=options.keyword(draft_quantize),
-            kernels=options.kernel_names(kernels),
+            kernels=kernel_names(kernels),
             rank_timeout=rank_timeout,
         )
         stack.enter_context(engine)

@@ -9,7 +9,7 @@ from executor.backends.kernel_table import TARGET_PHASES, Capability, choose_ker
 from executor.models.checkpoint import Checkpoint
 from executor.models.description import Precision
 from phases import InvalidInputError
-from phases.kernels import GATE_UP, UP_GATE
+from phases.contract.kernels import GATE_UP, UP_GATE
 
 _ORDERS = {GATE_UP: "[Gate, Up]", UP_GATE: "[Up, Gate]"}
 

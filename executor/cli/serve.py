@@ -8,20 +8,21 @@ from typing import Annotated
 import typer
 
 from executor.cli import engine_options as options
-from executor.cli.shape_option import ShapeOption, parse_shape
 from executor.ranks.place import DEFAULT_TIMEOUT, Place
 from phases import InvalidInputError
-from phases.validation import whole_number
+from phases.cli.backend_options import BackendOption, KernelsOption, kernel_names
+from phases.cli.shape_option import ShapeOption, parse_shape
+from phases.host.validation import whole_number
 
 
 def serve(
     model: options.ModelOption = options.DEFAULT_MODEL,
     draft: options.DraftOption = options.DEFAULT_DRAFT,
     shape: ShapeOption = "auto",
-    backend: options.BackendOption = "auto",
+    backend: BackendOption = "auto",
     quantize: options.QuantizeOption = "none",
     draft_quantize: options.DraftQuantizeOption = "auto",
-    kernels: options.KernelsOption = None,
+    kernels: KernelsOption = None,
     rank_timeout: options.RankTimeoutOption = DEFAULT_TIMEOUT,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free port. Each rank adds its number.")] = 8000,
@@ -64,7 +65,7 @@ def serve(
         shape=draft_shape,
         quantize=options.keyword(quantize),
         draft_quantize=options.keyword(draft_quantize),
-        kernels=options.kernel_names(kernels),
+        kernels=kernel_names(kernels),
         rank_timeout=rank_timeout,
         max_batch=max_batch,
         max_context=max_context,

@@ -6,9 +6,9 @@ from typing import Protocol, runtime_checkable
 import attrs
 from torch import Tensor
 
+from phases.contract.reports import Forward
 from phases.plans import DraftExtendPlan, DraftPlan
 from phases.protocol import DrafterCapabilities
-from phases.reports import Forward
 
 
 @attrs.frozen(eq=False)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from executor.drafters.base import Drafts
 from executor.drafters.frontier import Expand, Frontier, level_batch
-from executor.sampling.rows import Tail
+from executor.sampling.rows import Uncommitted
 from executor.sampling.sampler import Sampler
+from phases.contract.reports import Forward
+from phases.host.shapes import ROOT
 from phases.plans import DraftPlan, Order
-from phases.reports import Forward
-from phases.shapes import ROOT
 
 SUREST = 0.99  # A child is always less likely than its parent, so sorting keeps parents first.
 
@@ -42,8 +42,10 @@ def grow(plan: DraftPlan, top_k: int, frontier: Frontier, expand: Expand, sample
     forwards: list[Forward] = []
     while True:
         entries, counts = [plan.entries[index] for index in members], [widths[index] for index in members]
-        tail = Tail(scratch if len(members) == plan.batch else scratch[backend.upload(members)], mask)
-        tokens, log_chances = sampler.rank(frontier.logits, entries, counts, tail, top_k)
+        uncommitted = Uncommitted(
+            scratch if len(members) == plan.batch else scratch[backend.upload(members)], mask
+        )
+        tokens, log_chances = sampler.rank(frontier.logits, entries, counts, uncommitted, top_k)
         log_chances = log_chances.clamp_(max=math.log(SUREST))
         children = backend.upload(_child_grid(widths, top_k))  # Flat indices; -1 for none.
         rows = children // top_k

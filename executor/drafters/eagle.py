@@ -10,7 +10,7 @@ from executor.backends.batch import Batch
 from executor.drafters.frontier import Frontier
 from executor.drafters.neural import NeuralDrafter
 from executor.sampling.sampler import Sampler
-from phases.reports import Forward
+from phases.contract.reports import Forward
 
 
 class EagleDrafter(NeuralDrafter):
@@ -22,11 +22,18 @@ class EagleDrafter(NeuralDrafter):
         self._model, self._token_ids = model, token_ids.to(sampler.backend.device)
 
     def forward(
-        self, batch: Batch, tokens: Tensor, states: Tensor | None, mask: Tensor | None, wanted: Tensor | None
+        self,
+        batch: Batch,
+        tokens: Tensor,
+        states: Tensor | None,
+        mask: Tensor | None,
+        logit_rows: Tensor | None,
     ) -> tuple[Frontier, Forward]:
         self._model.plan(batch)
-        (own, states), forward = self._model.run_with_features(batch, Contents(tokens, mask, wanted, states))
+        (own, states), forward = self._model.run_with_features(
+            batch, Contents(tokens, mask, logit_rows, states)
+        )
         assert states is not None
         logits = own.new_full((len(own), self._sampler.vocab_size), -torch.inf)
         logits.index_copy_(1, self._token_ids, own)
-        return Frontier(logits, states if wanted is None else states.index_select(0, wanted)), forward
+        return Frontier(logits, states if logit_rows is None else states.index_select(0, logit_rows)), forward

@@ -17,8 +17,8 @@ from phases import (
     InvalidInputError,
     Proposal,
 )
-from phases.acceptance import REQUEST_FADE, Acceptance
-from phases.shapes import ROOT, accepted_path, lineage
+from phases.estimates.acceptance import REQUEST_FADE, Acceptance
+from phases.host.shapes import ROOT, accepted_path, lineage
 
 FIRST_GUESS = 0.5  # Low enough that a stateless drafter must earn its turn.
 GOOD_ENOUGH = 2.0  # Expected accepted tokens at which a free draft beats running a network.

@@ -6,8 +6,8 @@ import attrs
 from torch import Tensor
 
 from executor.backends.batch import Batch
+from phases.contract.reports import Forward
 from phases.plans import DraftPlan
-from phases.reports import Forward
 
 
 @attrs.frozen(eq=False)
@@ -19,7 +19,7 @@ class Frontier:
         return None if self.states is None else self.states[rows]
 
 
-# `NeuralDrafter.forward`: a batch, its tokens, their parents' states, the mask and the wanted rows.
+# `NeuralDrafter.forward`: a batch, its tokens, their parents' states, the mask and the rows that get logits.
 Expand = Callable[[Batch, Tensor, Tensor | None, Tensor | None, Tensor | None], tuple[Frontier, Forward]]
 
 

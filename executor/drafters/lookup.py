@@ -2,8 +2,8 @@
 
 from executor.drafters.base import Drafter, Drafts
 from executor.drafters.suffix_index import GAP, MAX_WINDOW, MIN_WINDOW, Match, SuffixIndex
+from phases.host.validation import whole_number
 from phases.plans import DraftPlan, Entry
-from phases.validation import whole_number
 
 
 class LookupDrafter(Drafter):

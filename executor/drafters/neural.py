@@ -13,10 +13,10 @@ from executor.drafters import dynamic_tree, priced_tree, static_tree
 from executor.drafters.base import Backlog, Drafter, Drafts
 from executor.drafters.frontier import Frontier
 from executor.sampling.sampler import Sampler
+from phases.contract.reports import Forward
+from phases.host.shapes import DynamicTree
 from phases.plans import DraftExtendPlan, DraftPlan
 from phases.protocol import DrafterCapabilities
-from phases.reports import Forward
-from phases.shapes import DynamicTree
 
 
 class NeuralDrafter(Drafter, ABC):
@@ -40,9 +40,14 @@ class NeuralDrafter(Drafter, ABC):
 
     @abstractmethod
     def forward(
-        self, batch: Batch, tokens: Tensor, states: Tensor | None, mask: Tensor | None, wanted: Tensor | None
+        self,
+        batch: Batch,
+        tokens: Tensor,
+        states: Tensor | None,
+        mask: Tensor | None,
+        logit_rows: Tensor | None,
     ) -> tuple[Frontier, Forward]:
-        """Plan and run one forward, and give the wanted rows' logits over the target's vocabulary.
+        """Plan and run one forward, and give the logits of `logit_rows` over the target's vocabulary.
 
         `states` has a row for each token: the target's features in `DRAFT_EXTEND`, and in `DRAFT` the
         state that this method gave for the token's parent.

@@ -13,11 +13,11 @@ import torch
 from executor.drafters.base import Drafts
 from executor.drafters.dynamic_tree import SUREST
 from executor.drafters.frontier import Expand, Frontier, level_batch
-from executor.sampling.rows import Tail
+from executor.sampling.rows import Uncommitted
 from executor.sampling.sampler import Sampler
+from phases.host.shapes import ROOT
 from phases.planner import Prices
 from phases.plans import DraftPlan, Order
-from phases.shapes import ROOT
 
 
 @attrs.define(eq=False)
@@ -71,13 +71,15 @@ def _in_place(node: _Node) -> bool:
 def grow(plan: DraftPlan, top_k: int, frontier: Frontier, expand: Expand, sampler: Sampler) -> Drafts:
     trees = [_Tree(order, order.prices) for order in plan.orders if order.prices]
     upload, members, forwards = sampler.backend.upload, list(range(plan.batch)), []
-    counts, tail = [1] * plan.batch, None
+    counts, uncommitted = [1] * plan.batch, None
     for depth in itertools.count(1):
-        ranked = sampler.rank(frontier.logits, [plan.entries[i] for i in members], counts, tail, top_k)
+        ranked = sampler.rank(frontier.logits, [plan.entries[i] for i in members], counts, uncommitted, top_k)
         rows = enumerate(zip(*(tensor.tolist() for tensor in ranked), strict=True))
         for tree in (trees[index] for index in members):
             children = [
-                _Node(token, parent.chance * min(SUREST, tree.order.trust * math.exp(score)), parent, row)
+                _Node(
+                    token, parent.chance * min(SUREST, tree.order.calibration * math.exp(score)), parent, row
+                )
                 for parent, (row, (tokens, scores)) in zip(tree.frontier, rows, strict=False)
                 for token, score in zip(tokens, scores, strict=True)
             ]
@@ -89,7 +91,9 @@ def grow(plan: DraftPlan, top_k: int, frontier: Frontier, expand: Expand, sample
         nodes = [node for tree in growing for node in tree.frontier]
         counts, used = [len(tree.frontier) for tree in growing], [len(tree.scratch) for tree in growing]
         mask = upload([[slot in node.slots for slot in range(max(used))] for node in nodes], torch.bool)
-        tail = Tail(upload([tree.scratch + [0] * (max(used) - len(tree.scratch)) for tree in growing]), mask)
+        uncommitted = Uncommitted(
+            upload([tree.scratch + [0] * (max(used) - len(tree.scratch)) for tree in growing]), mask
+        )
         states = None if frontier.states is None else frontier.states[[node.parent_row for node in nodes]]
         batch = level_batch(plan, depth, members, counts, used, tree=True)
         frontier, forward = expand(batch, upload([node.token for node in nodes]), states, mask, None)

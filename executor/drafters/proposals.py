@@ -9,9 +9,9 @@ from torch import Tensor
 from executor.backends.base import Backend
 from executor.drafters.base import Drafter, Drafts
 from phases.errors import InvalidInputError
+from phases.host.shapes import MAX_DRAFT_TOKENS, ROOT
+from phases.host.validation import real_number, whole_number
 from phases.plans import DraftPlan, Proposal
-from phases.shapes import MAX_DRAFT_TOKENS, ROOT
-from phases.validation import real_number, whole_number
 
 
 @attrs.frozen(eq=False)

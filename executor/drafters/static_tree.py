@@ -9,10 +9,10 @@ from torch import Tensor
 from executor.backends.base import Backend
 from executor.drafters.base import Drafts
 from executor.drafters.frontier import Expand, Frontier, level_batch
-from executor.sampling.rows import Tail
+from executor.sampling.rows import Uncommitted
 from executor.sampling.sampler import Sampler
+from phases.host.shapes import ROOT, DraftShape, tree_mask
 from phases.plans import DraftPlan
-from phases.shapes import ROOT, DraftShape, tree_mask
 
 
 @attrs.frozen(eq=False)
@@ -87,8 +87,10 @@ def grow(
             frontier, forward = expand(batch, cells[level.own_cells], states, level.scratch_mask, None)
             forwards.append(forward)
         entries = [plan.entries[index] for index in level.members]
-        tail = Tail(tokens if len(entries) == plan.batch else tokens[level.member_rows], level.lineage)
-        picks = sampler.choose(frontier.logits, entries, level.counts, tail, level.candidates)
+        uncommitted = Uncommitted(
+            tokens if len(entries) == plan.batch else tokens[level.member_rows], level.lineage
+        )
+        picks = sampler.choose(frontier.logits, entries, level.counts, uncommitted, level.candidates)
         cells.index_copy_(0, level.child_cells, picks.flatten()[level.child_sources])
     parents = None if shape.is_chain else backend.upload(shape.parents[: plan.budget]).expand_as(tokens)
     cached = [_cached_nodes(shape.first(entry.rows)) for entry in plan.entries]

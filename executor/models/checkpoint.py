@@ -15,7 +15,7 @@ from executor.models.random import RandomWeights
 from executor.models.safetensors_weights import SafetensorsWeights
 from executor.models.weights import WeightSource
 from phases.errors import InvalidInputError
-from phases.validation import whole_number
+from phases.host.validation import whole_number
 
 
 @attrs.frozen

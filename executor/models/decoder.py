@@ -10,8 +10,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from executor.models import operations as op
 from executor.models.description import Description
 from executor.models.weights import Stacked, Weight
+from phases.contract.reports import AttentionSettings
 from phases.errors import InvalidInputError
-from phases.reports import AttentionSettings
 
 
 @attrs.frozen(kw_only=True)
@@ -60,7 +60,7 @@ class Decoder:
     def around(self, body: Sequence[op.Operation], output_head: Weight) -> Description:
         config = self.config
         return Description(
-            operations=(*body, op.KeepWanted(), op.Linear((output_head,))),
+            operations=(*body, op.KeepLogitRows(), op.Linear((output_head,))),
             vocab_size=output_head.shape[0],
             max_context=config.max_position_embeddings,
             heads=config.num_attention_heads,

@@ -9,7 +9,7 @@ import attrs
 from executor.models.operations import (
     AddNorm,
     Attend,
-    KeepWanted,
+    KeepLogitRows,
     Mixture,
     Operation,
     Register,
@@ -18,8 +18,8 @@ from executor.models.operations import (
     weight_groups,
 )
 from executor.models.weights import Weight
+from phases.contract.reports import AttentionSettings
 from phases.errors import InvalidInputError
-from phases.reports import AttentionSettings
 
 
 class Precision(enum.StrEnum):
@@ -90,7 +90,7 @@ class Description:
         for index, operation in enumerate(self.operations):
             if isinstance(operation, AddNorm):
                 norm = index
-            elif isinstance(operation, Attend | KeepWanted):
+            elif isinstance(operation, Attend | KeepLogitRows):
                 entrances.append(norm)
         operations = list(self.operations)
         for layer in sorted(layers, reverse=True):

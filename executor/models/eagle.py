@@ -13,7 +13,7 @@ from executor.models.files import section
 from executor.models.operations import JoinEmbedding, Operation, Overwrite, Register, TakeStates, Tap
 from executor.models.weights import Weight
 from phases.errors import InvalidInputError
-from phases.validation import whole_number
+from phases.host.validation import whole_number
 
 EMBEDDING, OUTPUT_HEAD = "embed_tokens.weight", "lm_head.weight"
 

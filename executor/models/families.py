@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from executor.models.decoder import Decoder, Experts
 from executor.models.operations import GeluGate
 from phases.errors import InvalidInputError
-from phases.validation import real_number, whole_number
+from phases.host.validation import real_number, whole_number
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 1 << 16  # In all layers together.

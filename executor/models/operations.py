@@ -9,7 +9,7 @@ import enum
 import attrs
 
 from executor.models.weights import Weight
-from phases.reports import AttentionSettings
+from phases.contract.reports import AttentionSettings
 
 
 @attrs.frozen
@@ -108,8 +108,8 @@ class Mixture:
 
 
 @attrs.frozen
-class KeepWanted:
-    """x = x[wanted rows], so that the output head skips the rest."""
+class KeepLogitRows:
+    """x = x[logit_rows], so that the output head skips the rest."""
 
 
 class Register(enum.Enum):
@@ -155,7 +155,7 @@ class JoinEmbedding:
 
 Operation = (
     Embed | AddNorm | Norm | Linear | Bias | Scale | HeadNorm | Attend | SiluGate | GeluGate | Mixture
-    | KeepWanted | Tap | Overwrite | TakeStates | JoinEmbedding
+    | KeepLogitRows | Tap | Overwrite | TakeStates | JoinEmbedding
 )  # fmt: skip
 
 

@@ -29,9 +29,9 @@ class Exchange:
         everyone = own.new_empty(group.size * capacity, own.shape[1])
         group.all_gather(everyone, own)
 
-        wanted = everyone[:, hidden:].long()
-        rows, picks = (wanted // held == group.rank).nonzero(as_tuple=True)
-        computed = self._run_held(number, everyone[rows, :hidden], wanted[rows, picks])
+        routed = everyone[:, hidden:].long()
+        rows, picks = (routed // held == group.rank).nonzero(as_tuple=True)
+        computed = self._run_held(number, everyone[rows, :hidden], routed[rows, picks])
 
         holders = experts.flatten() // held
         from_each, to_each = (

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from executor.ranks.group import Group, describe_loss
 from executor.ranks.place import Place
 from phases import Facts, InvalidInputError, Load, Phase, RankError
-from phases.ranks import Terms, Vote
+from phases.contract.lockstep import Terms, Vote
 
 START_UP_FACTOR = 10  # Ranks may take this many timeouts to start, since one may have to download.
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import attrs
 
 from phases.errors import InvalidInputError
-from phases.validation import whole_number
+from phases.host.validation import whole_number
 
 MAX_RANKS = 4096
 DEFAULT_TIMEOUT = 60.0  # Seconds that a rank waits for another.

@@ -62,8 +62,8 @@ class Constraints:
             raise InvalidInputError(f"{name} cannot be used: {' '.join(matcher.get_error().split()):.300}")
         return matcher
 
-    def allowed(self, entry: Entry, tail: Sequence[int]) -> NDArray[np.bool_] | None:
-        """[vocab]: what may follow. None if `tail` breaks the constraint, and so will never be accepted."""
+    def allowed(self, entry: Entry, uncommitted: Sequence[int]) -> NDArray[np.bool_] | None:
+        """[vocab]: what may follow. None if `uncommitted` breaks the constraint, and so cannot stand."""
         if (progress := self._requests.get(entry.request)) is None:
             progress = self._requests[entry.request] = _Progress(self.compile(entry.params), entry.prompt_len)
         progress.matcher.consume_tokens(list(entry.tokens[progress.length :]))
@@ -71,7 +71,7 @@ class Constraints:
         matcher = progress.matcher.deep_copy()
         if (
             not matcher.is_error()
-            and matcher.try_consume_tokens(list(tail)) < len(tail)
+            and matcher.try_consume_tokens(list(uncommitted)) < len(uncommitted)
             and not matcher.is_error()
         ):
             return None

@@ -20,28 +20,30 @@ def apply_hooks(logits: Tensor, rows: Rows, constraints: Constraints, failures: 
         return logits
     logits = logits.clone()
     tokens, visible = (
-        (None, None) if rows.tail is None else (rows.tail.tokens.tolist(), rows.tail.visible.tolist())
+        (None, None)
+        if rows.uncommitted is None
+        else (rows.uncommitted.tokens.tolist(), rows.uncommitted.visible.tolist())
     )
     firsts = list(itertools.accumulate(rows.counts, initial=0))
     for index, entry in itertools.compress(enumerate(rows.entries), hooked):
         for row in range(firsts[index], firsts[index + 1]):
-            tail = list(itertools.compress(tokens[index], visible[row])) if tokens and visible else []
+            uncommitted = list(itertools.compress(tokens[index], visible[row])) if tokens and visible else []
             try:
-                logits[row] = _edited(logits[row], entry, tail, constraints)
+                logits[row] = _edited(logits[row], entry, uncommitted, constraints)
             except Exception as error:  # Users' code may raise anything.
                 failures[row] = f"{type(error).__name__}: {error}"
     return logits
 
 
-def _edited(logits: Tensor, entry: Entry, tail: list[int], constraints: Constraints) -> Tensor:
+def _edited(logits: Tensor, entry: Entry, uncommitted: list[int], constraints: Constraints) -> Tensor:
     shape = logits.shape
     for processor in entry.params.logits_processors:
         logits = processor(
-            entry.tokens[: entry.prompt_len], [*entry.tokens[entry.prompt_len :], *tail], logits
+            entry.tokens[: entry.prompt_len], [*entry.tokens[entry.prompt_len :], *uncommitted], logits
         )
         if not isinstance(logits, Tensor) or logits.shape != shape:
             raise TypeError(f"a logit processor must return a tensor of shape {tuple(shape)}")
-    if entry.params.is_constrained and (allowed := constraints.allowed(entry, tail)) is not None:
+    if entry.params.is_constrained and (allowed := constraints.allowed(entry, uncommitted)) is not None:
         logits = logits.masked_fill(torch.from_numpy(~allowed).to(logits.device), -torch.inf)
     if not logits.max().isfinite():
         raise ValueError("no token is left to choose, or a logit is NaN or infinite")

@@ -55,8 +55,10 @@ def _penalize(logits: Tensor, rows: Rows) -> Tensor:
     pairs = list(zip(rows.entries, penalized, strict=True))
     in_prompt = _table(rows, logits, [e.tokens[: e.prompt_len] if on else () for e, on in pairs])
     in_output = _table(rows, logits, [e.tokens[e.prompt_len :] if on else () for e, on in pairs])
-    if rows.tail is not None:
-        in_output.scatter_add_(1, rows.tail.tokens[rows.owners], rows.tail.visible.to(logits.dtype))
+    if rows.uncommitted is not None:
+        in_output.scatter_add_(
+            1, rows.uncommitted.tokens[rows.owners], rows.uncommitted.visible.to(logits.dtype)
+        )
 
     repetition = rows.spread([p.repetition_penalty for p in params])[:, None]
     repeated = torch.where(logits > 0, logits / repetition, logits * repetition)

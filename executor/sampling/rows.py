@@ -12,7 +12,7 @@ from phases.plans import Entry
 
 
 @attrs.frozen(eq=False)
-class Tail:
+class Uncommitted:
     """Tokens past the committed ones, which only the device knows: a row's ancestors in a draft, say."""
 
     tokens: Tensor  # [requests, columns]
@@ -24,7 +24,7 @@ class Rows:
     backend: Backend
     entries: Sequence[Entry]
     counts: Sequence[int]  # Rows for each entry.
-    tail: Tail | None = None
+    uncommitted: Uncommitted | None = None
 
     @functools.cached_property
     def owners(self) -> Tensor:
@@ -34,7 +34,7 @@ class Rows:
     @functools.cached_property
     def depths(self) -> Tensor:
         """[rows]: how many tokens lie between the committed ones and the row's pick."""
-        return torch.zeros_like(self.owners) if self.tail is None else self.tail.visible.sum(1)
+        return torch.zeros_like(self.owners) if self.uncommitted is None else self.uncommitted.visible.sum(1)
 
     def spread(self, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
         """[rows], from a value for each entry."""

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Backend
+from executor.backends.gumbel import Draws, noise
 from executor.sampling.constraints import Constraints
-from executor.sampling.gumbel import Draws, noise
 from executor.sampling.hooks import apply_hooks
 from executor.sampling.processors import process
-from executor.sampling.rows import Rows, Tail
-from phases.noise import noise_key
+from executor.sampling.rows import Rows, Uncommitted
+from phases.contract.noise import noise_key
 from phases.plans import Entry
 
 RIVALS = 8  # The candidates among which a draft's chances are shared out.
@@ -30,7 +30,7 @@ class Sampler:
         logits: Tensor,
         entries: Sequence[Entry],
         counts: Sequence[int],
-        tail: Tail | None = None,
+        uncommitted: Uncommitted | None = None,
         candidates: int = 1,
         failures: dict[int, str] | None = None,
     ) -> Tensor:
@@ -38,7 +38,7 @@ class Sampler:
 
         `failures` gets, by row, why a request's own processor or constraint left nothing to choose.
         """
-        rows = Rows(self.backend, entries, counts, tail)
+        rows = Rows(self.backend, entries, counts, uncommitted)
         return self.backend.choose(self._edited(logits, rows, failures), self._draws(rows), candidates)
 
     def rank(
@@ -46,14 +46,14 @@ class Sampler:
         logits: Tensor,
         entries: Sequence[Entry],
         counts: Sequence[int],
-        tail: Tail | None,
+        uncommitted: Uncommitted | None,
         candidates: int,
     ) -> tuple[Tensor, Tensor]:
         """As `choose`, with the log of each candidate's chance of being the target's pick.
 
         The target adds the same noise, so that chance depends on the margins after noise, in units of logits.
         """
-        rows = Rows(self.backend, entries, counts, tail)
+        rows = Rows(self.backend, entries, counts, uncommitted)
         logits, draws = self._edited(logits, rows), self._draws(rows)
         tokens = self.backend.choose(logits, draws, min(max(candidates, RIVALS), self.vocab_size))
         scores = logits.gather(1, tokens)
@@ -70,7 +70,7 @@ class Sampler:
         if all(p.greedy for p in params):
             return None
         # A row's depth is known only on the device, so each request gets a key for every depth.
-        depths = range(1 + (0 if rows.tail is None else rows.tail.visible.shape[1]))
+        depths = range(1 + (0 if rows.uncommitted is None else rows.uncommitted.visible.shape[1]))
         keys = [[noise_key(e.seed, len(e.tokens) + depth) for depth in depths] for e in rows.entries]
 
         def option(values: Sequence[float], off: float, dtype: torch.dtype = torch.float32) -> Tensor | None:

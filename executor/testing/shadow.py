@@ -9,13 +9,13 @@ from torch import Tensor
 
 from executor.backends.base import Backend, Contents, Model, Outputs
 from executor.backends.batch import Batch
+from executor.backends.gumbel import Draws
 from executor.backends.kernel_table import MODEL_PHASES, Choice
 from executor.models.description import Description
 from executor.models.weights import WeightSource
 from executor.ranks.peers import Peers
-from executor.sampling.gumbel import Draws
-from phases.reports import Forward
-from phases.shapes import DraftShape
+from phases.contract.reports import Forward
+from phases.host.shapes import DraftShape
 
 
 class ShadowedBackend(Backend):

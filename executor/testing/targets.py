@@ -5,12 +5,12 @@ from abc import abstractmethod
 
 import attrs
 
-from executor.assembly import Draft, assemble
 from executor.backends.base import Backend
 from executor.backends.cpu import CpuBackend
 from executor.backends.cuda import CudaBackend
 from executor.backends.reference import ReferenceBackend
 from executor.drafters.base import Drafter, Drafts
+from executor.engine.assembly import Draft, assemble
 from executor.models.checkpoint import Checkpoint
 from phases import Config, DrafterCapabilities, DraftPlan, Executor
 from phases.fuzz import DrafterKind, DrafterSetup, Setup, Target

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 import attrs
 
-from phases.config import Config
 from phases.errors import InvalidInputError
-from phases.params import SamplingParams
-from phases.shapes import DraftShape, StaticTree
+from phases.host.config import Config
+from phases.host.params import SamplingParams
+from phases.host.shapes import DraftShape, StaticTree
+from phases.host.validation import whole_number
 from phases.toy import EOS, VOCAB_SIZE, HeadDrafter, ModelDrafter, ToyDrafter
-from phases.validation import whole_number
 
 DRAFTERS: Mapping[str, ToyDrafter | None] = {
     "none": None,

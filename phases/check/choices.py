@@ -8,9 +8,9 @@ from typing import TypeVar
 import attrs
 
 from phases.errors import Rule, RuleViolationError
+from phases.host.shapes import ROOT, lineage
 from phases.outcomes import Pick
 from phases.plans import DecodePlan, DraftPlan, Plan, VerifyPlan
-from phases.shapes import ROOT, lineage
 from phases.toy import EOS, InjectedFaultError, Script, ToyExecutor
 from phases.toy.device import Job
 from phases.toy.executor import Wait
@@ -94,7 +94,7 @@ class OpenExecutor(ToyExecutor):
     chooser: Chooser = attrs.field(kw_only=True)
     # The path along which each request's draft is right, until it is verified.
     paths: dict[int, tuple[int, ...]] = attrs.field(init=False, factory=dict)
-    unread: list[Job] = attrs.field(init=False, factory=list)  # `Rank` takes them off as they settle.
+    in_flight: list[Job] = attrs.field(init=False, factory=list)  # `Rank` takes them off as they settle.
 
     def launch(self, plan: Plan) -> Job:
         paths = self.paths
@@ -113,7 +113,7 @@ class OpenExecutor(ToyExecutor):
         return job
 
     def launch_target(self, plan: Plan) -> Wait:
-        self.unread.append(job := self.launch(plan))
+        self.in_flight.append(job := self.launch(plan))
         return OpenWait(self, job, False, self.chooser)
 
     def release(self, request: int) -> None:

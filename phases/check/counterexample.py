@@ -10,9 +10,9 @@ from phases.check.choices import hushed_failures
 from phases.check.properties import BrokenError
 from phases.check.rank import Rank, Setup
 from phases.check.space import HostMove, Move, StepMove
+from phases.contract.lockstep import agree
 from phases.loop import Loop, Step
 from phases.outcomes import DraftOutcome
-from phases.ranks import agree
 from phases.table import Trigger
 
 
@@ -71,7 +71,7 @@ def _step(move: StepMove, ranks: Sequence[Rank], told: list[str]) -> None:
         rank.setup.chooser.begin(choices)
         try:
             events = rank.advance(votes)
-            closing += (f"{job.plan.phase} stays in flight" for job in rank.executor.unread)
+            closing += (f"{job.plan.phase} stays in flight" for job in rank.executor.in_flight)
             closing += (f"{names[e.request_id]} ends: {e.result.finish_reason}" for e in events if e.result)
         finally:
             notes += (note for step in settled for note in _notes(step, names))

@@ -8,12 +8,12 @@ import attrs
 from phases.check.bounds import DRAFTERS, Scenario
 from phases.check.choices import Chooser, OpenExecutor
 from phases.check.properties import BrokenError, Property, most_urgent
+from phases.contract.lockstep import Vote, agree
 from phases.errors import Rule
+from phases.host.results import Event
 from phases.loop import Loop, Step
-from phases.machine import Machine
-from phases.ranks import Vote, agree
+from phases.machine.runtime import Machine
 from phases.requests import Request, State
-from phases.results import Event
 from phases.table import Phase, Trigger
 from phases.toy import InjectedFaultError, Output, ToyModel, plain_output
 
@@ -127,7 +127,7 @@ class Rank:
                 raise BrokenError(Property.NO_CRASH, f"{step.row.target} raised {step.error}")
         # Steps settle in order, so only the latest can still be in flight.
         in_flight = not any(step.number == votes[0].step for step in settled)
-        self.executor.unread = self.executor.unread[-1:] if in_flight else []
+        self.executor.in_flight = self.executor.in_flight[-1:] if in_flight else []
         for event in events:
             self._receive(event)
         self._check(requests)
@@ -182,7 +182,7 @@ class Rank:
         ledger, executor = self.loop.scheduler.ledger, self.executor
         if fault := ledger.partition_fault(shared=self.setup.scenario.prefix_cache):
             raise BrokenError(Rule.PAGE_LEDGER, fault)
-        flying = {entry.request: entry for job in executor.unread for entry in job.plan.entries}
+        flying = {entry.request: entry for job in executor.in_flight for entry in job.plan.entries}
         for request_id, entry in flying.items():
             if (held := ledger.pages(request_id))[: len(entry.pages)] != entry.pages:
                 detail = f"a step in flight uses pages {entry.pages}, but its request now holds {held}"

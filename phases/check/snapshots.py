@@ -99,7 +99,7 @@ def key(rank: Rank) -> Hashable:
                 *((e.request, e.start, e.rows) for e in job.plan.entries),
                 *job.results.picks.values(),
             )
-            for job in executor.unread
+            for job in executor.in_flight
         ),
     )
 
@@ -129,13 +129,15 @@ def _request_key(rank: Rank, request: Request) -> Hashable:
     slots = len(entry.pages) * scheduler.ledger.page_size
     # Once a request has no room for a draft it never has again, and the drafter's state is of no account.
     drafts = scheduler.draft_room(request) > 0 or scheduler.config.prefix_cache
-    seen = request.seen - (1 if scheduler.feature_size else 0) if drafts else 0
+    seen = request.drafter_len - (1 if scheduler.feature_size else 0) if drafts else 0
     return (
         request.state,
         tuple(request.tokens),
         request.kv_len,
         tuple(
-            getattr(request, name) for name in _REQUEST if drafts or name not in ("seen", "drafter_failed")
+            getattr(request, name)
+            for name in _REQUEST
+            if drafts or name not in ("drafter_len", "drafter_failed")
         ),
         tuple(executor.kv.read(entry, range(min(request.kv_len, slots)))),
         tuple(executor.draft_kv.read(entry, range(min(seen, slots)))),

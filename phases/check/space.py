@@ -14,8 +14,8 @@ import attrs
 from phases.check.choices import Choices
 from phases.check.rank import Rank, Setup
 from phases.check.snapshots import clone, key
+from phases.contract.lockstep import Terms, Vote, agree
 from phases.guards import Facts
-from phases.ranks import Terms, Vote, agree
 
 
 class HostMove(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from phases.check.properties import BrokenError, Property
 from phases.errors import Rule
 from phases.guards import Facts
-from phases.machine import Machine
+from phases.machine.runtime import Machine
 from phases.requests import State
 from phases.stages import STAGES
 from phases.table import Row, Table

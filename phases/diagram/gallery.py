@@ -6,9 +6,9 @@ from phases.diagram.drawing import Drawing
 from phases.diagram.formats import to_dot, to_mermaid
 from phases.diagram.pruning import prune
 from phases.diagram.views import draw_buffers, draw_table, draw_tree
+from phases.host.shapes import StaticTree
 from phases.protocol import DrafterCapabilities
 from phases.requests import LIFECYCLE
-from phases.shapes import StaticTree
 from phases.table import TABLE, Table
 
 DRAFTERS: Mapping[str, DrafterCapabilities | None] = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from phases import guards
 from phases.diagram.drawing import Drawing, Edge, Grid, Node
-from phases.shapes import ROOT, DraftShape, tree_mask
+from phases.host.shapes import ROOT, DraftShape, tree_mask
 from phases.stages import STAGES
 from phases.table import Row, Table, Trigger
 

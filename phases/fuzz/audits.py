@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from phases.config import Config
+from phases.contract.reports import Shape
 from phases.errors import Rule
 from phases.fuzz.failures import BrokenError, Property
 from phases.fuzz.outputs import Expectation
+from phases.host.config import Config
 from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, Plan, VerifyPlan
 from phases.protocol import Capabilities, DrafterCapabilities
-from phases.reports import Shape
 from phases.scheduler import Scheduler
 
 Requests = Mapping[int, Expectation]

@@ -6,10 +6,10 @@ from typing import Literal
 import attrs
 
 from phases.errors import InvalidInputError
-from phases.params import SamplingParams
-from phases.shapes import DraftShape, DynamicTree, StaticTree
+from phases.host.params import SamplingParams
+from phases.host.shapes import DraftShape, DynamicTree, StaticTree
+from phases.host.validation import whole_number
 from phases.toy import Aim
-from phases.validation import whole_number
 
 MAX_SIZE = 256  # For every number in a set-up, and for the length of a case.
 

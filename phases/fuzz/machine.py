@@ -21,7 +21,7 @@ from phases.fuzz.failures import FuzzFailureError
 from phases.fuzz.files import to_text
 from phases.fuzz.simulation import Simulation, Tally
 from phases.fuzz.targets import Target
-from phases.validation import whole_number
+from phases.host.validation import whole_number
 
 _SETTINGS = hypothesis.settings(
     deadline=None, stateful_step_count=8, suppress_health_check=list(hypothesis.HealthCheck)

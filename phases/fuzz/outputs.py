@@ -9,8 +9,8 @@ from phases.errors import Rule
 from phases.fuzz.cases import Setup
 from phases.fuzz.failures import BrokenError, Property
 from phases.fuzz.targets import Target
-from phases.params import SamplingParams
-from phases.results import Event, Result, TokenLogprob
+from phases.host.params import SamplingParams
+from phases.host.results import Event, Result, TokenLogprob
 from phases.toy import Output
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
+from phases.contract.lockstep import Vote
 from phases.errors import Rule
 from phases.fuzz import audits
 from phases.fuzz.cases import Setup, Submit
@@ -15,11 +16,10 @@ from phases.fuzz.probe import Probe
 from phases.fuzz.targets import Target
 from phases.guards import Facts
 from phases.loop import Step
-from phases.machine import Cursor, Machine
+from phases.machine.runtime import Cursor, Machine
 from phases.outcomes import DraftOutcome
 from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, Plan, VerifyPlan
 from phases.protocol import Executor
-from phases.ranks import Vote
 from phases.table import Row, Table
 from phases.toy import InjectedFaultError
 

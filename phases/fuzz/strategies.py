@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from phases import toy
 from phases.fuzz.cases import DrafterKind, DrafterSetup, Setup, Submit
-from phases.params import SamplingParams
-from phases.shapes import Chain, DraftShape, StaticTree
-from phases.text import Decode
+from phases.host.params import SamplingParams
+from phases.host.shapes import Chain, DraftShape, StaticTree
+from phases.host.text import Decode
 
 __all__ = ["drafters", "prompts", "requests", "sampling_params", "setups", "shapes", "trees"]
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from phases import toy
-from phases.config import Config
 from phases.fuzz.cases import DrafterKind, DrafterSetup, Setup
+from phases.host.config import Config
+from phases.host.params import SamplingParams
 from phases.loop import Loop
-from phases.params import SamplingParams
 from phases.protocol import Executor
 from phases.table import TABLE, Table
 from phases.toy import Aim, HeadDrafter, ModelDrafter, Output, ToyDrafter, ToyExecutor, ToyModel

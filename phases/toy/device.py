@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from phases.config import Config
+from phases.contract.reports import Report, SeedKey
+from phases.host.config import Config
+from phases.host.shapes import ROOT, DraftShape, accepted_path, lineage
 from phases.outcomes import Pick
 from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, Entry, Plan, VerifyPlan
-from phases.reports import Report, SeedKey
-from phases.shapes import ROOT, DraftShape, accepted_path, lineage
 from phases.toy.drafters import ToyDrafter
 from phases.toy.memory import POISON, Memory
 from phases.toy.model import EOS, ToyModel
@@ -156,7 +156,7 @@ class ToyDevice:
 
     def known_tokens(self, plan: Plan, entry: Entry) -> list[int]:
         """The committed tokens, and those that the host had not read when it made the plan."""
-        if entry.unread and isinstance(plan, DecodePlan | DraftExtendPlan):
+        if entry.tokens_in_flight and isinstance(plan, DecodePlan | DraftExtendPlan):
             return [*entry.tokens[:], *_opened(plan.carry).picks[entry.request].tokens]
         return list(entry.tokens[:])
 

@@ -5,9 +5,9 @@ from enum import StrEnum
 
 import attrs
 
+from phases.host.shapes import DraftShape
 from phases.plans import Entry
 from phases.protocol import DrafterCapabilities
-from phases.shapes import DraftShape
 from phases.toy.memory import POISON, Memory
 from phases.toy.model import ToyModel, mix
 

@@ -5,8 +5,11 @@ from typing import Literal
 
 import attrs
 
-from phases.buckets import Buckets
-from phases.kernels import GATE_UP, Kernel, choose_kernel
+from phases.contract.buckets import Buckets
+from phases.contract.kernels import GATE_UP, Kernel, choose_kernel
+from phases.contract.lockstep import Load
+from phases.contract.reports import Attention, Forward, Report, SeedKey, Shape
+from phases.kv.ledger import RESERVED_PAGE
 from phases.outcomes import (
     DecodeOutcome,
     DraftExtendOutcome,
@@ -16,7 +19,6 @@ from phases.outcomes import (
     Pick,
     VerifyOutcome,
 )
-from phases.pages import RESERVED_PAGE
 from phases.plans import (
     DecodePlan,
     DraftExtendPlan,
@@ -29,8 +31,6 @@ from phases.plans import (
     VerifyPlan,
 )
 from phases.protocol import Capabilities
-from phases.ranks import Load
-from phases.reports import Attention, Forward, Report, SeedKey, Shape
 from phases.table import Phase
 from phases.toy.device import Job, ToyDevice
 from phases.toy.model import VOCAB_SIZE

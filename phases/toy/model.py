@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from phases.reports import AttentionSettings
+from phases.contract.reports import AttentionSettings
 
 EOS = 0
 # The bytes of "é" and "€" are spread over several tokens, some of which also hold other characters.

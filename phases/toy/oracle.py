@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import attrs
 
-from phases.config import Config
-from phases.params import SamplingParams
-from phases.results import FinishReason, TokenLogprob
+from phases.host.config import Config
+from phases.host.params import SamplingParams
+from phases.host.results import FinishReason, TokenLogprob
 from phases.toy.model import EOS, ToyModel, decode
 from phases.toy.sampling import process, ranked, token_logprob, with_noise
 

@@ -6,9 +6,9 @@ import struct
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from phases.noise import noise_key
-from phases.params import SamplingParams
-from phases.results import TokenLogprob
+from phases.contract.noise import noise_key
+from phases.host.params import SamplingParams
+from phases.host.results import TokenLogprob
 from phases.toy.model import digest
 
 

@@ -38,8 +38,8 @@ def record_guesses(monkeypatch):
             guesses.append(Guess(list(entry.tokens), [], roots[entry.request]))
         return propose(self, plan)
 
-    def noting_forward(self, batch, tokens, states, mask, wanted):
-        frontier, report = forward(self, batch, tokens, states, mask, wanted)
+    def noting_forward(self, batch, tokens, states, mask, logit_rows):
+        frontier, report = forward(self, batch, tokens, states, mask, logit_rows)
         latest[:] = frontier.logits.clone()
         if batch.level:
             requests = zip(batch.pages, batch.rows, batch.kv_lens, strict=True)

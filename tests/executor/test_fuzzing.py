@@ -2,7 +2,7 @@
 
 import pytest
 
-from executor.runner import Runner
+from executor.runner.runner import Runner
 from executor.testing import targets
 from phases.fuzz import search
 from tests.executor.backends.cuda.stand_in import stand_in_backend

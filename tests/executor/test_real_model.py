@@ -13,7 +13,7 @@ from benchmarks.mixture import shortfalls
 from executor import Checkpoint, Engine, SamplingParams
 from executor.backends.cpu import CpuBackend, instruction_sets
 from executor.backends.reference import ReferenceBackend
-from executor.pretrained import open_pretrained
+from executor.engine.pretrained import open_pretrained
 from phases import Chain, InvalidInputError, StaticTree
 from tests.executor.models.logits import logits_of
 from tests.executor.models.test_checkpoints import save

@@ -1,7 +1,7 @@
 import pytest
 
 from phases import Load, Phase, StaticTree
-from phases.buckets import Bucket, Buckets
+from phases.contract.buckets import Bucket, Buckets
 
 BUCKETS = Buckets.covering([4, 2, 2], StaticTree([[0], [1], [2], [0, 0], [1, 0]]))
 

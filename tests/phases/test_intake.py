@@ -1,7 +1,7 @@
 import pytest
 
 from phases import Config, InvalidInputError, Loop, SamplingParams
-from phases.intake import new_request
+from phases.scheduling.intake import new_request
 from phases.toy import ToyExecutor
 
 CONFIG = Config(max_context=10, pages=2, page_size=4, eos_token_ids={0})

@@ -20,7 +20,7 @@ from phases import (
     TokenLogprob,
     invariants,
 )
-from phases.kernels import Kernel
+from phases.contract.kernels import Kernel
 from phases.toy import ModelDrafter, ToyExecutor, ToyModel
 
 
@@ -114,7 +114,7 @@ def test_a_lost_page_breaks_the_ledger():
 
 def test_drafting_from_behind_breaks_caught_up():
     loop, plan = run_until(Phase.DRAFT)
-    loop.scheduler.active[0].seen -= 1
+    loop.scheduler.active[0].drafter_len -= 1
     assert broken_rule(invariants.check_plan, plan, loop.scheduler) == Rule.CAUGHT_UP
 
 

@@ -252,7 +252,7 @@ def test_with_overlap_draft_extend_is_launched_before_verify_is_read():
     run.generate(([1], LONG))
     pairs = [(a.plan, b.plan) for a, b in itertools.pairwise(run.steps) if a.plan.phase == Phase.VERIFY]
     assert pairs
-    assert all(after.phase == Phase.DRAFT_EXTEND and after.entries[0].unread for _, after in pairs)
+    assert all(after.phase == Phase.DRAFT_EXTEND and after.entries[0].tokens_in_flight for _, after in pairs)
 
 
 def test_a_failed_drafter_costs_only_the_speculation(caplog):

@@ -1,7 +1,7 @@
 import pytest
 
 from phases import TABLE, Facts, Phase, Row, Rule, RuleViolationError, Table, Trigger, guards
-from phases.machine import Cursor, Machine
+from phases.machine.runtime import Cursor, Machine
 
 
 def test_one_machine_moves_each_cursor_alone():

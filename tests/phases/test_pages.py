@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phases.pages import RESERVED_PAGE, Ledger
+from phases.kv.ledger import RESERVED_PAGE, Ledger
 
 
 def test_a_reservation_that_does_not_fit_changes_nothing():
@@ -9,7 +9,7 @@ def test_a_reservation_that_does_not_fit_changes_nothing():
     assert ledger.resize(0, 5)
     assert not ledger.resize(1, 5)
     assert (ledger.held, ledger.free) == ({0: (1, 2)}, [3])
-    assert (ledger.reach(0), ledger.reach(1)) == (12, 4)
+    assert (ledger.max_slots(0), ledger.max_slots(1)) == (12, 4)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -17,7 +17,7 @@ def test_a_reservation_that_does_not_fit_changes_nothing():
 def test_pages_partition_the_pool_and_keep_their_place_in_a_table(changes):
     ledger = Ledger(6, 3)
     for request, slots in changes:
-        before, reach = ledger.pages(request), ledger.reach(request)
+        before, reach = ledger.pages(request), ledger.max_slots(request)
         assert ledger.resize(request, slots) == (slots <= reach)
         after = ledger.pages(request)
         assert 0 <= 3 * len(after) - slots < 3 if slots <= reach else after == before

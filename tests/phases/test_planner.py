@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phases import Chain, Config, DynamicTree, InvalidInputError, Loop, Phase, SamplingParams
-from phases.acceptance import trust_after
-from phases.costs import MEMORY, CostCurve, Costs
-from phases.planner import MARGIN, Ask, choose, prices
+from phases.estimates.acceptance import calibrated
+from phases.estimates.costs import MEMORY, CostCurve, Costs
+from phases.planner import MARGIN, Candidate, choose, prices
 from phases.toy import Aim, ModelDrafter, ToyExecutor, ToyModel
 
 
@@ -26,26 +26,30 @@ def curve(seconds, counts=(*range(1, 17), 32, 64, 128, 256)):
 COSTS = Costs(curve(target_seconds), curve(lambda rows: target_seconds(rows) / 20))
 
 
-def rate(asks, depths):
+def rate(candidates, depths):
     tokens = sum(
-        sum(ask.chance**d for d in range(depth + 1)) for ask, depth in zip(asks, depths, strict=True)
+        sum(candidate.chance**d for d in range(depth + 1))
+        for candidate, depth in zip(candidates, depths, strict=True)
     )
     levels = [sum(depth > level for depth in depths) for level in range(max(depths))]
-    return tokens / (COSTS.target(len(asks) + sum(depths)) + sum(map(COSTS.drafter, levels)))
+    return tokens / (COSTS.target(len(candidates) + sum(depths)) + sum(map(COSTS.drafter, levels)))
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
-@given(st.lists(st.builds(Ask, st.floats(0, 0.99), st.integers(1, 5)), min_size=1, max_size=3))
-def test_the_choice_is_close_to_the_best_of_all_depths(asks):
-    depths = choose(asks, len(asks), COSTS).depths
-    assert all(depth <= ask.max_depth for ask, depth in zip(asks, depths, strict=True))
-    best = max(rate(asks, each) for each in itertools.product(*(range(ask.max_depth + 1) for ask in asks)))
-    assert rate(asks, depths) >= max(rate(asks, [0] * len(asks)), 0.95 * best / MARGIN)
+@given(st.lists(st.builds(Candidate, st.floats(0, 0.99), st.integers(1, 5)), min_size=1, max_size=3))
+def test_the_choice_is_close_to_the_best_of_all_depths(candidates):
+    depths = choose(candidates, len(candidates), COSTS).depths
+    assert all(depth <= candidate.max_depth for candidate, depth in zip(candidates, depths, strict=True))
+    best = max(
+        rate(candidates, each)
+        for each in itertools.product(*(range(candidate.max_depth + 1) for candidate in candidates))
+    )
+    assert rate(candidates, depths) >= max(rate(candidates, [0] * len(candidates)), 0.95 * best / MARGIN)
 
 
 def test_depth_falls_with_acceptance_load_and_backlog():
     def depth(chance, batch=1, **more):
-        return choose([Ask(chance, 12, **more)] * batch, batch, COSTS).depths[0]
+        return choose([Candidate(chance, 12, **more)] * batch, batch, COSTS).depths[0]
 
     assert depth(0.95) > depth(0.6) > depth(0.2) > depth(0.02) == 0
     assert depth(0.8) > depth(0.8, batch=4) > depth(0.8, batch=32) == 0
@@ -53,11 +57,11 @@ def test_depth_falls_with_acceptance_load_and_backlog():
 
 
 def test_nothing_is_drafted_before_anything_is_measured():
-    assert choose([Ask(0.9, 5)], 1, Costs()).depths == (0,)
+    assert choose([Candidate(0.9, 5)], 1, Costs()).depths == (0,)
 
 
 def test_prices_are_seconds_at_the_rounds_rate():
-    choice = choose([Ask(0.8, 12)], 1, COSTS)
+    choice = choose([Candidate(0.8, 12)], 1, COSTS)
     priced = prices(choice, choice.depths[0], 15, 1, COSTS)
     extra = [target_seconds(1 + nodes) - target_seconds(1) for nodes in range(1, 16)]
     assert priced.nodes == pytest.approx([choice.tokens_per_second * seconds for seconds in extra])
@@ -73,9 +77,7 @@ def test_a_stall_does_not_bend_the_curve_and_old_points_are_forgotten():
 
 
 def test_trust_follows_results():
-    assert (
-        trust_after(1.0, expected=4.0, accepted=0) < trust_after(1.0, 2.0, 2) == 1 < trust_after(1.0, 1.0, 4)
-    )
+    assert calibrated(1.0, expected=4.0, accepted=0) < calibrated(1.0, 2.0, 2) == 1 < calibrated(1.0, 1.0, 4)
 
 
 class Simulation:

@@ -4,8 +4,8 @@ import attrs
 import pytest
 
 from phases import Chain, Facts, Load, Phase, SamplingParams
+from phases.contract.lockstep import Terms, Vote, agree
 from phases.fuzz import DrafterSetup, ToyTarget, search, strategies
-from phases.ranks import Terms, Vote, agree
 from phases.stages import Draft
 from phases.toy import ModelDrafter
 from tests.phases.check.trace.runs import drain, make_loop

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 
 from phases import Chain, InvalidInputError, StaticTree
 from phases.fuzz import strategies
-from phases.shapes import MAX_DRAFT_TOKENS, ROOT, accepted_path, lineage, tree_mask
+from phases.host.shapes import MAX_DRAFT_TOKENS, ROOT, accepted_path, lineage, tree_mask
 
 TREE = StaticTree([[0, 1], [1], [0], [1, 0], [0, 0], [0]])
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phases.text import TextStream
+from phases.host.text import TextStream
 
 
 def from_bytes(tokens):

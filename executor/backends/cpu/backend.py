@@ -11,10 +11,10 @@ from torch import Tensor
 from executor.backends.base import Backend
 from executor.backends.cpu.cores import usable_cores
 from executor.backends.cpu.model import CpuModel
+from executor.backends.gumbel import Draws
 from executor.backends.kernel_table import Choice
 from executor.models.description import Description
 from executor.models.weights import WeightSource
-from executor.sampling.gumbel import Draws
 from phases.errors import InvalidInputError
 
 ISA_VARIABLE = "SPECPHASE_CPU_ISA"

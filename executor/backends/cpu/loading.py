@@ -51,8 +51,8 @@ def build_program(
                 held = [(matrix((e.gate, e.up), layers), matrix((e.down,), layers)) for e in experts]
                 # A router is small, and its errors change which experts run.
                 program.mixture(matrix((router,), Format.BF16), held, first, top_k, normalized)
-            case op.KeepWanted():
-                program.keep_wanted()
+            case op.KeepLogitRows():
+                program.keep_logit_rows()
             case op.Tap(register):
                 program.tap(register is op.Register.X)
             case op.Overwrite(register):

@@ -50,8 +50,8 @@ class CpuModel(Model[tuple["Plan", Batch]]):
         return self._program.plan(batch.rows, batch.kv_lens, batch.pages, batch.tree_starts), batch
 
     def _run(self, metadata: tuple[Plan, Batch], contents: Contents) -> Outputs:
-        (plan, batch), (tokens, mask, wanted, states) = metadata, contents
-        rows = np.arange(tokens.shape[0], dtype=np.int64) if wanted is None else wanted.numpy()
+        (plan, batch), (tokens, mask, logit_rows, states) = metadata, contents
+        rows = np.arange(tokens.shape[0], dtype=np.int64) if logit_rows is None else logit_rows.numpy()
         logits = np.empty((len(rows), self.description.vocab_size), np.float32)
         feature_size = self.description.feature_size
         features = np.empty((len(tokens), feature_size), np.float32) if feature_size else None

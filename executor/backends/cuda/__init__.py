@@ -23,8 +23,8 @@ from executor.models.weights import WeightSource
 from executor.ranks.peers import Peers
 from executor.ranks.watchdog import Watchdog
 from phases.errors import InvalidInputError
+from phases.host.shapes import DraftShape
 from phases.loop import Reading
-from phases.shapes import DraftShape
 
 POOL_SHARE = 0.85  # Of the free memory; the rest is for activations, graphs and the sampler.
 RESERVED_BYTES = 1 << 30

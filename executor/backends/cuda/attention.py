@@ -10,7 +10,7 @@ from torch import Tensor
 from executor.backends.batch import Batch
 from executor.backends.cuda.kernels import DTYPE, FAMILY
 from executor.backends.cuda.layers import Layers
-from phases.reports import AttentionSettings
+from phases.contract.reports import AttentionSettings
 
 
 class PagedAttention:

@@ -14,7 +14,7 @@ from executor.backends.cuda.expert_weights import FloatExperts, Fp4Experts, Fp4P
 from executor.backends.cuda.kernels import DTYPE
 from executor.models.nvfp4 import BLOCK
 from executor.models.operations import Mixture
-from phases.kernels import UP_GATE
+from phases.contract.kernels import UP_GATE
 
 ExpertKernel = Callable[[Mixture, Any, Tensor, Tensor, Tensor], Tensor]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from executor.backends.cuda.kernels import DTYPE
 from executor.models.nvfp4 import Nvfp4
 from executor.models.weights import Stored, as_floats
-from phases.kernels import GATE_UP
+from phases.contract.kernels import GATE_UP
 
 Projections = Sequence[tuple[Stored, Stored, Stored]]  # Each expert's gate, up and down.
 

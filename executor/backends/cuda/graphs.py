@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from phases.buckets import Buckets
-from phases.shapes import DraftShape
+from phases.contract.buckets import Buckets
+from phases.host.shapes import DraftShape
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 MAX_ROWS = 2048  # A larger forward hides its own launches.

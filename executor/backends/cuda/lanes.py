@@ -12,8 +12,8 @@ from executor.backends.cuda.graphs import Graphs
 from executor.backends.cuda.kernels import DTYPE
 from executor.backends.cuda.layers import Inputs, Layers
 from executor.backends.cuda.masks import PackedMask
-from phases.buckets import Bucket
-from phases.pages import RESERVED_PAGE
+from phases.contract.buckets import Bucket
+from phases.kv.ledger import RESERVED_PAGE
 
 
 class RaggedLane:
@@ -41,12 +41,12 @@ class RaggedLane:
         self._positions, self._slots = layout.to(layers.gpu.device, non_blocking=True)
 
     def run(self, contents: Contents) -> Outputs:
-        tokens, _, wanted, states = contents
+        tokens, _, logit_rows, states = contents
         self._graphs.eager[self.planned.phase] += 1
         wrappers = {attention.settings: attention.wrapper for attention in self._attentions}
         phase, level, capacity = self.planned.phase, self.planned.level, self.planned.load.rows
         return self._layers.forward(
-            Inputs(tokens, self._positions, self._slots, wanted, wrappers, states, phase, level, capacity)
+            Inputs(tokens, self._positions, self._slots, logit_rows, wrappers, states, phase, level, capacity)
         )
 
 
@@ -64,7 +64,7 @@ class PaddedLane:
             return torch.zeros(shape, dtype=dtype, device=layers.gpu.device)
 
         # Callers' tensors are copied to the front of these, unpadded. What lies behind is stale but in range.
-        self._tokens, self._wanted = zeros(2, bucket.rows, dtype=torch.int64)
+        self._tokens, self._logit_rows = zeros(2, bucket.rows, dtype=torch.int64)
         self._mask = zeros(bucket.rows, columns, dtype=torch.bool)
         self._states = zeros(bucket.rows, layers.description.state_size(level), dtype=DTYPE)
         self._layout = zeros(5, bucket.rows)
@@ -126,9 +126,9 @@ class PaddedLane:
 
     def run(self, contents: Contents) -> Outputs:
         self._stage(contents)
-        rows, wanted = len(contents.tokens), contents.wanted
-        few = wanted is not None and len(wanted) <= self._bucket.requests
-        outputs = 0 if wanted is None else self._bucket.requests if few else self._bucket.rows
+        rows, logit_rows = len(contents.tokens), contents.logit_rows
+        few = logit_rows is not None and len(logit_rows) <= self._bucket.requests
+        outputs = 0 if logit_rows is None else self._bucket.requests if few else self._bucket.rows
         if self._graphs.may_capture and outputs not in self._captured:
             self._captured[outputs] = self._layers.gpu.capture(lambda: self._forward(outputs))
         if outputs in self._captured:
@@ -138,22 +138,22 @@ class PaddedLane:
         else:
             self._graphs.eager[self.planned.phase] += 1
             logits, features = self._forward(outputs)
-        real = rows if wanted is None else len(wanted)
+        real = rows if logit_rows is None else len(logit_rows)
         return Outputs(logits[:real].clone(), None if features is None else features[:rows].clone())
 
     def _stage(self, contents: Contents) -> None:
-        tokens, mask, wanted, states = contents
+        tokens, mask, logit_rows, states = contents
         self._tokens[: len(tokens)] = tokens
         if states is not None:
             self._states[: len(states)] = states
-        if wanted is not None:
-            self._wanted[: len(wanted)] = wanted
+        if logit_rows is not None:
+            self._logit_rows[: len(logit_rows)] = logit_rows
         if mask is not None:
             mask = mask[:, : self._mask.shape[1]]
             self._mask[: len(mask), : mask.shape[1]] = mask
 
     def _forward(self, outputs: int) -> Outputs:
-        """Logits for the first `outputs` wanted rows, or with 0 for all, real rows first."""
+        """Logits for the first `outputs` of the chosen rows, or with 0 for all, real rows first."""
         sources, starts, tree_lens, slots, places = self._layout
         positions = starts
         if columns := self._mask.shape[1]:
@@ -163,7 +163,7 @@ class PaddedLane:
             for _, packed in self._groups:
                 assert packed is not None
                 packed.write(starts, positions, in_tree, visible)
-        kept = places.index_select(0, self._wanted[:outputs]) if outputs else places
+        kept = places.index_select(0, self._logit_rows[:outputs]) if outputs else places
         wrappers = {attention.settings: attention.wrapper for attention, _ in self._groups}
         states = self._states.index_select(0, sources) if self._states.numel() else None
         tokens, phase = self._tokens.index_select(0, sources), self.planned.phase

@@ -14,7 +14,7 @@ from executor.backends.cuda.mixture import MixtureLayer
 from executor.models import operations as op
 from executor.models.description import Description
 from executor.models.weights import Weight, WeightSource, as_floats
-from phases.reports import AttentionSettings
+from phases.contract.reports import AttentionSettings
 
 WORKSPACE_BYTES = 256 << 20  # For the partial results of split KV; enough for `graphs.MAX_ROWS`.
 
@@ -102,7 +102,7 @@ class Layers:
                     x = self.flashinfer.gelu_tanh_and_mul(x)
                 case op.Mixture(router):
                     x = next(mixtures).forward(x, self._fused[router,], inputs.phase, inputs.capacity)
-                case op.KeepWanted():
+                case op.KeepLogitRows():
                     x = x if inputs.kept is None else x.index_select(0, inputs.kept)
                 case op.Tap(source):  # Norms work in place.
                     taps.append((x if source is op.Register.X else residual).clone())

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from executor.backends.batch import Batch
 from executor.backends.cuda.layers import Layers
-from phases.buckets import Bucket
+from phases.contract.buckets import Bucket
 
 
 class PackedMask:

@@ -11,8 +11,8 @@ from executor.backends.cuda.graphs import Graphs
 from executor.backends.cuda.lanes import PaddedLane, RaggedLane
 from executor.backends.cuda.layers import Layers
 from executor.backends.kernel_table import Choice
-from phases.buckets import Bucket
-from phases.reports import Attention, Forward
+from phases.contract.buckets import Bucket
+from phases.contract.reports import Attention, Forward
 from phases.table import Phase
 
 Lane = RaggedLane | PaddedLane

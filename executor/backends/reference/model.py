@@ -75,7 +75,7 @@ class ReferenceModel(Model[Batch]):
         ]
 
     def _run(self, metadata: Batch, contents: Contents) -> Outputs:
-        tokens, mask, wanted, states = contents
+        tokens, mask, logit_rows, states = contents
         requests, rows, taps = self._requests(metadata), list(metadata.rows), []
         masks = [None] * len(rows) if mask is None else mask.split(rows)
         visible = [request.visible(part) for request, part in zip(requests, masks, strict=True)]
@@ -111,8 +111,8 @@ class ReferenceModel(Model[Batch]):
                     x = torch.nn.functional.gelu(gate, approximate="tanh") * up
                 case op.Mixture():
                     x = self._mix(next(mixtures), x, metadata)
-                case op.KeepWanted():
-                    x = x if wanted is None else x[wanted]
+                case op.KeepLogitRows():
+                    x = x if logit_rows is None else x[logit_rows]
                 case op.Tap(source):
                     taps.append(x if source is op.Register.X else residual)
                 case op.Overwrite(destination):

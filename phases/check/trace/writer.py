@@ -8,13 +8,13 @@ import attrs
 from phases.check.trace.dialect import buffers_of, transitions_of
 from phases.check.trace.rules import derived_sizes
 from phases.check.trace.schema import VERSION, VERSION_FIELD, Record
+from phases.contract.reports import Report
+from phases.host.shapes import DynamicTree
+from phases.kv.ledger import RESERVED_PAGE
 from phases.loop import Loop, Step
 from phases.outcomes import DraftOutcome
-from phases.pages import RESERVED_PAGE
 from phases.plans import DraftPlan, ExtendPlan, VerifyPlan
-from phases.reports import Report
 from phases.scheduler import Scheduler
-from phases.shapes import DynamicTree
 
 
 class TraceWriter:
@@ -150,7 +150,7 @@ def _scheduled(step: Step, scheduler: Scheduler) -> Record:
         and drafter
         and (drafter.keeps_state or drafter.needs_target_features)
     ):
-        seen = [request.seen for request, _ in scheduler.live(step.plan)]
+        seen = [request.drafter_len for request, _ in scheduler.live(step.plan)]
         if len(seen) == step.plan.batch:
             record["drafter_lens"] = seen
     return record

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor import Checkpoint, Drafter, Drafts, SamplingParams, trees
+from executor import Checkpoint, Drafter, Drafts, SamplingParams
+from executor.runner import trees
 from phases import Chain, DrafterCapabilities, DynamicTree, Phase, shapes
 from phases.check.trace import TraceWriter, check_trace
 from tests.executor.tiny import CONFIG, PROMPTS, STRANGER, TARGET, TREE, tiny_engine, tokens

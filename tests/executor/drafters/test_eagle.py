@@ -114,7 +114,7 @@ def test_on_cuda_a_round_replays_graphs_and_catches_up_before_the_host_waits(sha
     assert backend.gpu.waits == sum(bool(step.plan.picking) for step in steps)
     following = [b.plan for a, b in itertools.pairwise(steps) if a.plan.phase == Phase.VERIFY]
     assert {plan.phase for plan in following} == {Phase.DRAFT_EXTEND}
-    assert all(entry.unread for plan in following for entry in plan.entries)
+    assert all(entry.tokens_in_flight for plan in following for entry in plan.entries)
 
 
 def test_on_cuda_a_head_follows_plain_decoding_from_graphs():

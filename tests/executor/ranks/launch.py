@@ -17,7 +17,9 @@ LOOPBACK = {
 
 # Each rank is forked from a server that has done the slow imports once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["executor.engine", "executor.cli", "tests.executor.tiny", "flashinfer"])
+_CONTEXT.set_forkserver_preload(
+    ["executor.engine.engine", "executor.cli", "tests.executor.tiny", "flashinfer"]
+)
 
 
 def free_port():

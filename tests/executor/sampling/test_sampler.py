@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from executor import SamplingParams
-from executor.sampling import gumbel
+from executor.backends import gumbel
 from executor.sampling.processors import process
-from executor.sampling.rows import Rows, Tail
+from executor.sampling.rows import Rows, Uncommitted
 from executor.sampling.sampler import Sampler
 from phases import Chain, Entry
-from phases.noise import noise_key
+from phases.contract.noise import noise_key
 from tests.executor.tiny import BACKENDS, STRANGER, TARGET, tiny_engine, tokens
 
 VOCAB = 12
@@ -61,8 +61,10 @@ requests = st.tuples(
 @given(st.lists(requests, min_size=1, max_size=3))
 def test_every_row_is_edited_from_its_own_history(batch):
     entries = [entry(params, prompt + output, len(prompt)) for params, prompt, output, _, _ in batch]
-    tail = Tail(torch.tensor([r[3] for r in batch]), torch.tensor([row for r in batch for row in r[4]]))
-    rows = Rows(BACKENDS["reference"](), entries, [len(r[4]) for r in batch], tail)
+    uncommitted = Uncommitted(
+        torch.tensor([r[3] for r in batch]), torch.tensor([row for r in batch for row in r[4]])
+    )
+    rows = Rows(BACKENDS["reference"](), entries, [len(r[4]) for r in batch], uncommitted)
     expected = [
         by_the_book(
             LOGITS.tolist(), params, prompt, output + [t for t, on in zip(draft, row, strict=True) if on]

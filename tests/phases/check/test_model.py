@@ -6,17 +6,18 @@ import logging
 import attrs
 import pytest
 
-from phases import LIFECYCLE, TABLE, Chain, InvalidInputError, Phase, Row, Rule, Trigger, guards, reuse
+from phases import LIFECYCLE, TABLE, Chain, InvalidInputError, Phase, Row, Rule, Trigger, guards
 from phases.check import Bounds, Property, check_table, space
 from phases.check.choices import Chooser
 from phases.check.snapshots import key
 from phases.check.space import HostMove, Space
 from phases.check.trace import check_trace
+from phases.contract.lockstep import Load
+from phases.kv.ledger import Ledger
 from phases.loop import Loop
-from phases.pages import Ledger
-from phases.ranks import Load
 from phases.requests import State
 from phases.scheduler import Scheduler
+from phases.scheduling import reuse
 from phases.stages import STAGES, DraftExtend, Extend, Verify
 
 
@@ -183,7 +184,7 @@ class TestPlantedLoopBugs:
             def commit(self, scheduler, plan, outcome, picks):
                 super().commit(scheduler, plan, outcome, picks)
                 for request, _ in scheduler.live(plan):
-                    request.seen = len(request.tokens)
+                    request.drafter_len = len(request.tokens)
 
         found = failure(attrs.evolve(TABLE, stages={Phase.VERIFY: Skipping()}), narrow("model"))
         assert found.broken.name is Rule.CAUGHT_UP
@@ -306,7 +307,7 @@ class TestSearch:
 
         def left_out(rank):
             requests = [
-                (r.seen, r.prefilled, r.drafter_failed, tuple(r.runs)) for r in rank.requests.values()
+                (r.drafter_len, r.prefilled, r.drafter_failed, tuple(r.runs)) for r in rank.requests.values()
             ]
             return rank.executor.fingerprint(), *rank.loop.scheduler.ledger.free, *requests
 

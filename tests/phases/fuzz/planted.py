@@ -5,12 +5,13 @@ from unittest import mock
 
 import attrs
 
-from phases import Load, Pick, VerifyPlan, loop, reuse, stages
+from phases import Load, Pick, VerifyPlan, loop, stages
+from phases.host.text import TextStream
+from phases.kv.ledger import Ledger
+from phases.kv.prefix_cache import PrefixCache
 from phases.loop import Loop
-from phases.pages import Ledger
-from phases.prefix_cache import PrefixCache
 from phases.scheduler import Scheduler
-from phases.text import TextStream
+from phases.scheduling import reuse
 from phases.toy import HeadDrafter, ModelDrafter, ToyExecutor
 from phases.toy.memory import Memory
 
@@ -207,7 +208,7 @@ def the_first_draft_is_accepted_unseen(accept, self, draft, picks):
 def after_preemption_the_drafter_skips_the_prompt(take_pages, scheduler, request):
     admitted = take_pages(scheduler, request)
     if admitted and request.preemptions:
-        request.seen = min(request.prompt_len, len(request.tokens) - 1)
+        request.drafter_len = min(request.prompt_len, len(request.tokens) - 1)
     return admitted
 
 

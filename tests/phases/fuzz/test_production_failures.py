@@ -16,6 +16,7 @@ from phases import (
     SamplingParams,
     VerifyPlan,
 )
+from phases.contract.kernels import Kernel
 from phases.fuzz import (
     Case,
     DrafterKind,
@@ -27,7 +28,6 @@ from phases.fuzz import (
     replay,
     search,
 )
-from phases.kernels import Kernel
 from phases.stages import Draft, DraftExtend
 from phases.toy import Aim, ToyExecutor
 

@@ -115,7 +115,7 @@ Plan plan(const Program& program, Integers rows, Integers kv_lens, std::vector<I
 }
 
 void run(Program& program, const Plan& plan, const Column<std::int64_t>& tokens,
-         const std::optional<Array<const bool, 2>>& mask, const Column<std::int64_t>& wanted,
+         const std::optional<Array<const bool, 2>>& mask, const Column<std::int64_t>& logit_rows,
          const Array<float, 2>& logits, const std::optional<Array<float, 2>>& features,
          const std::optional<Array<const float, 2>>& states, bool states_are_features, nb::handle exchange) {
   std::optional<Mask> cells;
@@ -123,7 +123,7 @@ void run(Program& program, const Plan& plan, const Column<std::int64_t>& tokens,
   States given;
   if (states) given = {states->data(), states->shape(0), states->shape(1), states_are_features};
   const Rows tapped = features ? Rows{features->data(), features->shape(1)} : Rows{nullptr, 0};
-  program.run(plan, copy_of(tokens), cells, copy_of(wanted), given,
+  program.run(plan, copy_of(tokens), cells, copy_of(logit_rows), given,
               {{logits.data(), logits.shape(1)}, tapped, logits.shape(0), features ? features->shape(0) : 0},
               exchange_through(exchange));
 }
@@ -167,7 +167,7 @@ void define(nb::module_& module) {
       .def("attend", &Program::attend, "layer"_a, "scale"_a, "window"_a.none(), "soft_cap"_a.none())
       .def("gate", &Program::gate)
       .def("mixture", &Program::mixture)
-      .def("keep_wanted", &Program::keep_wanted)
+      .def("keep_logit_rows", &Program::keep_logit_rows)
       .def("tap", &Program::tap)
       .def("overwrite", &Program::overwrite)
       .def("take_states", &Program::take_states)
@@ -175,7 +175,7 @@ void define(nb::module_& module) {
       .def("allocate", &Program::allocate, WithoutGil())
       .def("move", move_slots, "sources"_a, "destinations"_a, WithoutGil())
       .def("plan", plan, "rows"_a, "kv_lens"_a, "pages"_a, "tree_starts"_a.none(), WithoutGil())
-      .def("run", run, "plan"_a, "tokens"_a, "mask"_a.none(), "wanted"_a, "logits"_a.noconvert(),
+      .def("run", run, "plan"_a, "tokens"_a, "mask"_a.none(), "logit_rows"_a, "logits"_a.noconvert(),
            "features"_a.noconvert() = nb::none(), "states"_a = nb::none(), "states_are_features"_a = false,
            "exchange"_a.none() = nb::none(), WithoutGil())
       .def("run_experts", run_experts, "mixture"_a, "x"_a, "experts"_a, "outputs"_a.noconvert(),

@@ -65,7 +65,7 @@ class Forward {
   };
 
   void lay_out_registers() {
-    const size_t rows = std::max(rows_, inputs_.wanted.size());
+    const size_t rows = std::max(rows_, inputs_.logit_rows.size());
     const size_t wide = operand_stride_for(architecture_.widest), hidden = stride_for(architecture_.hidden);
     const size_t head = architecture_.head_dim();
     float* next = context_.activations.reserve(rows * (3 * wide + 2 * hidden + head));
@@ -201,12 +201,12 @@ class Forward {
     });
   }
 
-  void apply(const KeepWanted&) {
+  void apply(const KeepLogitRows&) {
     const Rows all = replace_x(width_);
     std::swap(residual_, spare_residual_);
-    rows_ = inputs_.wanted.size();
+    rows_ = inputs_.logit_rows.size();
     rewrite_rows(width_, [&](size_t row, float* x) {
-      const size_t source = inputs_.wanted[row];
+      const size_t source = inputs_.logit_rows[row];
       std::copy_n(row_of(all, source), width_, x);
       std::copy_n(row_of(spare_residual_, source), architecture_.hidden, row_of(residual_, row));
     });

@@ -33,7 +33,7 @@ using Exchange = std::function<void(const Dispatch&)>;
 struct Inputs {
   const Plan& plan;
   const Sights& sights;
-  const Integers &tokens, &wanted;
+  const Integers &tokens, &logit_rows;
   const States& states;
   const Exchange& exchange;
 };

@@ -61,7 +61,7 @@ struct Mixture {
   bool is_sharded() const { return experts.size() < router.outputs; }
 };
 
-struct KeepWanted {};
+struct KeepLogitRows {};
 
 struct Tap {
   bool from_x;
@@ -85,7 +85,7 @@ struct JoinEmbedding {
 };
 
 using Operation = std::variant<Embed, AddNorm, Norm, Bias, Scale, HeadNorm, Linear, Attend, Gate, Mixture,
-                               KeepWanted, Tap, Overwrite, TakeStates, JoinEmbedding>;
+                               KeepLogitRows, Tap, Overwrite, TakeStates, JoinEmbedding>;
 
 struct Architecture {
   size_t layers, heads, kv_heads;

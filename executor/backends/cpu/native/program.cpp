@@ -106,7 +106,7 @@ void Program::attend(size_t layer, float scale, std::optional<size_t> window, st
   const size_t heads = architecture_.heads, head_dim = architecture_.head_dim();
   checked_index(layer, architecture_.layers, "layer");
   require(width_ == (heads + 2 * architecture_.kv_heads) * head_dim, "Attend needs queries, keys and values");
-  require(!keeps_wanted_, "Attend needs every row, so it cannot follow KeepWanted");
+  require(!keeps_wanted_, "Attend needs every row, so it cannot follow KeepLogitRows");
   require(window.value_or(1) > 0 && soft_cap.value_or(1) > 0, "a window or soft cap must be positive");
   append(Attend{layer, {scale, window.value_or(0), soft_cap.value_or(0)}}, heads * head_dim);
 }
@@ -135,9 +135,9 @@ void Program::mixture(size_t router, const std::vector<std::pair<size_t, size_t>
   architecture_.widest = std::max(architecture_.widest, all);
 }
 
-void Program::keep_wanted() {
-  require(!keeps_wanted_, "KeepWanted may come only once");
-  append(KeepWanted{}, width_);
+void Program::keep_logit_rows() {
+  require(!keeps_wanted_, "KeepLogitRows may come only once");
+  append(KeepLogitRows{}, width_);
   keeps_wanted_ = true;
 }
 
@@ -166,7 +166,7 @@ void Program::join_embedding(size_t table, std::vector<float> norm, float eps) {
   const Matrix& matrix = table_at(table);
   require(width_ == architecture_.hidden && matrix.inputs == width_ && norm.size() == width_,
           "JoinEmbedding needs the hidden width");
-  require(architecture_.vocab_size == 0 && !keeps_wanted_, "tokens are embedded once, before KeepWanted");
+  require(architecture_.vocab_size == 0 && !keeps_wanted_, "tokens are embedded once, before KeepLogitRows");
   append(JoinEmbedding{matrix, std::move(norm), eps}, 2 * width_);
   architecture_.vocab_size = matrix.outputs;
 }
@@ -199,27 +199,27 @@ void Program::check_states(const States& states, size_t rows) const {
 }
 
 void Program::run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask,
-                  const Integers& wanted, const States& states, const Outputs& outputs,
+                  const Integers& logit_rows, const States& states, const Outputs& outputs,
                   const Exchange& exchange) {
   const auto held = context_->pool.lock();
   require(keeps_wanted_ && std::holds_alternative<Linear>(architecture_.operations.back()),
-          "the operations must include KeepWanted and end with a Linear");
+          "the operations must include KeepLogitRows and end with a Linear");
   require(plan.kv_pool == kv_pool_, "the plan was made for another KV pool");
   require(tokens.size() == plan.rows(), "the batch needs one token for each row");
-  require(outputs.logit_rows == wanted.size() && outputs.logits.stride == width_,
-          "logits must be [wanted, vocabulary]");
+  require(outputs.logit_rows == logit_rows.size() && outputs.logits.stride == width_,
+          "logits must be [logit_rows, vocabulary]");
   require(outputs.features.stride == architecture_.feature_size &&
               (architecture_.feature_size == 0 || outputs.feature_rows == plan.rows()),
           "features must be [rows, feature size]");
   check_states(states, plan.rows());
   for (const std::int64_t token : tokens) checked_index(token, architecture_.vocab_size, "token");
-  for (const std::int64_t row : wanted) checked_index(row, plan.rows(), "wanted row");
+  for (const std::int64_t row : logit_rows) checked_index(row, plan.rows(), "logit_rows row");
   for (const size_t place : mixtures_) {
     require(exchange || !std::get<Mixture>(architecture_.operations[place]).is_sharded(),
             "sharded experts need an exchange");
   }
   const Sights sights(plan, mask, max_context_);
-  forward(*context_, architecture_, {plan, sights, tokens, wanted, states, exchange}, outputs);
+  forward(*context_, architecture_, {plan, sights, tokens, logit_rows, states, exchange}, outputs);
 }
 
 void Program::run_experts(size_t mixture, Rows x, const Integers& experts, Rows outputs) {

@@ -39,7 +39,7 @@ class Program {
   // experts: the numbers of each one's matrices, gate and up as one, then down.
   void mixture(size_t router, const std::vector<std::pair<size_t, size_t>>& experts, size_t first,
                size_t top_k, bool normalized);
-  void keep_wanted();
+  void keep_logit_rows();
   void tap(bool from_x);
   void overwrite(bool onto_x);
   void take_states(size_t projection, std::vector<std::vector<float>> norms, float eps);
@@ -48,7 +48,7 @@ class Program {
   void allocate(size_t pages, size_t page_size, size_t max_context);
   void move(const Integers& sources, const Integers& destinations);
   Plan plan(const Batch& batch) const;
-  void run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask, const Integers& wanted,
+  void run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask, const Integers& logit_rows,
            const States& states, const Outputs& outputs, const Exchange& exchange);
   // Row i of `outputs` becomes that of expert `experts[i]`, which this rank holds, for row i of `x`.
   void run_experts(size_t mixture, Rows x, const Integers& experts, Rows outputs);

@@ -6,9 +6,9 @@ import torch
 
 from executor.backends.batch import Batch
 from executor.models.description import Description
-from executor.models.operations import AddNorm, Attend, Embed, KeepWanted, Linear, SiluGate
+from executor.models.operations import AddNorm, Attend, Embed, KeepLogitRows, Linear, SiluGate
 from executor.models.weights import Weight
-from phases.reports import AttentionSettings
+from phases.contract.reports import AttentionSettings
 from phases.table import Phase
 
 MAX_CONTEXT = 1024
@@ -32,7 +32,7 @@ def describe(vocab, hidden, inner, heads, kv_heads, head_dim, tied=False, window
             Linear((Weight(f"{layer}.down", (hidden, inner)),)),
         ]
     head = table if tied else Weight("head", (vocab, hidden))
-    operations += [AddNorm(Weight("norm", (hidden,)), 1e-5), KeepWanted(), Linear((head,))]
+    operations += [AddNorm(Weight("norm", (hidden,)), 1e-5), KeepLogitRows(), Linear((head,))]
     frequencies = tuple(10_000 ** (-i / head_dim) for i in range(0, head_dim, 2))
     return Description(tuple(operations), vocab, MAX_CONTEXT, heads, kv_heads, head_dim, frequencies)
 
@@ -74,14 +74,14 @@ def shuffled_pages(page_size):
     return tuple(pages.tolist())
 
 
-def run(model, batch, tokens, mask=None, wanted=None):
+def run(model, batch, tokens, mask=None, logit_rows=None):
     model.plan(batch)
-    return model.run(batch, tokens, mask, wanted)[0]
+    return model.run(batch, tokens, mask, logit_rows)[0]
 
 
-def extend(model, tokens, start=0, pages=tuple(range(MAX_CONTEXT // 16)), wanted=None):
+def extend(model, tokens, start=0, pages=tuple(range(MAX_CONTEXT // 16)), logit_rows=None):
     batch = Batch(Phase.EXTEND, (len(tokens),), (start + len(tokens),), (pages,))
-    return run(model, batch, tokens, wanted=wanted)
+    return run(model, batch, tokens, logit_rows=logit_rows)
 
 
 def path_to(parents, node):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from executor.backends.batch import Batch
-from executor.models.operations import KeepWanted, Linear
+from executor.models.operations import KeepLogitRows, Linear
 from executor.models.weights import Weight
 from phases.errors import InvalidInputError
 from phases.table import Phase
@@ -13,7 +13,7 @@ from tests.executor.backends.cpu.small_models import MODELS, SeededWeights, exte
 
 DESCRIPTION = MODELS["odd"]
 BATCH = Batch(Phase.VERIFY, (3,), (6,), ((0, 1),), (3,))
-ARGUMENTS = {"tokens": torch.tensor([1, 2, 3]), "mask": tree_mask([-1, 0, 0]), "wanted": None}
+ARGUMENTS = {"tokens": torch.tensor([1, 2, 3]), "mask": tree_mask([-1, 0, 0]), "logit_rows": None}
 
 
 @pytest.fixture
@@ -49,8 +49,8 @@ def test_bad_batch(model, change, message):
         ({"tokens": torch.tensor([1, 2, 131])}, "token 131"),
         ({"tokens": torch.tensor([1, -1, 3])}, "token -1"),
         ({"tokens": torch.tensor([1, 2])}, "one token for each row"),
-        ({"wanted": torch.tensor([3])}, "wanted row 3"),
-        ({"wanted": torch.tensor([-1])}, "wanted row -1"),
+        ({"logit_rows": torch.tensor([3])}, "logit_rows row 3"),
+        ({"logit_rows": torch.tensor([-1])}, "logit_rows row -1"),
         ({"mask": None}, "given together"),
         ({"mask": tree_mask([-1, 0])}, "one row for each"),
         ({"mask": tree_mask([-1, 0, 0])[:, :2]}, "mask column 2"),
@@ -92,8 +92,8 @@ def test_missing_or_replaced_pool(backend, model):
 @pytest.mark.parametrize(
     ("index", "operation", "message"),
     [
-        (0, KeepWanted(), "Embed must be the first"),
-        (1, KeepWanted(), "cannot follow KeepWanted"),
+        (0, KeepLogitRows(), "Embed must be the first"),
+        (1, KeepLogitRows(), "cannot follow KeepLogitRows"),
         (2, Linear((Weight("wide", (100, 38)),)), "inputs differ"),
         (2, Linear((Weight("short", (98, 37)),)), "queries, keys and values"),
         (2, Linear((Weight("q", (50, 37)), Weight("kv", (50, 36)))), "do not fit"),

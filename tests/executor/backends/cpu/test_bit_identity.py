@@ -71,11 +71,11 @@ def test_batch_mates(backend, load, description):
     assert torch.equal(run(model, Batch(Phase.EXTEND, rows, lengths, pages), tokens), expected)
 
 
-@pytest.mark.parametrize("wanted", [[], [4], [8, 0, 8], [2, 1] * 20], ids=len)
-def test_wanted_rows(backend, load, wanted):
+@pytest.mark.parametrize("logit_rows", [[], [4], [8, 0, 8], [2, 1] * 20], ids=len)
+def test_wanted_rows(backend, load, logit_rows):
     model, tokens = load(backend, MODELS["odd"]), random_tokens(MODELS["odd"], 9)
-    rows = torch.tensor(wanted, dtype=torch.int64)
-    assert torch.equal(extend(model, tokens, wanted=rows), extend(model, tokens)[rows])
+    rows = torch.tensor(logit_rows, dtype=torch.int64)
+    assert torch.equal(extend(model, tokens, logit_rows=rows), extend(model, tokens)[rows])
 
 
 @pytest.mark.parametrize("levels", [[11], [1, 3, 3, 2, 1, 1]], ids=["at-once", "by-level"])

@@ -96,7 +96,7 @@ def test_nvfp4_weights_are_held_exactly(backend):
         def read(self, weight):
             return super().read(weight) if weight is head else 127 * torch.eye(80)
 
-    operations = op.Embed(Weight("table", (80, 80))), op.KeepWanted(), op.Linear((head,))
+    operations = op.Embed(Weight("table", (80, 80))), op.KeepLogitRows(), op.Linear((head,))
     model = load(backend, attrs.evolve(MODELS["odd"], operations=operations, vocab_size=37), weights=Units())
     assert torch.allclose(
         extend(model, torch.arange(80)).T / 127, Units().read(head).decode(), rtol=5e-7, atol=0

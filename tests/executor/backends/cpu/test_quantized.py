@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from executor.backends.reference import ReferenceBackend
-from executor.models.operations import Embed, KeepWanted, Linear
+from executor.models.operations import Embed, KeepLogitRows, Linear
 from executor.models.weights import Weight
 from tests.executor.backends.cpu.small_models import MODELS, SeededWeights, extend, load, random_tokens
 
@@ -38,7 +38,7 @@ def multiply(isa, rows, weights, bits, row_bits=16, pieces=1):
         return number
 
     program.embed(matrix(rows, row_bits))
-    program.keep_wanted()
+    program.keep_logit_rows()
     program.linear(matrix(weights, bits))
     program.allocate(1, len(rows), len(rows))
     plan = program.plan([len(rows)], [len(rows)], [[0]], None)
@@ -166,7 +166,7 @@ def test_model_matches_the_reference_with_the_stored_weights(backend, bits, name
 
 
 def test_int4_keeps_the_embedding_and_the_head_in_int8(backend):
-    ends = (Embed(Weight("table", (50, 40))), KeepWanted(), Linear((Weight("head", (50, 40)),)))
+    ends = (Embed(Weight("table", (50, 40))), KeepLogitRows(), Linear((Weight("head", (50, 40)),)))
     description = attrs.evolve(MODELS["odd"], operations=ends, vocab_size=50)
     int4, int8, bf16 = (
         extend(load(backend, description, quantize=quantize), torch.arange(50))

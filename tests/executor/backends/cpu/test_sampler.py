@@ -4,8 +4,8 @@ import attrs
 import pytest
 import torch
 
-from executor.sampling import gumbel
-from executor.sampling.gumbel import Draws
+from executor.backends import gumbel
+from executor.backends.gumbel import Draws
 
 ROWS = 48
 FILTERS = {

@@ -11,7 +11,7 @@ from executor.backends.kernel_table import KERNELS
 from executor.backends.reference.experts import route, run_held
 from executor.models.weights import as_floats
 from phases import Chain, Phase
-from phases.kernels import GATE_UP, UP_GATE
+from phases.contract.kernels import GATE_UP, UP_GATE
 from tests.executor.backends.cuda import recorded_graph, stand_in_experts
 from tests.executor.backends.cuda.stand_in import install, stand_in_backend
 from tests.executor.models.nvfp4_checkpoints import USUAL, write_compressed_tensors

@@ -1,0 +1,248 @@
+"""The engine: prompts in, results out."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self, Unpack
+
+import attrs
+
+from executor.backends import open_backend
+from executor.backends.base import Backend
+from executor.engine.assembly import Draft, Options, assemble, largest_shape
+from executor.engine.pretrained import NamedDraft, open_pretrained
+from executor.models.checkpoint import Checkpoint
+from executor.models.tokenization import Prompt, Tokenizer, encode
+from executor.ranks.peers import Peers
+from executor.ranks.place import DEFAULT_TIMEOUT, Place
+from phases import (
+    Config,
+    DrafterCapabilities,
+    Event,
+    Executor,
+    InvalidInputError,
+    Loop,
+    PoolUse,
+    RankError,
+    Result,
+    SamplingParams,
+    Step,
+)
+from phases.host.shapes import DraftShape
+from phases.host.validation import real_number
+
+_DEFAULT_PARAMS = SamplingParams()
+
+
+class Engine:
+    """Built from parts, it needs no download; without a tokenizer it takes token ids and gives no text.
+
+    One thread at a time may use it. Under `torchrun` it is one rank, and every rank must take each step.
+    """
+
+    def __init__(
+        self,
+        target: Checkpoint,
+        *,
+        draft: Draft = None,
+        backend: str | Backend = "auto",
+        tokenizer: Tokenizer | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        if not isinstance(target, Checkpoint):
+            raise InvalidInputError("Engine takes a Checkpoint; for a hub id use Engine.from_pretrained")
+        self.description, self.tokenizer = target.description, tokenizer
+        place = Place.from_options(options)
+        timeout = real_number("rank_timeout", options.get("rank_timeout", DEFAULT_TIMEOUT), 0.1, 1e6)
+        self.rank, self.ranks = place.rank, place.ranks
+        self.peers: Peers | None = None
+        self.backend = backend if isinstance(backend, Backend) else open_backend(backend, place)
+        try:
+            self.peers = Peers(place, timeout) if place.ranks > 1 else None
+            with self.backend.in_use():
+                runner, config = assemble(target, draft, self.backend, options, tokenizer, self.peers)
+            if self.peers:
+                self.peers.finish_starting()
+        except BaseException:
+            self._drop_out()
+            self.backend.close()
+            raise
+        self._constraints = runner.constraints
+        self._loop: Loop | None = self._new_loop(runner, config)
+        self._undelivered: list[Event] = []  # Those of `submit`'s requests that arose during `generate`.
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        draft: NamedDraft = None,
+        backend: str | Backend = "auto",
+        **options: Unpack[Options],
+    ) -> Self:
+        """`model`, and `draft` unless it is "lookup", name a hub id or a directory."""
+        target, opened, tokenizer = open_pretrained(model, draft)
+        return cls(target, draft=opened, backend=backend, tokenizer=tokenizer, **options)
+
+    @property
+    def loop(self) -> Loop:
+        """The state machine, for observers such as `TraceWriter`."""
+        if self._loop is None:
+            raise InvalidInputError("the engine is closed")
+        return self._loop
+
+    @property
+    def phase(self) -> str:
+        """The phase of the last step."""
+        return self.loop.phase
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything left to do or report. Only a step tells of another rank's new work."""
+        return self.loop.busy or bool(self._undelivered)
+
+    @property
+    def pool(self) -> PoolUse:
+        return self.loop.scheduler.ledger.use
+
+    def observe(self, observer: Callable[[Step], None]) -> None:
+        """From now on, call `observer` with each transition, its plan, its outcome and its picks."""
+        self.loop.observers.append(observer)
+
+    def check(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> list[int]:
+        """The prompt's token ids, if `submit` would take the request. Any thread may call this."""
+        ids = self.loop.check(encode(prompt, self.tokenizer, self.loop.scheduler.config.max_context), params)
+        if params.is_constrained:
+            self._constraints.compile(params)
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text, which may be part of a character."""
+        vocabulary = self._constraints.vocabulary
+        return b"" if vocabulary.is_special_token(token) else vocabulary.decode_bytes([token])
+
+    def generate(
+        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] = _DEFAULT_PARAMS
+    ) -> list[Result]:
+        """Results in the prompts' order. If any prompt is refused, none runs."""
+        if not isinstance(prompts, list | tuple):
+            raise InvalidInputError(f"generate takes a list of prompts, not {type(prompts).__name__}")
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidInputError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+        requests = self.loop.submit_all(
+            [(self.check(p, own), own) for p, own in zip(prompts, each, strict=True)]
+        )
+        ours = set(requests)
+        results: dict[int, Result] = {}
+        try:
+            unheard = self.peers is not None  # Even with no prompts here, another rank may have some.
+            while unheard or len(results) < len(requests) or (self.loop.busy and not self.loop.has_requests):
+                unheard = False
+                for event in self._step():
+                    if event.request_id not in ours:
+                        self._undelivered.append(event)
+                    elif event.result is not None:
+                        results[event.request_id] = event.result
+        finally:
+            for request in requests:
+                if request not in results:
+                    self.abort(request)
+        return [results[request] for request in requests]
+
+    def submit(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> int:
+        return self.loop.submit(self.check(prompt, params), params)
+
+    def step(self) -> list[Event]:
+        """Take one transition. Some phases give no events."""
+        events = self._undelivered + self._step()
+        self._undelivered = []
+        return events
+
+    def abort(self, request_id: int) -> None:
+        """The next step reports the result. A request that has ended already is left alone."""
+        self.loop.abort(request_id)
+
+    @contextlib.contextmanager
+    def with_shape(self, shape: DraftShape | None) -> Iterator[None]:
+        """Draft in another shape for a while, on an idle engine. Graphs exist only for the first shape."""
+        if self.busy:
+            raise InvalidInputError("the shape can change only while the engine is idle")
+        usual, drafter = self.loop, self.loop.scheduler.capabilities.drafter or DrafterCapabilities()
+        largest = largest_shape(drafter, self.backend) if shape is None else shape
+        config = attrs.evolve(usual.scheduler.config, shape=largest, adapt=shape is None)
+        self._loop = other = self._new_loop(usual.executor, config)
+        other.observers, other.scheduler.ledger = usual.observers, usual.scheduler.ledger
+        other.scheduler.costs, other.scheduler.acceptance = usual.scheduler.costs, usual.scheduler.acceptance
+        try:
+            yield
+        finally:
+            usual.scheduler.costs, usual.scheduler.acceptance = (
+                other.scheduler.costs,
+                other.scheduler.acceptance,
+            )
+            self._loop = self._loop and usual
+
+    def close(self) -> None:
+        """Drop the requests, and give back the weights, the KV pool and the threads.
+
+        One of several ranks first goes on stepping until all are closing, since they need it.
+        """
+        if self._loop is None:
+            return
+        try:
+            self._stay_for_the_others()
+        finally:
+            self._loop = None
+            self._drop_out()
+            self.backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is not None:
+            self._drop_out()
+        self.close()
+
+    def _new_loop(self, executor: Executor, config: Config) -> Loop:
+        return Loop(
+            executor,
+            config,
+            decode=None if self.tokenizer is None else functools.partial(_decode, self.tokenizer),
+            clock=time.perf_counter,
+            stopwatch=self.backend.stopwatch if self.backend.is_asynchronous else None,
+            rank=self.rank,
+            poll=self.peers.poll if self.peers else None,
+        )
+
+    def _step(self) -> list[Event]:
+        loop = self.loop
+        try:
+            with self.backend.in_use():
+                return loop.step()
+        except BaseException:
+            self._drop_out()  # The others may be in the middle of a step that this rank will never finish.
+            raise
+
+    def _stay_for_the_others(self) -> None:
+        if (peers := self.peers) is None or not peers.group.is_open:
+            return
+        scheduler = self.loop.scheduler
+        for request in [*scheduler.active.values(), *scheduler.waiting]:
+            self.abort(request.id)
+        peers.is_leaving = True
+        with contextlib.suppress(RankError):  # Nobody is left to stay for.
+            while not peers.all_leaving:
+                self._step()
+
+    def _drop_out(self) -> None:
+        for group in (self.peers and self.peers.group, self.backend.group):
+            if group:
+                group.close()
+
+
+def _decode(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
+    return str(tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))

@@ -1,0 +1,1 @@
+"""The runner carries out plans on tensors, in the same way on every back end."""

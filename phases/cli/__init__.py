@@ -1,0 +1,1 @@
+"""These commands need no torch. `executor.cli` adds them to `specphase`."""

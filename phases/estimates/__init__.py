@@ -1,0 +1,1 @@
+"""The planner works from these running estimates of cost and acceptance."""

@@ -1,0 +1,1 @@
+"""A state machine is rows with guards over facts. Nothing here knows the shipped table."""

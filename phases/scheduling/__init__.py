@@ -1,0 +1,1 @@
+"""These routines take one request in, commit its tokens and share its pages."""

@@ -1,0 +1,52 @@
+"""Checks a prompt and its options against the model and the pool, before anything is queued."""
+
+import secrets
+from collections.abc import Sequence
+
+from phases.errors import InvalidInputError
+from phases.host.config import Config
+from phases.host.params import SamplingParams
+from phases.host.text import Decode, TextStream
+from phases.host.validation import whole_number
+from phases.requests import Request
+
+
+def check_request(
+    prompt: Sequence[int], params: SamplingParams, config: Config, vocab_size: int, *, has_text: bool = True
+) -> list[int]:
+    """The prompt as a new list of plain integers."""
+    if not isinstance(params, SamplingParams):
+        raise InvalidInputError(f"params must be a SamplingParams, not {type(params).__name__}")
+    if params.stop and not has_text:
+        raise InvalidInputError("stop strings need a tokenizer; use stop_token_ids")
+    if not len(prompt):
+        raise InvalidInputError("the prompt is empty")
+    for name, room in (("context", config.max_context), ("KV pool", config.kv_tokens)):
+        if len(prompt) >= room:
+            raise InvalidInputError(
+                f"the prompt has {len(prompt)} tokens, but the {name} holds {room}, output included"
+            )
+    for name in ("stop_token_ids", "logit_bias", "prediction"):
+        for token in getattr(params, name):
+            whole_number(f"a token id in {name}", token, 0, vocab_size - 1)
+    if params.min_tokens and len(config.eos_token_ids.union(params.stop_token_ids)) >= vocab_size:
+        raise InvalidInputError("min_tokens cannot be met: every token is a stop token")
+    return [whole_number("a token id in the prompt", token, 0, vocab_size - 1) for token in prompt]
+
+
+def new_request(
+    request_id: int, tokens: list[int], params: SamplingParams, config: Config, decode: Decode | None
+) -> Request:
+    stream = TextStream(decode or _no_text, params.stop)
+    stream.follow(tokens[-1])
+    limit = min(config.max_context, config.kv_tokens)
+    if params.max_tokens is not None:
+        limit = min(limit, len(tokens) + int(params.max_tokens))
+    seed = params.seed
+    if seed is None:
+        seed = 0 if params.greedy else secrets.randbits(63)
+    return Request(request_id, tokens, len(tokens), params, int(seed), limit, stream)
+
+
+def _no_text(tokens: Sequence[int]) -> str:
+    return ""
