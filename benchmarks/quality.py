@@ -17,7 +17,7 @@ from executor.backends.cpu import CpuBackend
 from executor.models.checkpoint import Checkpoint
 from executor.models.files import find
 from phases.errors import InvalidInputError
-from phases.table import Phase
+from phases.machine.rows import Phase
 
 CHUNK = 512
 SCORED = range(CHUNK // 2, CHUNK - 1)  # The first half of a chunk is only context.

@@ -1,15 +1,18 @@
 """What happens next, and with which shapes. This package never imports torch."""
 
+from phases.contract.kernels import Kernel
 from phases.contract.lockstep import Load
 from phases.contract.reports import Attention, AttentionSettings, Forward, Report, SeedKey
 from phases.errors import InvalidInputError, RankError, Rule, RuleViolationError
-from phases.guards import Facts
 from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.results import Event, Result, Stats, TokenLogprob
 from phases.host.shapes import Chain, DynamicTree, StaticTree
 from phases.kv.ledger import PoolUse
 from phases.loop import Loop, Step
+from phases.machine.expressions import Fact, Guard
+from phases.machine.facts import Facts
+from phases.machine.rows import Phase, Row, Table, Trigger
 from phases.outcomes import (
     DecodeOutcome,
     DraftExtendOutcome,
@@ -17,6 +20,7 @@ from phases.outcomes import (
     ExtendOutcome,
     IdleOutcome,
     Pick,
+    TargetOutcome,
     VerifyOutcome,
 )
 from phases.plans import (
@@ -32,7 +36,7 @@ from phases.plans import (
 )
 from phases.protocol import Capabilities, DrafterCapabilities, Executor
 from phases.requests import LIFECYCLE
-from phases.table import TABLE, Phase, Row, Table, Trigger
+from phases.table import TABLE
 
 __all__ = [
     "LIFECYCLE",
@@ -55,11 +59,14 @@ __all__ = [
     "Executor",
     "ExtendOutcome",
     "ExtendPlan",
+    "Fact",
     "Facts",
     "Forward",
+    "Guard",
     "IdleOutcome",
     "IdlePlan",
     "InvalidInputError",
+    "Kernel",
     "Load",
     "Loop",
     "Order",
@@ -79,6 +86,7 @@ __all__ = [
     "Stats",
     "Step",
     "Table",
+    "TargetOutcome",
     "TokenLogprob",
     "Trigger",
     "VerifyOutcome",

@@ -1,92 +1,63 @@
-"""Who drafts in the next round and how far, and what the planner learns from each step."""
+"""Before each step the loop derives the facts. Once in each round it also asks the planner who drafts."""
 
-import functools
-from typing import TYPE_CHECKING
-
-import attrs
+from collections.abc import Callable, Mapping
 
 from phases import planner
-from phases.estimates.acceptance import ENGINE_FADE, REQUEST_FADE, calibrated
-from phases.estimates.costs import Costs
-from phases.host.shapes import DraftShape, DynamicTree
-from phases.outcomes import Outcome, TargetOutcome
-from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, Order, Plan
-from phases.requests import Request
-
-if TYPE_CHECKING:
-    from phases.scheduler import Scheduler
+from phases.budgets import draft_budgets
+from phases.machine.facts import Facts
+from phases.plans import DecodePlan, VerifyPlan
+from phases.scheduler import Scheduler
 
 
-def orders(scheduler: "Scheduler", *, priced: bool = False) -> dict[int, Order]:
-    """By request, oldest first. Only `DRAFT` itself needs them `priced`."""
-    drafter, shape, running = scheduler.capabilities.drafter, scheduler.shape, scheduler.running
-    # A decode in flight hides the newest tokens from the drafter.
-    if drafter is None or scheduler.proposal is not None or isinstance(scheduler.in_flight, DecodePlan):
-        return {}
-    deepest = min(shape.max_draft_len, scheduler.config.scheduled_depth(len(running)))
-    most = _most_nodes(shape, deepest)
-    budgets = {r: nodes for r in running if deepest and (nodes := min(most, scheduler.draft_budget(r)))}
-    if not scheduler.config.adapt:
-        return {request.id: Order(nodes, deepest) for request, nodes in budgets.items()}
-
+def decide_round(scheduler: Scheduler) -> None:
+    """The choice stands until the round's target forward is launched, whatever else runs before that."""
+    if not scheduler.config.adapt or scheduler.choice is not None:
+        return
     prior = scheduler.acceptance.chance()
-    candidates = [
-        planner.Candidate(
+    candidates = {
+        request.id: planner.Candidate(
             chance=request.acceptance.chance(prior),
-            max_depth=min(deepest, nodes),
+            max_depth=min(depth, nodes),
             backlog=len(request.tokens) - request.drafter_len if scheduler.is_behind(request) else 0,
             remaining=request.limit - len(request.tokens),
         )
-        for request, nodes in budgets.items()
-    ]
-    choice = planner.choose(candidates, len(running), scheduler.costs)
-
-    @functools.cache
-    def prices(depth: int) -> planner.Prices:
-        return planner.prices(choice, depth, most, len(running), scheduler.costs)
-
-    chosen = {}
-    for (request, nodes), depth in zip(budgets.items(), choice.depths, strict=True):
-        if depth and drafter.cuts_by_confidence:
-            # The drafter may go well past the average where it is sure, but a probe stays one level deep.
-            reach = min(deepest, 3 * depth - 2)
-            chosen[request.id] = Order(
-                min(nodes, 2 * reach), reach, prices(depth) if priced else None, request.calibration
-            )
-        elif depth:
-            chosen[request.id] = Order(min(nodes, shape.nodes_within(depth)), depth)
-    return chosen
+        for request, nodes, depth, _ in draft_budgets(scheduler, scheduler.scheduled_depth)
+    }
+    if candidates:
+        scheduler.choice = planner.choose(candidates, len(scheduler.running), scheduler.costs)
 
 
-def no_deeper(order: Order, depth: int, shape: DraftShape) -> Order:
-    if order.depth <= depth:
-        return order
-    return attrs.evolve(order, nodes=min(order.nodes, _most_nodes(shape, depth)), depth=depth)
+def derive_facts(scheduler: Scheduler, extra_facts: Mapping[str, Callable[[Scheduler], bool]]) -> Facts:
+    """Reading the facts changes nothing."""
+    running, drafter = scheduler.running, scheduler.capabilities.drafter
+    behind = [scheduler.is_behind(b.request) for b in draft_budgets(scheduler, scheduler.scheduled_depth)]
+    proposed = scheduler.proposal.counts if scheduler.proposal else {}
+    return Facts(
+        features_waiting=bool(scheduler.with_features()),
+        prompt_admitted=len(running) < len(scheduler.active),
+        chunk_ran=scheduler.chunk_ran,
+        running=bool(running),
+        speculating=bool(behind),
+        drafter_behind=any(behind),
+        drafter_ready=not all(behind),
+        catch_up_ran=scheduler.catch_up_ran,
+        proposed=any(proposed.get(request.id) for request in running),
+        can_overlap=scheduler.config.overlap and scheduler.capabilities.supports_overlap,
+        drafter_overlaps=drafter is not None and drafter.supports_overlap,
+        features_needed=scheduler.feature_size > 0 and any(map(scheduler.draft_room, running)),
+        out_of_room=_out_of_room(scheduler),
+        decode_in_flight=isinstance(scheduler.in_flight, DecodePlan),
+        verify_in_flight=isinstance(scheduler.in_flight, VerifyPlan),
+        extra=frozenset(name for name, holds in extra_facts.items() if holds(scheduler)),
+    )
 
 
-def _most_nodes(shape: DraftShape, depth: int) -> int:
-    return len(shape.paths) if isinstance(shape, DynamicTree) else shape.nodes_within(depth)
-
-
-def learn_acceptance(
-    scheduler: "Scheduler", request: Request, accepted: int = 0, depth: int = 0, expected: float | None = None
-) -> None:
-    if scheduler.config.adapt and scheduler.draft_room(request):
-        request.acceptance = request.acceptance.after(accepted, depth, REQUEST_FADE)
-        scheduler.acceptance = scheduler.acceptance.after(accepted, depth, ENGINE_FADE)
-        if expected is not None:
-            request.calibration = calibrated(request.calibration, expected, accepted)
-
-
-def learn_cost(costs: Costs, plan: Plan, outcome: Outcome, seconds: float) -> Costs:
-    if seconds <= 0 or not plan.entries:
-        return costs
-    forwards = outcome.report.forwards
-    if isinstance(outcome, TargetOutcome):
-        return attrs.evolve(costs, target=costs.target.after(plan.rows, seconds))
-    if isinstance(plan, DraftExtendPlan):
-        return attrs.evolve(costs, drafter=costs.drafter.after(plan.rows, seconds))
-    if isinstance(plan, DraftPlan) and forwards:
-        rows = sum(sum(forward.ran.rows) - forward.filler_rows for forward in forwards) / len(forwards)
-        return attrs.evolve(costs, drafter=costs.drafter.after(rows, seconds / len(forwards)))
-    return costs
+def _out_of_room(scheduler: Scheduler) -> bool:
+    """A decode that is planned ahead needs a slot that no preemption has to provide."""
+    missing_pages = 0
+    for request in scheduler.running:
+        length = scheduler.length(request) + 1
+        if length >= request.limit:
+            return True
+        missing_pages += scheduler.ledger.missing_pages(request.id, length)
+    return missing_pages > scheduler.ledger.available

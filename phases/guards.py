@@ -1,62 +1,39 @@
-"""The facts that decide the next phase, and the named, pure guards over them."""
+"""These are the guards of the shipped table. No two that leave one phase hold at once."""
 
-import attrs
+from phases.machine.expressions import Fact, Guard
 
+features_waiting = Fact("features_waiting")
+prompt_admitted = Fact("prompt_admitted")
+chunk_ran = Fact("chunk_ran")
+running = Fact("running")
+speculating = Fact("speculating")
+drafter_behind = Fact("drafter_behind")
+drafter_ready = Fact("drafter_ready")
+catch_up_ran = Fact("catch_up_ran")
+proposed = Fact("proposed")
+can_overlap = Fact("can_overlap")
+drafter_overlaps = Fact("drafter_overlaps")
+features_needed = Fact("features_needed")
+out_of_room = Fact("out_of_room")
+decode_in_flight = Fact("decode_in_flight")
+verify_in_flight = Fact("verify_in_flight")
 
-@attrs.frozen
-class Facts:
-    """Each is true when it is true on any rank."""
+# The next target forward replaces what the last one left, so the drafter takes that before anything else.
+drafter_first = Guard("drafter_first", features_waiting | verify_in_flight)
+features_due = Guard("features_due", features_waiting & ~verify_in_flight)
 
-    features_waiting: bool = False  # The last target forward left something that the drafter must take.
-    prompt_admitted: bool = False
-    chunk_ran: bool = False  # The last target forward was a prompt chunk.
-    running: bool = False
-    speculating: bool = False  # A running request has room for a draft.
-    drafter_behind: bool = False
-    proposed: bool = False
-    extra: frozenset[str] = frozenset()  # Those of the table's own `extra_facts` that hold.
+# Prompts and running requests take turns: at most one chunk lies between two rounds.
+chunk_due = Guard("chunk_due", ~drafter_first & prompt_admitted & ~(running & chunk_ran))
+round_due = Guard("round_due", ~drafter_first & ~chunk_due & running)
+no_work = Guard("no_work", ~(drafter_first | prompt_admitted | running))
 
-    def __or__(self, other: "Facts") -> "Facts":
-        names = attrs.fields_dict(Facts)
-        return Facts(**{name: getattr(self, name) | getattr(other, name) for name in names})
+# A round lets the drafter catch up once, then drafts for the requests that are ready, or else decodes.
+# A decode in flight hides the newest tokens from the drafter, so only another decode can follow it.
+decode_ahead = Guard("decode_ahead", round_due & decode_in_flight)
+catch_up_due = Guard("catch_up_due", round_due & ~decode_in_flight & drafter_behind & ~catch_up_ran)
+draft_due = Guard("draft_due", round_due & ~decode_in_flight & ~catch_up_due & drafter_ready)
+decode_due = Guard("decode_due", round_due & ~decode_in_flight & ~catch_up_due & ~drafter_ready)
 
-
-def always(facts: Facts) -> bool:
-    return True
-
-
-def features_waiting(facts: Facts) -> bool:
-    return facts.features_waiting
-
-
-def chunk_due(facts: Facts) -> bool:
-    """A prompt is admitted, and the running requests have had a round since the last chunk."""
-    return not facts.features_waiting and facts.prompt_admitted and not (facts.running and facts.chunk_ran)
-
-
-def _round_due(facts: Facts) -> bool:
-    return not facts.features_waiting and not chunk_due(facts) and facts.running
-
-
-def drafter_behind(facts: Facts) -> bool:
-    return _round_due(facts) and facts.speculating and facts.drafter_behind
-
-
-def drafter_ready(facts: Facts) -> bool:
-    return _round_due(facts) and facts.speculating and not facts.drafter_behind
-
-
-def not_speculating(facts: Facts) -> bool:
-    return _round_due(facts) and not facts.speculating
-
-
-def no_work(facts: Facts) -> bool:
-    return not (facts.features_waiting or facts.prompt_admitted or facts.running)
-
-
-def proposed(facts: Facts) -> bool:
-    return facts.proposed
-
-
-def nothing_proposed(facts: Facts) -> bool:
-    return not facts.proposed
+# A step may stay in flight where the next one can be planned without guessing a length.
+decode_overlaps = Guard("decode_overlaps", can_overlap & ~(speculating | features_needed | out_of_room))
+verify_overlaps = Guard("verify_overlaps", can_overlap & drafter_overlaps)

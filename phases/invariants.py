@@ -5,22 +5,31 @@
 
 from collections.abc import Mapping, Sequence
 
-from phases.contract.kernels import choose_kernel
+from phases.contract.kernels import unserved
 from phases.contract.lockstep import Load
 from phases.contract.reports import Forward, SeedKey, Shape
 from phases.errors import Rule, RuleViolationError
 from phases.kv.ledger import RESERVED_PAGE
+from phases.machine.rows import Phase, Table
 from phases.outcomes import DraftOutcome, Outcome, Pick, TargetOutcome
 from phases.plans import DraftExtendPlan, DraftPlan, Plan, Proposal, VerifyPlan
 from phases.protocol import Capabilities
 from phases.scheduler import Scheduler
-from phases.table import Phase
+from phases.stages import plan_types, stage_of
 
 
-def check_start_up(capabilities: Capabilities) -> None:
-    phases = [Phase.EXTEND, Phase.DECODE, *([Phase.VERIFY] if capabilities.drafter else [])]
-    for phase in phases if capabilities.kernels else ():
-        choose_kernel(capabilities.kernels, phase, capabilities.weight_layout)
+def check_start_up(capabilities: Capabilities, table: Table) -> None:
+    """Each target phase that this executor can be led to needs a kernel."""
+    if not capabilities.kernels:
+        return
+    unused = set() if capabilities.drafter else {Phase.VERIFY}
+    for phase, plan_type in plan_types(table).items():
+        if phase in unused or not issubclass(stage_of(table, phase).outcome_type, TargetOutcome):
+            continue
+        if not any(
+            plan_type.is_served_by(kernel, capabilities.weight_layout) for kernel in capabilities.kernels
+        ):
+            raise unserved(capabilities.kernels, phase, capabilities.weight_layout)
 
 
 def check_type(phase: str, value: object, expected: type) -> None:
@@ -58,7 +67,7 @@ def check_outcome(plan: Plan, outcome: Outcome, capabilities: Capabilities) -> N
         if capabilities.kernels:
             layout = forward.layout or capabilities.weight_layout
             used = [kernel for kernel in capabilities.kernels if kernel.name == forward.kernel]
-            if not any(kernel.serves(plan.phase, layout) for kernel in used):
+            if not any(plan.is_served_by(kernel, layout) for kernel in used):
                 raise RuleViolationError(Rule.KERNEL_PHASE, plan.phase, f"{forward.kernel} does not serve it")
         # A draft's forwards cover its frontiers, which are the drafter's own business.
         if not isinstance(plan, DraftPlan):

@@ -1,17 +1,18 @@
 """The production loop: facts -> transition -> plan -> kernels -> outcome -> commit."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import attrs
 
 from phases import decision, invariants
-from phases.contract.lockstep import Poll, Vote, agree
-from phases.errors import RankError, Rule, RuleViolationError
+from phases.contract.lockstep import Load, Poll, SyncInfo, agree
+from phases.errors import RankError, RuleViolationError
 from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.results import Event
 from phases.host.text import Decode
+from phases.learning import learn_cost
+from phases.machine.rows import Row, Table, Trigger
 from phases.machine.runtime import Cursor, Machine
 from phases.outcomes import Outcome, Pick, TargetOutcome
 from phases.plans import Plan
@@ -19,8 +20,8 @@ from phases.protocol import Executor
 from phases.scheduler import Scheduler
 from phases.scheduling.commit import cut_short
 from phases.scheduling.intake import check_request, new_request
-from phases.stages import STAGES, Stage
-from phases.table import TABLE, Row, Table, Trigger
+from phases.stages import describe, stage_of
+from phases.table import TABLE
 
 Reading = Callable[[], float | None]  # Seconds, or None while the device has not got that far.
 Stopwatch = Callable[[], Callable[[], Reading]]  # Calling it starts it, and calling the result stops it.
@@ -38,9 +39,17 @@ class Step:
     seconds: float = 0.0  # The host's time in launching it and in waiting for it.
     outcome: Outcome | None = None
     picks: Sequence[Pick] = ()
-    error: str | None = None
+    exception: Exception | None = None  # The executor raised this, and it still has its traceback.
     violation: RuleViolationError | None = None
     device_seconds: Reading | None = None
+
+    @property
+    def error(self) -> str | None:
+        return None if self.exception is None else describe(self.exception)
+
+    @property
+    def went_well(self) -> bool:
+        return self.exception is None and self.violation is None
 
 
 Observer = Callable[[Step], None]
@@ -66,7 +75,7 @@ class Loop:
         rank: int = 0,
         poll: Poll | None = None,
     ) -> None:
-        invariants.check_start_up(executor.capabilities)
+        invariants.check_start_up(executor.capabilities, table)
         self.executor = executor
         self.scheduler = Scheduler(config, executor.capabilities, clock)
         self.machine = Machine(table)
@@ -126,29 +135,28 @@ class Loop:
 
     def step(self) -> list[Event]:
         """Take one transition."""
-        vote = self.vote()
-        return self.advance(self._poll(vote) if self._poll else [vote])
+        return self.advance(self._poll(self.vote()) if self._poll else [self._prepare()])
 
-    def vote(self) -> Vote:
-        """Settle who is active, and state this rank's terms. `advance` must follow."""
-        scheduler = self.scheduler
-        self._release(scheduler.make_room())
-        scheduler.admit()
-        facts = scheduler.facts()
-        if extra := frozenset(
-            name for name, test in self.machine.table.extra_facts.items() if test(scheduler)
-        ):
-            facts = attrs.evolve(facts, extra=extra)
-        return Vote(self._steps, self.phase, scheduler.terms(facts))
+    def vote(self) -> SyncInfo:
+        """Settle who is active, and say what this rank needs of the next step. `advance` must follow."""
+        own, table, loads = self._prepare(), self.machine.table, {}
+        for phase in table.successors(self.phase):
+            if issubclass((stage := stage_of(table, phase)).outcome_type, TargetOutcome):
+                loads[phase] = Load.of([entry.rows for entry in stage.plan(self.scheduler).entries])
+        return attrs.evolve(own, loads=loads)
 
-    def advance(self, votes: Sequence[Vote]) -> list[Event]:
+    def advance(self, votes: Sequence[SyncInfo]) -> list[Event]:
         """Take the transition that the votes of all ranks enable."""
-        scheduler, terms = self.scheduler, agree(votes)
-        row = self.machine.fire(self._cursor, Trigger.STEP, terms.facts)
-        stage = self._stage(row.target)
+        scheduler, agreed = self.scheduler, agree(votes)
+        row = self.machine.fire(self._cursor, Trigger.STEP, agreed.facts)
+        stage = stage_of(self.machine.table, row.target)
         started = scheduler.clock()
+        scheduler.agreed_depth = agreed.max_depth
         plan = stage.plan(scheduler)
-        step = Step(self.rank, self._steps, row, stage.hold_to(plan, terms) if votes[1:] else plan, started)
+        if len(votes) > 1 and row.target in agreed.loads:
+            plan = attrs.evolve(plan, padding=agreed.loads[row.target])
+        stage.begin(scheduler, plan)
+        step = Step(self.rank, self._steps, row, plan, started)
         self._steps += 1
         # Taken first, so that an interrupt drops the step in flight, whose work is then simply done again.
         earlier, self._in_flight, scheduler.in_flight = self._in_flight, None, None
@@ -157,9 +165,9 @@ class Loop:
         # The device now has this step to work on while the host waits for the one before and commits it.
         if earlier:
             self._settle(earlier)
-        went_well = step.error is None and step.violation is None
-        if scheduler.config.overlap and went_well and stage.runs_ahead(scheduler, step.plan):
-            self._in_flight, scheduler.in_flight = step, step.plan
+        if step.went_well and self.machine.enabled(self.phase, Trigger.OVERLAP, agreed.facts):
+            self.machine.fire(self._cursor, Trigger.OVERLAP, agreed.facts)
+            self._in_flight, scheduler.in_flight = step, plan
         else:
             self._settle(step)
 
@@ -167,15 +175,17 @@ class Loop:
         events, scheduler.events = scheduler.events, []
         return events
 
-    def _stage(self, phase: str) -> Stage[Any, Any]:
-        stage = self.machine.table.stages.get(phase) or STAGES.get(phase)
-        if stage is None:
-            raise RuleViolationError(Rule.PHASE_TYPE, phase, "the table has no stage for this phase")
-        return stage
+    def _prepare(self) -> SyncInfo:
+        scheduler = self.scheduler
+        self._release(scheduler.make_room())
+        scheduler.admit()
+        decision.decide_round(scheduler)
+        facts = decision.derive_facts(scheduler, self.machine.table.extra_facts)
+        return SyncInfo(self._steps, self.phase, facts, scheduler.scheduled_depth)
 
     def _launch(self, step: Step) -> Step:
         phase, plan = step.row.target, step.plan
-        stage = self._stage(phase)
+        stage = stage_of(self.machine.table, phase)
         invariants.check_type(phase, plan, stage.plan_type)
         invariants.check_plan(plan, self.scheduler)
         stop = self._stopwatch() if self._stopwatch and self.scheduler.config.adapt else None
@@ -209,17 +219,18 @@ class Loop:
         except RankError:
             raise
         except Exception as error:
-            step = attrs.evolve(step, error=f"{type(error).__name__}: {error}")
+            step = attrs.evolve(step, exception=error)
         return attrs.evolve(step, seconds=clock() - began)
 
     def _settle(self, step: Step) -> None:
-        stage = self._stage(step.row.target)
-        if isinstance(step.outcome, TargetOutcome) and step.error is None and step.violation is None:
+        """Read a step's picks and commit them, or else fail its requests. Then tell the observers."""
+        stage = stage_of(self.machine.table, step.row.target)
+        if isinstance(step.outcome, TargetOutcome) and step.went_well:
             step = self._guarded(self._read, step)
-        if step.error is not None:
+        if step.exception is not None:
             if any(self.scheduler.live(step.plan)):
                 self.machine.fire(self._cursor, Trigger.FAIL)
-                stage.fail(self.scheduler, step.plan, step.error)
+            stage.fail(self.scheduler, step.plan, step.exception)
         elif step.violation is None:
             stage.commit(self.scheduler, step.plan, step.outcome, step.picks)
             if self.scheduler.config.adapt:
@@ -236,7 +247,7 @@ class Loop:
             if (seconds := step.device_seconds() if step.device_seconds else step.seconds) is None:
                 return
             assert step.outcome is not None
-            self.scheduler.costs = decision.learn_cost(self.scheduler.costs, step.plan, step.outcome, seconds)
+            self.scheduler.costs = learn_cost(self.scheduler.costs, step.plan, step.outcome, seconds)
             del self._unmeasured[0]
 
     def _release(self, requests: Sequence[int]) -> None:

@@ -1,79 +1,113 @@
-"""Chooses the drafts that give the most tokens per second. Pure functions of measurements."""
+"""The planner chooses the drafts that give the most tokens per second, from measurements alone."""
 
 import functools
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import attrs
 
 from phases.estimates.costs import Costs
 
-MAX_CANDIDATES = 16  # Totals of nodes whose cost is worked out.
-MARGIN = 1.02  # What speculation must promise over plain decoding.
-HORIZON = 64  # The most tokens over which catching up is expected to pay for itself.
+MAX_TRIES = 16  # The cost of a round is worked out for at most this many numbers of draft tokens.
+MARGIN = 1.02  # Speculation must promise this much more than plain decoding.
+HORIZON = 64  # Catching up must pay for itself within this many tokens.
 
 
 @attrs.frozen
 class Candidate:
-    """A request that could draft."""
+    """A candidate is a running request that could draft."""
 
-    chance: float  # That a draft token is accepted, given that its parent was.
+    chance: float  # A draft token is accepted this often, given that its parent was.
     max_depth: int
-    backlog: int = 0  # Tokens that the drafter must take before it can draft.
-    remaining: int = HORIZON  # Tokens that the request may still produce.
+    backlog: int = 0  # The drafter must take this many tokens before it can draft.
+    remaining: int = HORIZON  # The request may still produce this many tokens.
 
 
 @attrs.frozen
 class Choice:
-    depths: tuple[int, ...]  # For each candidate; 0 is plain decoding.
+    depths: Mapping[int, int]  # It is keyed by request. One that is left out decodes plainly.
     tokens_per_second: float
 
 
-def choose(candidates: Sequence[Candidate], batch: int, costs: Costs) -> Choice:
+class _DraftToken(NamedTuple):
+    chance: float  # This is the chance that it and all its ancestors are accepted.
+    depth: int
+    request: int
+
+
+class _Round:
+    """This adds up what a round would yield and cost, as draft tokens are added to it one by one."""
+
+    def __init__(self, batch: int, costs: Costs) -> None:
+        self._batch, self._costs = batch, costs
+        self._level_seconds = functools.cache(costs.drafter.__call__)
+        self._target_rows = batch
+        self._expected_tokens = float(batch)
+        # Each depth takes one drafter forward. Depth 1 stands for the draft-extend after the round.
+        self._drafter_rows: Counter[int] = Counter()
+        self._backlog = 0
+        self._horizon = HORIZON
+
+    def add(self, token: _DraftToken, candidate: Candidate) -> None:
+        self._target_rows += 1
+        self._expected_tokens += token.chance
+        self._drafter_rows[token.depth] += 1
+        if token.depth == 1:
+            self._backlog += candidate.backlog
+            self._horizon = min(self._horizon, candidate.remaining)
+
+    @property
+    def tokens_per_second(self) -> float:
+        verifying = self._costs.target(self._target_rows)
+        drafting = sum(map(self._level_seconds, self._drafter_rows.values()))
+        # Catching up is paid for once, so each of the rounds within the horizon bears a share of it.
+        share = min(1.0, self._expected_tokens / self._batch / self._horizon)
+        catching_up = share * self._costs.drafter(self._backlog)
+        return self._expected_tokens / (verifying + drafting + catching_up)
+
+
+def choose(candidates: Mapping[int, Candidate], batch: int, costs: Costs) -> Choice:
     """Add draft tokens, likeliest first, and stop where the round's rate is highest.
 
     `batch` counts every running request, since each has a row in the target's forward.
     """
-    plain = costs.target(batch)
-    if not plain:
-        return Choice((0,) * len(candidates), 0.0)  # Decoding once gives a first measurement.
-    nodes = sorted(
-        (-(candidate.chance**depth), depth, index)
-        for index, candidate in enumerate(candidates)
+    plain_seconds = costs.target(batch)
+    if not plain_seconds:
+        return Choice({}, 0.0)  # Decoding once gives a first measurement.
+
+    tokens = [
+        _DraftToken(candidate.chance**depth, depth, request)
+        for request, candidate in candidates.items()
         for depth in range(1, candidate.max_depth + 1)
-    )
-    level_seconds = functools.cache(costs.drafter.__call__)
-    stride = -(-len(nodes) // MAX_CANDIDATES)
-    best_rate, best_count = MARGIN * batch / plain, 0
-    tokens, backlog, horizon = float(batch), 0, HORIZON
-    levels: Counter[int] = Counter()  # Rows by depth; depth 1 stands for the catch-up after the round.
-    for count, (chance, depth, index) in enumerate(nodes, 1):
-        tokens -= chance
-        levels[depth] += 1
-        if depth == 1:
-            backlog, horizon = backlog + candidates[index].backlog, min(horizon, candidates[index].remaining)
-        if count % stride == 0 or count == len(nodes):
-            seconds = costs.target(batch + count) + sum(map(level_seconds, levels.values()))
-            seconds += costs.drafter(backlog) * min(1.0, tokens / batch / horizon)
-            if tokens / seconds > best_rate:
-                best_rate, best_count = tokens / seconds, count
-    depths = Counter(index for _, _, index in nodes[:best_count])
-    return Choice(tuple(depths[index] for index in range(len(candidates))), best_rate)
+    ]
+    tokens.sort(key=lambda token: (-token.chance, token.depth))
+    stride = math.ceil(len(tokens) / MAX_TRIES)
+
+    best_count, best_rate = 0, MARGIN * batch / plain_seconds
+    trial = _Round(batch, costs)
+    for count, token in enumerate(tokens, 1):
+        trial.add(token, candidates[token.request])
+        if (count % stride == 0 or count == len(tokens)) and (rate := trial.tokens_per_second) > best_rate:
+            best_count, best_rate = count, rate
+    return Choice(dict(Counter(token.request for token in tokens[:best_count])), best_rate)
 
 
 @attrs.frozen
 class Prices:
-    """The tokens that a round could have made in the time that a piece of draft takes."""
+    """A price is the tokens that the round could have made in the time that a piece of draft takes."""
 
-    nodes: tuple[float, ...]  # For verifying 1, 2, ... nodes.
-    level: float  # For one more forward of the drafter.
+    nodes: tuple[float, ...]  # These are for verifying 1, 2, ... nodes.
+    level: float  # This is for one more forward of the drafter.
 
 
-def prices(choice: Choice, own_depth: int, nodes: int, batch: int, costs: Costs) -> Prices:
-    """For one request, if the others draft as chosen."""
-    rate, others = choice.tokens_per_second, batch + sum(choice.depths) - own_depth
-    base, drafting = costs.target(others), sum(depth > 0 for depth in choice.depths)
-    return Prices(
-        nodes=tuple(rate * (costs.target(others + count) - base) for count in range(1, nodes + 1)),
-        level=rate * costs.drafter(drafting) / drafting,
-    )
+def prices(choice: Choice, own_depth: int, max_nodes: int, batch: int, costs: Costs) -> Prices:
+    """Price the draft of one request, given that the others draft as chosen."""
+    rate = choice.tokens_per_second
+    other_rows = batch + sum(choice.depths.values()) - own_depth
+    without = costs.target(other_rows)
+    extra_seconds = (costs.target(other_rows + nodes) - without for nodes in range(1, max_nodes + 1))
+    # The requests that draft share each of the drafter's forwards.
+    level_seconds = costs.drafter(len(choice.depths)) / len(choice.depths)
+    return Prices(tuple(rate * seconds for seconds in extra_seconds), rate * level_seconds)

@@ -9,12 +9,13 @@ from typing import ClassVar, overload
 
 import attrs
 
+from phases.contract.kernels import Kernel
 from phases.contract.lockstep import Load
 from phases.contract.reports import Shape
 from phases.host.params import SamplingParams
 from phases.host.shapes import DraftShape
+from phases.machine.rows import Phase
 from phases.planner import Prices
-from phases.table import Phase
 
 Handle = object
 
@@ -91,6 +92,8 @@ class Order:
 @attrs.frozen(kw_only=True)
 class Plan:
     phase: ClassVar[str]
+    # A phase of a table's own runs with the kernels of this shipped phase, and by default with its method.
+    forward_mode: ClassVar[str | None] = None
     # Each buffer's dimensions, as names of the plan's attributes.
     buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
@@ -99,6 +102,15 @@ class Plan:
     feature_size: int = 0  # 0 unless the drafter needs the target's features.
     # For a target forward among several ranks: what covers them all, so that they can run one shape.
     padding: Load | None = None
+
+    @classmethod
+    def is_served_by(cls, kernel: Kernel, layout: str) -> bool:
+        return kernel.serves(cls.phase, layout) or kernel.serves(cls.forward_mode or cls.phase, layout)
+
+    @property
+    def mode(self) -> str:
+        """Kernels and graphs are chosen by this name."""
+        return self.forward_mode or self.phase
 
     @property
     def batch(self) -> int:
@@ -146,7 +158,8 @@ class IdlePlan(Plan):
 class ExtendPlan(Plan):
     """Chunks of prompts. After a preemption, the prompt includes the output so far."""
 
-    phase = Phase.EXTEND
+    phase: ClassVar[str] = Phase.EXTEND
+    forward_mode = Phase.EXTEND
     buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "tokens": ("rows",),
         "logits": ("last_chunks", "vocab_size"),
@@ -164,7 +177,8 @@ class ExtendPlan(Plan):
 
 @attrs.frozen(kw_only=True)
 class DecodePlan(Plan):
-    phase = Phase.DECODE
+    phase: ClassVar[str] = Phase.DECODE
+    forward_mode = Phase.DECODE
     buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "tokens": ("batch",),
         "logits": ("batch", "vocab_size"),
@@ -182,7 +196,8 @@ class DecodePlan(Plan):
 class DraftPlan(Plan):
     """An entry's `rows` is its budget: it may propose the first so many nodes of `shape`, or fewer."""
 
-    phase = Phase.DRAFT
+    phase: ClassVar[str] = Phase.DRAFT
+    forward_mode = Phase.DRAFT
     buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "draft_tokens": ("batch", "budget"),
         "parents": ("batch", "budget"),
@@ -203,7 +218,8 @@ class DraftPlan(Plan):
 class VerifyPlan(Plan):
     """An entry's rows are its newest token, the root, and then its draft nodes, if it has any."""
 
-    phase = Phase.VERIFY
+    phase: ClassVar[str] = Phase.VERIFY
+    forward_mode = Phase.VERIFY
     buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "draft_tokens": ("batch", "runtime_draft_len"),
         "tree_mask": ("batch", "width", "width"),
@@ -235,13 +251,14 @@ class VerifyPlan(Plan):
 
 @attrs.frozen(kw_only=True)
 class DraftExtendPlan(Plan):
-    """Tokens that the drafter has not seen.
+    """The rows are tokens that the drafter lacks.
 
-    An unread entry has a row for the longest path that could have been accepted; those past the real path
-    hold valid tokens of no meaning. With features, the token at position p pairs with the feature at p - 1.
+    An entry whose tokens are in flight has rows for the longest path that could be accepted. Those past the
+    real path hold valid tokens of no meaning. With features, position p pairs with the feature at p - 1.
     """
 
-    phase = Phase.DRAFT_EXTEND
+    phase: ClassVar[str] = Phase.DRAFT_EXTEND
+    forward_mode = Phase.DRAFT_EXTEND
     buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "tokens": ("rows",),
         "features": ("rows", "feature_size"),

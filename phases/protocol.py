@@ -41,6 +41,8 @@ class Capabilities:
     drafter: DrafterCapabilities | None = None
     kernels: tuple[Kernel, ...] = ()  # Without any, `kernel-phase` is not checked.
     weight_layout: str = GATE_UP
+    # It can run a step on tokens that the host has not read, taking them from the plan's `carry`.
+    supports_overlap: bool = False
 
 
 class Executor(Protocol):

@@ -8,8 +8,8 @@ from phases.estimates.acceptance import Acceptance
 from phases.host.params import SamplingParams
 from phases.host.results import TokenLogprob
 from phases.host.text import TextStream
+from phases.machine.rows import Row, Table
 from phases.machine.runtime import Cursor, Machine
-from phases.table import Row, Table
 
 
 class State(StrEnum):

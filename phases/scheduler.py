@@ -1,24 +1,22 @@
-"""One rank's requests and pages: admission, preemption, and the facts that follow from them."""
+"""The scheduler holds one rank's requests and pages. It admits, preempts and reclaims."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 
-from phases import decision
-from phases.contract.lockstep import Load, Terms
 from phases.estimates.acceptance import Acceptance
 from phases.estimates.costs import Costs
-from phases.guards import Facts
 from phases.host.config import Config
 from phases.host.results import Event
 from phases.host.shapes import MAX_DRAFT_TOKENS, DraftShape
 from phases.kv.ledger import Ledger
-from phases.plans import Entry, Handle, Plan, Prefix, Proposal, VerifyPlan
+from phases.planner import Choice
+from phases.plans import DecodePlan, Entry, Handle, Plan, Prefix, Proposal
 from phases.protocol import Capabilities
 from phases.requests import Change, Request, State
-from phases.scheduling import reuse
+from phases.scheduling.reuse import Reuse
 
 
 @attrs.define
@@ -27,19 +25,25 @@ class Scheduler:
     capabilities: Capabilities
     clock: Callable[[], float]
     ledger: Ledger = attrs.field()
-    shape: DraftShape = attrs.field()  # The configured shape, as far as the drafter can follow it.
+    shape: DraftShape = attrs.field()  # This is the configured shape, as far as the drafter can follow it.
+    reuse: Reuse = attrs.field()
 
     # Both are oldest first, and every active request is older than every waiting one.
     waiting: deque[Request] = attrs.field(factory=deque)
     active: dict[int, Request] = attrs.field(factory=dict)
 
-    proposal: Proposal | None = None  # From `DRAFT`, until the next target forward is planned.
-    carry: Handle = None  # From the last target forward.
-    in_flight: Plan | None = None  # Launched, but the host has not read its picks.
+    # These say how far the round has got, and `end_round` clears them.
+    choice: Choice | None = None
     chunk_ran: bool = False
+    catch_up_ran: bool = False
+    proposal: Proposal | None = None
+
+    agreed_depth: int = MAX_DRAFT_TOKENS  # No rank drafts deeper in the step that is being planned.
+    carry: Handle = None  # The last target forward left this on the device.
+    in_flight: Plan | None = None  # It is launched, but the host has not read its picks.
     costs: Costs = attrs.field(factory=Costs)
-    acceptance: Acceptance = attrs.field(factory=Acceptance)  # Of all requests: where a new one starts.
-    events: list[Event] = attrs.field(factory=list)  # Not yet handed to the host.
+    acceptance: Acceptance = attrs.field(factory=Acceptance)  # A new request starts from this average.
+    events: list[Event] = attrs.field(factory=list)  # The host has yet to be given these.
 
     @ledger.default
     def _empty_ledger(self) -> Ledger:
@@ -49,6 +53,12 @@ class Scheduler:
     def _drafted_shape(self) -> DraftShape:
         drafter, shape = self.capabilities.drafter, self.config.shape
         return drafter.drafted_shape(shape) if drafter else shape
+
+    @reuse.default
+    def _configured_reuse(self) -> Reuse:
+        drafter = self.capabilities.drafter
+        in_pages = drafter is not None and drafter.state_in_pages
+        return Reuse(self.config.prefix_cache, in_pages, lookahead=1 if self.feature_size else 0)
 
     @property
     def running(self) -> list[Request]:
@@ -60,7 +70,7 @@ class Scheduler:
 
     @property
     def sizes(self) -> dict[str, Any]:
-        """The arguments that every plan takes."""
+        """Every plan takes these arguments."""
         return {"vocab_size": self.capabilities.vocab_size, "feature_size": self.feature_size}
 
     @property
@@ -73,16 +83,26 @@ class Scheduler:
         drafter, context = self.capabilities.drafter, self.config.max_context
         return min(context, drafter.max_context or context) if drafter else context
 
+    @property
+    def scheduled_depth(self) -> int:
+        """A rank with no running request puts no limit on the others."""
+        batch = len(self.running)
+        return self.config.scheduled_depth(batch) if batch else MAX_DRAFT_TOKENS
+
+    def length(self, request: Request) -> int:
+        """Count the request's tokens, with the one that a decode in flight is known to add."""
+        return len(request.tokens) + (request.running and isinstance(self.in_flight, DecodePlan))
+
     def entry(self, request: Request, start: int, rows: int) -> Entry:
         pages, tokens = self.ledger.pages(request.id), Prefix(request.tokens, len(request.tokens))
         return Entry(request.id, start, rows, pages, tokens, request.prompt_len, request.params, request.seed)
 
     def live(self, plan: Plan) -> Iterator[tuple[Request, Entry]]:
-        """The plan's requests that have not ended since it was made."""
+        """Yield the plan's requests that have not ended since it was made."""
         return ((self.active[e.request], e) for e in plan.entries if e.request in self.active)
 
     def draft_room(self, request: Request) -> int:
-        """The nodes that the token limit and both contexts leave. Once this is 0, it stays 0.
+        """Count the draft nodes that the token limit and both contexts leave. Once this is 0, it stays 0.
 
         A draft of n nodes can yield n + 1 tokens, and overlap writes drafter KV for all of them.
         """
@@ -92,55 +112,19 @@ class Scheduler:
         limit = min(request.limit, self.draft_context)
         return max(0, min(self.shape.max_total_draft_tokens, limit - len(request.tokens) - 1))
 
-    def draft_budget(self, request: Request) -> int:
-        """`draft_room`, within the pages that are free now."""
-        room = self.draft_room(request)
-        return room and max(0, min(room, self.ledger.max_slots(request.id) - len(request.tokens) - 1))
-
     def is_behind(self, request: Request) -> bool:
         drafter = self.capabilities.drafter
         stateful = drafter is not None and (drafter.keeps_state or drafter.needs_target_features)
         return stateful and request.drafter_len < len(request.tokens) and self.draft_room(request) > 0
 
     def with_features(self) -> list[Request]:
-        """Requests with target features that the drafter has yet to take."""
+        """List the requests with target features that the drafter has yet to take."""
         requests = self.active.values() if self.feature_size else ()
         return [r for r in requests if max(r.drafter_len, 1) <= r.kv_len and self.draft_room(r)]
 
-    def facts(self) -> Facts:
-        running, orders = self.running, decision.orders(self)
-        counts = self.proposal.counts if self.proposal else {}
-        return Facts(
-            features_waiting=isinstance(self.in_flight, VerifyPlan) or bool(self.with_features()),
-            prompt_admitted=len(running) < len(self.active),
-            chunk_ran=self.chunk_ran,
-            running=bool(running),
-            speculating=bool(orders),
-            drafter_behind=any(self.is_behind(self.active[request]) for request in orders),
-            proposed=any(counts.get(request.id) for request in running),
-        )
-
-    def terms(self, facts: Facts) -> Terms:
-        """What this rank brings to an agreement with others."""
-        running, counts = self.running, self.proposal.counts if self.proposal else {}
-        return Terms(
-            facts,
-            depth=self.config.scheduled_depth(len(running)) if running else MAX_DRAFT_TOKENS,
-            chunk=Load.of([entry.rows for entry in self.prompt_chunk()]),
-            round=Load.of([1 + counts.get(request.id, 0) for request in running]),
-        )
-
-    def prompt_chunk(self) -> tuple[Entry, ...]:
-        return self.chunk([(request, request.prefilled) for request in self.prefilling])
-
-    def chunk(self, starts: Sequence[tuple[Request, int]]) -> tuple[Entry, ...]:
-        """Up to one chunk of the requests' tokens, from each one's start, oldest request first."""
-        entries, room = [], self.config.chunk_tokens
-        for request, start in starts:
-            if rows := min(room, len(request.tokens) - start):
-                entries.append(self.entry(request, start, rows))
-                room -= rows
-        return tuple(entries)
+    def end_round(self) -> None:
+        self.choice = self.proposal = None
+        self.chunk_ran = self.catch_up_ran = False
 
     def make_room(self) -> list[int]:
         """Give each active request a slot for its newest token, and return those preempted for that.
@@ -160,12 +144,8 @@ class Scheduler:
         return preempted
 
     def admit(self) -> None:
-        """In order of arrival, so that a long prompt is not starved by short ones."""
-        while (
-            self.waiting
-            and len(self.active) < self.config.max_batch
-            and reuse.take_pages(self, self.waiting[0])
-        ):
+        """Requests are admitted in order of arrival, so that a long prompt is not starved by short ones."""
+        while self.waiting and len(self.active) < self.config.max_batch and self._take_pages(self.waiting[0]):
             request = self.waiting.popleft()
             request.change(Change.ADMIT)
             if request.admitted_at is None:
@@ -181,7 +161,7 @@ class Scheduler:
             if request := self.active.get(owner):
                 nodes = counts.get(owner, 0)
                 needed = len(request.tokens) + (nodes + 1 if nodes else 0)
-                if needed <= len(self.ledger.pages(owner)) * self.ledger.page_size:
+                if not self.ledger.missing_pages(owner, needed):
                     self.ledger.resize(owner, needed)
             else:
                 self.ledger.resize(owner, 0)
@@ -193,6 +173,14 @@ class Scheduler:
         if event.result is not None:
             self.active.pop(event.request_id, None)
 
+    def offer_pages(self, request: Request, kv_len: int) -> None:
+        self.reuse.offer_pages(self.ledger, request, kv_len)
+
+    def _take_pages(self, request: Request) -> bool:
+        # A head cannot catch up later, since the target's features are not kept.
+        needs_drafter_kv = self.feature_size > 0 and self.draft_room(request) > 0
+        return self.reuse.take_pages(self.ledger, request, needs_drafter_kv=needs_drafter_kv)
+
     def _covers(self, request: Request) -> bool:
-        held = len(self.ledger.pages(request.id)) * self.ledger.page_size
-        return held >= len(request.tokens) or self.ledger.resize(request.id, len(request.tokens))
+        slots = self.length(request)
+        return not self.ledger.missing_pages(request.id, slots) or self.ledger.resize(request.id, slots)

@@ -1,14 +1,14 @@
-"""What each phase plans, runs and commits. No stage names its successor: the table does."""
+"""A stage plans, runs and commits one phase. No stage names its successor: the table does."""
 
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-import attrs
-
-from phases import decision
-from phases.contract.lockstep import Terms
+from phases import budgets
+from phases.errors import Rule, RuleViolationError
+from phases.learning import learn_acceptance
+from phases.machine.rows import Phase, Table
 from phases.outcomes import (
     DecodeOutcome,
     DraftExtendOutcome,
@@ -17,6 +17,7 @@ from phases.outcomes import (
     IdleOutcome,
     Outcome,
     Pick,
+    TargetOutcome,
     VerifyOutcome,
 )
 from phases.plans import (
@@ -32,9 +33,7 @@ from phases.plans import (
 )
 from phases.requests import Change
 from phases.scheduler import Scheduler
-from phases.scheduling import reuse
 from phases.scheduling.commit import commit, cut_short
-from phases.table import Phase
 
 P = TypeVar("P", bound=Plan)
 O = TypeVar("O", bound=Outcome)  # noqa: E741
@@ -47,159 +46,142 @@ class Stage(ABC, Generic[P, O]):
     outcome_type: type[O]
 
     @abstractmethod
-    def plan(self, scheduler: Scheduler) -> P: ...
+    def plan(self, scheduler: Scheduler) -> P:
+        """Say what would run. Among several ranks this is also asked of target phases that do not follow."""
 
-    def hold_to(self, plan: P, terms: Terms) -> P:
-        """Among several ranks: the plan as their agreement has it."""
-        return plan
+    def begin(self, scheduler: Scheduler, plan: P) -> None:
+        """Note what is true from the launch on, whether or not the step succeeds."""
 
     def run(self, executor: Any, plan: P) -> O:
-        """Call the executor's method that is named after the phase."""
-        outcome: O = getattr(executor, plan.phase.lower())(plan)
+        """Call the executor's method that is named after the phase, or else after its forward mode."""
+        name = plan.phase.lower()
+        if plan.forward_mode and not hasattr(executor, name):
+            name = plan.forward_mode.lower()
+        outcome: O = getattr(executor, name)(plan)
         return outcome
-
-    def runs_ahead(self, scheduler: Scheduler, plan: P) -> bool:
-        """Whether the next step, whichever it is, can be planned before this one's picks are read."""
-        return False
 
     def commit(self, scheduler: Scheduler, plan: P, outcome: O, picks: Sequence[Pick]) -> None:
         now = scheduler.clock()
         for entry, pick in zip(plan.picking, picks, strict=True):
             if request := scheduler.active.get(entry.request):
                 scheduler.emit(commit(request, pick, scheduler.config.eos_token_ids, now))
-                reuse.offer_pages(scheduler, request, len(request.tokens) - 1)
+                scheduler.offer_pages(request, len(request.tokens) - 1)
 
-    def fail(self, scheduler: Scheduler, plan: P, error: str) -> None:
+    def fail(self, scheduler: Scheduler, plan: P, error: Exception) -> None:
+        message = "%s failed, and %d request(s) end with an error: %s"
+        _log.error(message, plan.phase, plan.batch, describe(error), exc_info=error)
         for request, _ in scheduler.live(plan):
-            scheduler.emit(cut_short(request, scheduler.clock(), error))
+            scheduler.emit(cut_short(request, scheduler.clock(), describe(error)))
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 class Idle(Stage[IdlePlan, IdleOutcome]):
     plan_type, outcome_type = IdlePlan, IdleOutcome
 
     def plan(self, scheduler: Scheduler) -> IdlePlan:
-        return IdlePlan(**scheduler.sizes)
+        return self.plan_type(**scheduler.sizes)
 
 
-class Extend(Stage[ExtendPlan, ExtendOutcome]):
+class Extend(Stage[ExtendPlan, TargetOutcome]):
     plan_type, outcome_type = ExtendPlan, ExtendOutcome
 
     def plan(self, scheduler: Scheduler) -> ExtendPlan:
-        scheduler.chunk_ran = True
-        return ExtendPlan(entries=scheduler.prompt_chunk(), **scheduler.sizes)
+        return self.plan_type(entries=budgets.prompt_chunk(scheduler), **scheduler.sizes)
 
-    def hold_to(self, plan: ExtendPlan, terms: Terms) -> ExtendPlan:
-        return attrs.evolve(plan, padding=terms.chunk)
+    def begin(self, scheduler: Scheduler, plan: ExtendPlan) -> None:
+        scheduler.chunk_ran = True
 
     def commit(
-        self, scheduler: Scheduler, plan: ExtendPlan, outcome: ExtendOutcome, picks: Sequence[Pick]
+        self, scheduler: Scheduler, plan: ExtendPlan, outcome: TargetOutcome, picks: Sequence[Pick]
     ) -> None:
         for request, entry in scheduler.live(plan):
             request.prefilled = entry.end
             if entry.end == len(request.tokens):
                 request.change(Change.PREFILLED)
             else:
-                reuse.offer_pages(scheduler, request, entry.end)
+                scheduler.offer_pages(request, entry.end)
         super().commit(scheduler, plan, outcome, picks)
 
 
-class _Round(Stage[P, O]):
-    def hold_to(self, plan: P, terms: Terms) -> P:
-        return attrs.evolve(plan, padding=terms.round)
+class Round(Stage[P, TargetOutcome]):
+    """A round ends with the target forward that gives every running request its next tokens."""
+
+    def begin(self, scheduler: Scheduler, plan: P) -> None:
+        scheduler.end_round()
 
 
-class Decode(_Round[DecodePlan, DecodeOutcome]):
+class Decode(Round[DecodePlan]):
     plan_type, outcome_type = DecodePlan, DecodeOutcome
 
     def plan(self, scheduler: Scheduler) -> DecodePlan:
-        scheduler.chunk_ran, scheduler.proposal = False, None
-        unread = 1 if scheduler.in_flight else 0
-        entries = tuple(scheduler.entry(r, r.kv_len + unread, 1) for r in scheduler.running)
-        return DecodePlan(entries=entries, carry=scheduler.carry, **scheduler.sizes)
-
-    def runs_ahead(self, scheduler: Scheduler, plan: DecodePlan) -> bool:
-        """Each request grows by exactly one token, so the next decode's lengths are known. Reserve for it."""
-        requests = [request for request, _ in scheduler.live(plan)]
-        wants_features = plan.feature_size and any(map(scheduler.draft_room, requests))
-        if not requests or wants_features or decision.orders(scheduler):
-            return False
-        return all(
-            len(request.tokens) + 1 < request.limit
-            and scheduler.ledger.resize(request.id, len(request.tokens) + 1)
-            for request in requests
+        entries = (
+            scheduler.entry(request, scheduler.length(request) - 1, 1) for request in scheduler.running
         )
+        return self.plan_type(entries=tuple(entries), carry=scheduler.carry, **scheduler.sizes)
 
     def commit(
-        self, scheduler: Scheduler, plan: DecodePlan, outcome: DecodeOutcome, picks: Sequence[Pick]
+        self, scheduler: Scheduler, plan: DecodePlan, outcome: TargetOutcome, picks: Sequence[Pick]
     ) -> None:
         for request, _ in scheduler.live(plan):
-            decision.learn_acceptance(scheduler, request)
+            learn_acceptance(scheduler, request)
         super().commit(scheduler, plan, outcome, picks)
 
 
-class Verify(_Round[VerifyPlan, VerifyOutcome]):
+class Verify(Round[VerifyPlan]):
     plan_type, outcome_type = VerifyPlan, VerifyOutcome
 
     def plan(self, scheduler: Scheduler) -> VerifyPlan:
         proposal = scheduler.proposal or Proposal({})
-        scheduler.chunk_ran, scheduler.proposal = False, None
         entries = (scheduler.entry(r, r.kv_len, 1 + proposal.counts.get(r.id, 0)) for r in scheduler.running)
         depth = scheduler.shape.max_draft_len
-        return VerifyPlan(entries=tuple(entries), proposal=proposal, max_draft_len=depth, **scheduler.sizes)
-
-    def runs_ahead(self, scheduler: Scheduler, plan: VerifyPlan) -> bool:
-        """The accepted tokens then count as features waiting, which leads to `DRAFT_EXTEND`."""
-        drafter = scheduler.capabilities.drafter
-        return drafter is not None and drafter.supports_overlap and plan.runtime_draft_len > 0
+        return self.plan_type(
+            entries=tuple(entries), proposal=proposal, max_draft_len=depth, **scheduler.sizes
+        )
 
     def commit(
-        self, scheduler: Scheduler, plan: VerifyPlan, outcome: VerifyOutcome, picks: Sequence[Pick]
+        self, scheduler: Scheduler, plan: VerifyPlan, outcome: TargetOutcome, picks: Sequence[Pick]
     ) -> None:
+        proposal = plan.proposal
         for entry, nodes, pick in zip(plan.entries, plan.draft_lens, picks, strict=True):
-            if request := scheduler.active.get(entry.request):
-                if nodes:
-                    request.drafts[len(request.runs)] = (
-                        plan.proposal.sources.get(request.id, "drafter"),
-                        nodes,
-                    )
-                depth, expected = min(nodes, plan.max_draft_len), plan.proposal.expected.get(request.id)
-                decision.learn_acceptance(scheduler, request, len(pick.path), depth, expected)
-                # A head's drafts ran on its own features, and must be rewritten from the target's.
-                cached = 0 if plan.feature_size else plan.proposal.cached.get(request.id, 0)
-                request.drafter_len += sum(node == slot for slot, node in enumerate(pick.path[:cached]))
+            if (request := scheduler.active.get(entry.request)) is None:
+                continue
+            if nodes:
+                request.drafts[len(request.runs)] = proposal.sources.get(request.id, "drafter"), nodes
+            depth = min(nodes, plan.max_draft_len)
+            learn_acceptance(scheduler, request, len(pick.path), depth, proposal.expected.get(request.id))
+            # A head's drafts ran on its own features, and must be rewritten from the target's.
+            cached = 0 if plan.feature_size else proposal.cached.get(request.id, 0)
+            request.drafter_len += sum(node == slot for slot, node in enumerate(pick.path[:cached]))
         super().commit(scheduler, plan, outcome, picks)
 
 
-class _DrafterStage(Stage[P, O]):
-    def fail(self, scheduler: Scheduler, plan: P, error: str) -> None:
+class DrafterStage(Stage[P, O]):
+    def fail(self, scheduler: Scheduler, plan: P, error: Exception) -> None:
         """Output never depends on the drafter, so the requests carry on without it."""
-        _log.warning("the drafter failed, and %d request(s) go on without it: %s", plan.batch, error)
+        message = "the drafter failed, and %d request(s) go on without it: %s"
+        _log.warning(message, plan.batch, describe(error), exc_info=error)
         for request, _ in scheduler.live(plan):
             request.drafter_failed = True
 
 
-class Draft(_DrafterStage[DraftPlan, DraftOutcome]):
+class Draft(DrafterStage[DraftPlan, DraftOutcome]):
     plan_type, outcome_type = DraftPlan, DraftOutcome
 
     def plan(self, scheduler: Scheduler) -> DraftPlan:
-        entries, orders, ledger = [], [], scheduler.ledger
-        for number, order in decision.orders(scheduler, priced=True).items():
-            request, length = scheduler.active[number], len(scheduler.active[number].tokens)
-            # Older requests may just have taken the pages that this order counted on.
-            if nodes := min(order.nodes, scheduler.draft_budget(request)):
-                reach = min(ledger.max_slots(number), scheduler.draft_context)
-                scratch = min(scheduler.shape.scratch_slots(nodes), reach - length)
-                ledger.resize(number, length + max(nodes + 1, scratch))
-                entries.append(scheduler.entry(request, length, nodes))
-                orders.append(attrs.evolve(order, nodes=nodes, scratch=scratch))
-        return DraftPlan(
-            entries=tuple(entries), orders=tuple(orders), shape=scheduler.shape, **scheduler.sizes
+        """The entries name their pages, so those for the draft are reserved here."""
+        every = budgets.draft_budgets(scheduler, scheduler.agreed_depth)
+        ready = [budget for budget in every if not scheduler.is_behind(budget.request)]
+        for budget in ready:
+            scheduler.ledger.resize(budget.request.id, budget.slots)
+        return self.plan_type(
+            entries=tuple(scheduler.entry(b.request, len(b.request.tokens), b.nodes) for b in ready),
+            orders=tuple(budgets.draft_orders(scheduler, ready)),
+            shape=scheduler.shape,
+            **scheduler.sizes,
         )
-
-    def hold_to(self, plan: DraftPlan, terms: Terms) -> DraftPlan:
-        orders = tuple(decision.no_deeper(order, terms.depth, plan.shape) for order in plan.orders)
-        entries = (attrs.evolve(e, rows=order.nodes) for e, order in zip(plan.entries, orders, strict=True))
-        return attrs.evolve(plan, entries=tuple(entries), orders=orders)
 
     def commit(
         self, scheduler: Scheduler, plan: DraftPlan, outcome: DraftOutcome, picks: Sequence[Pick]
@@ -207,36 +189,48 @@ class Draft(_DrafterStage[DraftPlan, DraftOutcome]):
         scheduler.proposal = outcome.proposal
 
 
-class DraftExtend(_DrafterStage[DraftExtendPlan, DraftExtendOutcome]):
+class DraftExtend(DrafterStage[DraftExtendPlan, DraftExtendOutcome]):
     plan_type, outcome_type = DraftExtendPlan, DraftExtendOutcome
 
     def plan(self, scheduler: Scheduler) -> DraftExtendPlan:
         if isinstance(scheduler.in_flight, VerifyPlan):
             entries = _longest_paths(scheduler, scheduler.in_flight)
         elif scheduler.feature_size:
-            # The first token has no feature before it.
-            starts = ((request, max(request.drafter_len, 1)) for request in scheduler.with_features())
-            entries = tuple(scheduler.entry(r, start, r.kv_len + 1 - start) for r, start in starts)
+            entries = _with_features(scheduler)
         else:
-            drafters = (scheduler.active[request] for request in decision.orders(scheduler))
-            entries = scheduler.chunk([(r, r.drafter_len) for r in drafters if scheduler.is_behind(r)])
-        return DraftExtendPlan(entries=entries, carry=scheduler.carry, **scheduler.sizes)
+            entries = _backlogs(scheduler)
+        return self.plan_type(entries=entries, carry=scheduler.carry, **scheduler.sizes)
+
+    def begin(self, scheduler: Scheduler, plan: DraftExtendPlan) -> None:
+        if scheduler.in_flight is None and not scheduler.feature_size:
+            scheduler.catch_up_ran = True
 
     def commit(
         self, scheduler: Scheduler, plan: DraftExtendPlan, outcome: DraftExtendOutcome, picks: Sequence[Pick]
     ) -> None:
         for request, entry in scheduler.live(plan):
             request.drafter_len = min(entry.end, len(request.tokens))
-            reuse.offer_pages(scheduler, request, request.kv_len)
+            scheduler.offer_pages(request, request.kv_len)
 
 
 def _longest_paths(scheduler: Scheduler, verify: VerifyPlan) -> tuple[Entry, ...]:
-    """Rows for whatever the step in flight accepts, from the lengths before it."""
+    """Plan rows for whatever the verify in flight accepts, from the lengths before it."""
     return tuple(
         scheduler.entry(request, len(request.tokens), min(entry.rows, 1 + verify.max_draft_len))
         for request, entry in scheduler.live(verify)
         if entry.rows > 1 or (verify.feature_size and scheduler.draft_room(request))
     )
+
+
+def _with_features(scheduler: Scheduler) -> tuple[Entry, ...]:
+    """A head takes all the features of the last forward at once. The first token has none before it."""
+    starts = ((request, max(request.drafter_len, 1)) for request in scheduler.with_features())
+    return tuple(scheduler.entry(request, start, request.kv_len + 1 - start) for request, start in starts)
+
+
+def _backlogs(scheduler: Scheduler) -> tuple[Entry, ...]:
+    drafting = (budget.request for budget in budgets.draft_budgets(scheduler, scheduler.agreed_depth))
+    return budgets.catch_up_chunk(scheduler, filter(scheduler.is_behind, drafting))
 
 
 STAGES: Mapping[str, Stage[Any, Any]] = {
@@ -247,3 +241,17 @@ STAGES: Mapping[str, Stage[Any, Any]] = {
     Phase.VERIFY: Verify(),
     Phase.DRAFT_EXTEND: DraftExtend(),
 }
+
+
+def stage_of(table: Table, phase: str) -> Stage[Any, Any]:
+    """A table's own stage takes the place of a shipped one."""
+    stage: Stage[Any, Any] | None = table.stages.get(phase) or STAGES.get(phase)
+    if stage is None:
+        raise RuleViolationError(Rule.PHASE_TYPE, phase, "the table has no stage for this phase")
+    return stage
+
+
+def plan_types(table: Table) -> dict[str, type[Plan]]:
+    """Give the plan type of each of the table's phases that has a stage."""
+    stages = {**STAGES, **table.stages}
+    return {phase: stages[phase].plan_type for phase in table.states if phase in stages}

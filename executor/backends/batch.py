@@ -38,7 +38,7 @@ class Batch:
         """One forward over all of a plan's rows."""
         entries = plan.entries
         return cls(
-            phase=plan.phase,
+            phase=plan.mode,
             rows=tuple(entry.rows for entry in entries),
             kv_lens=tuple(entry.end for entry in entries),
             pages=tuple(entry.pages for entry in entries),

@@ -7,7 +7,7 @@ import attrs
 from executor.models.description import Description, Precision
 from phases.contract.kernels import GATE_UP, UP_GATE, Kernel
 from phases.errors import InvalidInputError, Rule
-from phases.table import Phase
+from phases.machine.rows import Phase
 
 Capability = tuple[int, int]  # A GPU's compute capability.
 
@@ -102,4 +102,4 @@ def _named(names: Collection[str]) -> list[Entry]:
 
 
 def _serves(kernel: Kernel) -> str:
-    return f"serves {', '.join(sorted(kernel.phases))} with {kernel.layout} weights"
+    return f"serves {', '.join(sorted(kernel.phases or ()))} with {kernel.layout} weights"

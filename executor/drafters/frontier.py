@@ -35,7 +35,7 @@ def level_batch(
     """Entry `members[i]` brings `rows[i]` rows, after which it has `used[i]` scratch slots."""
     starts = tuple(plan.entries[index].start - plan.shift for index in members)
     return Batch(
-        phase=plan.phase,
+        phase=plan.mode,
         rows=tuple(rows),
         kv_lens=tuple(start + slots for start, slots in zip(starts, used, strict=True)),
         pages=tuple(plan.entries[index].pages for index in members),

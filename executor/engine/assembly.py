@@ -23,7 +23,7 @@ from executor.runner.runner import Runner
 from executor.runner.sharded import ShardedRunner
 from executor.sampling.constraints import Constraints
 from executor.sampling.sampler import Sampler
-from phases import Chain, Config, DrafterCapabilities, DynamicTree, InvalidInputError
+from phases import TABLE, Chain, Config, DrafterCapabilities, DynamicTree, InvalidInputError, Table
 from phases.host.shapes import DraftShape
 from phases.host.validation import whole_number
 
@@ -50,6 +50,7 @@ class Options(TypedDict, total=False):
     quantize: str | None
     draft_quantize: str | None
     kernels: Sequence[str] | None
+    table: Table
     distributed: bool
     rank_timeout: float
     progress: Progress | None
@@ -61,6 +62,9 @@ def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
         raise InvalidInputError(
             f"unknown option {min(unknown)!r}; known: {', '.join(Options.__annotations__)}"
         )
+
+    if not isinstance(table := options.get("table", TABLE), Table):
+        raise InvalidInputError(f"table must be a Table, not {table!r:.40}")
 
     def number(name: str, default: int, low: int = 1, high: int | None = None) -> int:
         value = options.get(name)
@@ -99,11 +103,12 @@ def assemble(
     tokenizer: Tokenizer | None = None,
     peers: Peers | None = None,
 ) -> tuple[Runner, Config]:
-    options = {"draft_quantize": "auto", **options}
+    options = {"draft_quantize": "auto", "table": TABLE, **options}
     config = configure(target, backend, options)
     wanted = _wanted_drafters(draft)
     if peers:
         peers.check_same(settings_of(target, wanted, config, backend.name, options))
+        peers.check_same({f"row {index}": row for index, row in enumerate(options["table"].rows)})
         share = target.description.sharded(peers.place.rank, peers.place.ranks)
         target = attrs.evolve(target, description=share)
     checkpoints = [target, *(member for member in wanted if isinstance(member, Checkpoint))]
@@ -149,7 +154,7 @@ def assemble(
     shape = None if drafter is None else drafter.capabilities.drafted_shape(config.shape)
     with backend.warming_up(shape, config.max_batch) as batch_sizes:
         for batch_size in batch_sizes:
-            warm_up(runner, config, batch_size, peers.poll if peers else None)
+            warm_up(runner, config, options["table"], batch_size, peers.poll if peers else None)
     return runner, config
 
 

@@ -18,6 +18,7 @@ from executor.models.tokenization import Prompt, Tokenizer, encode
 from executor.ranks.peers import Peers
 from executor.ranks.place import DEFAULT_TIMEOUT, Place
 from phases import (
+    TABLE,
     Config,
     DrafterCapabilities,
     Event,
@@ -29,6 +30,7 @@ from phases import (
     Result,
     SamplingParams,
     Step,
+    Table,
 )
 from phases.host.shapes import DraftShape
 from phases.host.validation import real_number
@@ -70,7 +72,7 @@ class Engine:
             self.backend.close()
             raise
         self._constraints = runner.constraints
-        self._loop: Loop | None = self._new_loop(runner, config)
+        self._loop: Loop | None = self._new_loop(runner, config, options.get("table", TABLE))
         self._undelivered: list[Event] = []  # Those of `submit`'s requests that arose during `generate`.
 
     @classmethod
@@ -173,7 +175,7 @@ class Engine:
         usual, drafter = self.loop, self.loop.scheduler.capabilities.drafter or DrafterCapabilities()
         largest = largest_shape(drafter, self.backend) if shape is None else shape
         config = attrs.evolve(usual.scheduler.config, shape=largest, adapt=shape is None)
-        self._loop = other = self._new_loop(usual.executor, config)
+        self._loop = other = self._new_loop(usual.executor, config, usual.machine.table)
         other.observers, other.scheduler.ledger = usual.observers, usual.scheduler.ledger
         other.scheduler.costs, other.scheduler.acceptance = usual.scheduler.costs, usual.scheduler.acceptance
         try:
@@ -207,10 +209,11 @@ class Engine:
             self._drop_out()
         self.close()
 
-    def _new_loop(self, executor: Executor, config: Config) -> Loop:
+    def _new_loop(self, executor: Executor, config: Config, table: Table) -> Loop:
         return Loop(
             executor,
             config,
+            table,
             decode=None if self.tokenizer is None else functools.partial(_decode, self.tokenizer),
             clock=time.perf_counter,
             stopwatch=self.backend.stopwatch if self.backend.is_asynchronous else None,

@@ -2,11 +2,11 @@
 
 import attrs
 
-from phases import Config, Executor, Loop, SamplingParams
+from phases import Config, Executor, Loop, SamplingParams, Table
 from phases.contract.lockstep import Poll
 
 
-def warm_up(executor: Executor, config: Config, batch_size: int, poll: Poll | None) -> None:
+def warm_up(executor: Executor, config: Config, table: Table, batch_size: int, poll: Poll | None) -> None:
     """Take `batch_size` requests through two whole rounds, with speculation and without."""
     config = attrs.evolve(config, adapt=False, draft_len_schedule=None, prefix_cache=False)
     length = min(2 + config.shape.max_total_draft_tokens, config.max_context - 1, config.kv_tokens - 1)
@@ -14,7 +14,7 @@ def warm_up(executor: Executor, config: Config, batch_size: int, poll: Poll | No
     for speculate in (True, False) if executor.capabilities.drafter else (False,):
         # One token over and over is something that every drafter can propose.
         params = SamplingParams(max_tokens=None, ignore_eos=True, logit_bias={0: 100}, speculate=speculate)
-        loop = Loop(executor, config, poll=poll)
+        loop = Loop(executor, config, table, poll=poll)
         requests = loop.submit_all([([0] * length, params)] * batch_size)
         # Each chunk may be followed by a round, which has at most four steps.
         for _ in range(4 * (chunks + 1)):

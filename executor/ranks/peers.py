@@ -3,7 +3,8 @@
 import datetime
 import json
 import os
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -12,16 +13,14 @@ import torch.distributed as dist
 
 from executor.ranks.group import Group, describe_loss
 from executor.ranks.place import Place
-from phases import Facts, InvalidInputError, Load, Phase, RankError
-from phases.contract.lockstep import Terms, Vote
+from phases import Facts, InvalidInputError, Load, RankError
+from phases.contract.lockstep import SyncInfo
 
 START_UP_FACTOR = 10  # Ranks may take this many timeouts to start, since one may have to download.
 
-_PHASES = tuple(Phase)
-_FLAGS = tuple(name for name in attrs.fields_dict(Facts) if name != "extra")
-# Gloo ends the process when two ranks' messages differ in size, so every opening message has this one.
-_WORDS = 10 + len(_FLAGS)
-_VOTE, _SHARE = 0, 1
+# Gloo ends the process when two ranks' messages differ in size, so every exchange opens with this many bytes.
+_OPENING_BYTES = 512
+_HEADER = struct.Struct("<?Q")  # It says whether the message is a vote, and how long its JSON is.
 
 
 class Peers:
@@ -48,11 +47,7 @@ class Peers:
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's value, by way of JSON."""
-        data = bytearray(json.dumps(value).encode())
-        sizes = [words[0] for words in self._open(_SHARE, [len(data)])]
-        everyone = torch.empty(len(sizes), max(sizes), dtype=torch.uint8)
-        self.group.all_gather(everyone, torch.frombuffer(data.ljust(max(sizes)), dtype=torch.uint8)[None])
-        return [json.loads(row.numpy().tobytes()) for row in everyone]
+        return self._exchange(value, is_vote=False)
 
     def check_same(self, settings: Mapping[str, object]) -> None:
         """Raises on every rank, if any setting differs."""
@@ -65,33 +60,38 @@ class Peers:
                         f"{first.get(name)!s:.200} on rank 0, but {other.get(name)!s:.200} on rank {rank}"
                     )
 
-    def poll(self, vote: Vote) -> list[Vote]:
-        """The one all-gather of a step."""
-        everyone = self._open(_VOTE, [self.is_leaving, *_encode(vote)])
-        self.all_leaving = all(words[0] for words in everyone)
-        return [_decode(words[1:]) for words in everyone]
+    def poll(self, vote: SyncInfo) -> list[SyncInfo]:
+        """A step takes this one all-gather."""
+        everyone = self._exchange([self.is_leaving, _encode(vote)], is_vote=True)
+        self.all_leaving = all(is_leaving for is_leaving, _ in everyone)
+        return [_decode(*encoded) for _, encoded in everyone]
 
-    def _open(self, kind: int, words: Sequence[int]) -> list[list[int]]:
-        everyone = torch.empty(self.place.ranks, 1 + _WORDS, dtype=torch.int64, device="cpu")
-        self.group.all_gather(
-            everyone, torch.tensor([[kind, *words] + [0] * (_WORDS - len(words))], device="cpu")
-        )
-        if (kinds := everyone[:, 0].tolist()) != [kind] * len(kinds):
-            failure = f"rank {kinds.index(_VOTE)} took a step while rank {kinds.index(_SHARE)} shared a value"
+    def _exchange(self, value: Any, *, is_vote: bool) -> list[Any]:
+        data = json.dumps(value, separators=(",", ":")).encode()
+        message = _HEADER.pack(is_vote, len(data)) + data
+        messages = self._gather(message, _OPENING_BYTES)
+        voted, sizes = zip(*map(_HEADER.unpack_from, messages), strict=True)
+        if len(set(voted)) > 1:
+            failure = f"rank {voted.index(True)} took a step while rank {voted.index(False)} shared a value"
             self.group.close(failure)
             raise RankError(failure)
-        rest: list[list[int]] = everyone[:, 1:].tolist()
-        return rest
+        if (longest := _HEADER.size + max(sizes)) > _OPENING_BYTES:
+            messages = self._gather(message, longest)
+        return [json.loads(message[_HEADER.size :]) for message in messages]
+
+    def _gather(self, message: bytes, size: int) -> list[bytes]:
+        """Each rank's message is cut to `size` bytes, or filled up with spaces, which JSON ignores."""
+        everyone = torch.empty(self.place.ranks, size, dtype=torch.uint8, device="cpu")
+        own = torch.frombuffer(bytearray(message[:size].ljust(size)), dtype=torch.uint8)
+        self.group.all_gather(everyone, own[None])
+        return [row.tobytes() for row in everyone.numpy()]
 
 
-def _encode(vote: Vote) -> list[int]:
-    terms = vote.terms
-    loads = (*attrs.astuple(terms.chunk), *attrs.astuple(terms.round))
-    flags = (getattr(terms.facts, name) for name in _FLAGS)
-    return [vote.step, _PHASES.index(Phase(vote.phase)), terms.depth, *loads, *flags]
+def _encode(vote: SyncInfo) -> list[Any]:
+    loads = {phase: attrs.astuple(load) for phase, load in vote.loads.items()}
+    return [vote.step, vote.phase, list(vote.facts.holding), vote.max_depth, loads]
 
 
-def _decode(words: Sequence[int]) -> Vote:
-    step, phase, depth = words[:3]
-    flags: dict[str, Any] = {name: bool(word) for name, word in zip(_FLAGS, words[9:], strict=True)}
-    return Vote(step, _PHASES[phase], Terms(Facts(**flags), depth, Load(*words[3:6]), Load(*words[6:9])))
+def _decode(step: int, phase: str, facts: list[str], max_depth: int, loads: dict[str, list[int]]) -> SyncInfo:
+    by_phase = {name: Load(*sizes) for name, sizes in loads.items()}
+    return SyncInfo(step, phase, Facts.of(frozenset(facts)), max_depth, by_phase)

@@ -76,6 +76,7 @@ class Runner:
             drafter=None if drafter is None else drafter.capabilities,
             kernels=tuple(dict.fromkeys([*target.kernels.values(), *drafter_kernels])),
             weight_layout=target.kernels[Phase.EXTEND].layout,
+            supports_overlap=True,
         )
 
     def idle(self, plan: IdlePlan) -> IdleOutcome:

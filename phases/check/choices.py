@@ -1,7 +1,5 @@
 """The toy executor with every outcome left open: failure, acceptance and ending are choices."""
 
-import contextlib
-import logging
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -17,21 +15,6 @@ from phases.toy.executor import Wait
 
 T = TypeVar("T")
 Choices = tuple[int, ...]
-
-
-@contextlib.contextmanager
-def hushed_failures() -> Iterator[None]:
-    """The loop warns of each drafter that fails, and here thousands fail on purpose."""
-
-    def unplanned(record: logging.LogRecord) -> bool:
-        return InjectedFaultError.__name__ not in record.getMessage()
-
-    logger = logging.getLogger("specphase")
-    logger.addFilter(unplanned)
-    try:
-        yield
-    finally:
-        logger.removeFilter(unplanned)
 
 
 class Chooser:

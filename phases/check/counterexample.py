@@ -6,14 +6,14 @@ from typing import TextIO
 
 import attrs
 
-from phases.check.choices import hushed_failures
 from phases.check.properties import BrokenError
 from phases.check.rank import Rank, Setup
 from phases.check.space import HostMove, Move, StepMove
 from phases.contract.lockstep import agree
 from phases.loop import Loop, Step
+from phases.machine.rows import Trigger
 from phases.outcomes import DraftOutcome
-from phases.table import Trigger
+from phases.toy.faults import hushed_failures
 
 
 @attrs.frozen

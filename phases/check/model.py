@@ -6,15 +6,16 @@ from collections.abc import Mapping
 import attrs
 
 from phases.check.bounds import Bounds
-from phases.check.choices import hushed_failures
 from phases.check.counterexample import Counterexample
 from phases.check.properties import BrokenError, Property
 from phases.check.rank import Setup
 from phases.check.search import Search
 from phases.check.space import Space
 from phases.check.tables import WatchedMachine, flaws_in_lifecycle, flaws_in_phases
+from phases.machine.rows import Row, Table, Trigger
 from phases.requests import LIFECYCLE
-from phases.table import TABLE, Row, Table, Trigger
+from phases.table import TABLE
+from phases.toy.faults import hushed_failures
 
 _DEFAULT_BOUNDS = Bounds()
 

@@ -3,8 +3,8 @@
 from enum import StrEnum
 
 from phases.errors import Rule
-from phases.guards import Facts
-from phases.table import Phase
+from phases.machine.facts import Facts
+from phases.machine.rows import Phase
 
 
 class Property(StrEnum):
@@ -31,15 +31,25 @@ class BrokenError(Exception):
 
 
 def most_urgent(previous: str, facts: Facts, *, after_chunk: bool) -> tuple[Phase, str]:
-    """The phase that must come next, and why: the first claim that holds."""
+    """Give the phase that must come next, and why. The first claim that holds wins."""
     claims = (
         (previous == Phase.DRAFT and facts.proposed, Phase.VERIFY, "a draft is proposed"),
         (previous == Phase.DRAFT, Phase.DECODE, "no rank proposed anything"),
+        (facts.verify_in_flight, Phase.DRAFT_EXTEND, "a verify is in flight"),
         (facts.features_waiting, Phase.DRAFT_EXTEND, "target features are waiting"),
         (facts.prompt_admitted and not (facts.running and after_chunk), Phase.EXTEND, "a chunk is due"),
-        (facts.speculating and facts.drafter_behind, Phase.DRAFT_EXTEND, "the drafter is behind"),
-        (facts.speculating, Phase.DRAFT, "a request has room for a draft"),
+        (facts.running and facts.decode_in_flight, Phase.DECODE, "a decode is in flight"),
+        (facts.drafter_behind and not facts.catch_up_ran, Phase.DRAFT_EXTEND, "the drafter is behind"),
+        (facts.drafter_ready, Phase.DRAFT, "a request is ready for a draft"),
         (facts.running, Phase.DECODE, "requests are running"),
         (True, Phase.IDLE, "no rank has work"),
     )
     return next((phase, reason) for holds, phase, reason in claims if holds)
+
+
+def must_overlap(phase: str, facts: Facts) -> bool:
+    """Say whether the host would wait for this step's picks although the next step has no need of them."""
+    if phase == Phase.VERIFY:
+        return facts.can_overlap and facts.drafter_overlaps
+    next_needs_picks = facts.speculating or facts.features_needed or facts.out_of_room
+    return phase == Phase.DECODE and facts.can_overlap and not next_needs_picks

@@ -7,14 +7,14 @@ import attrs
 
 from phases.check.bounds import DRAFTERS, Scenario
 from phases.check.choices import Chooser, OpenExecutor
-from phases.check.properties import BrokenError, Property, most_urgent
-from phases.contract.lockstep import Vote, agree
+from phases.check.properties import BrokenError, Property, most_urgent, must_overlap
+from phases.contract.lockstep import SyncInfo, agree
 from phases.errors import Rule
 from phases.host.results import Event
 from phases.loop import Loop, Step
+from phases.machine.rows import Phase, Trigger
 from phases.machine.runtime import Machine
 from phases.requests import Request, State
-from phases.table import Phase, Trigger
 from phases.toy import InjectedFaultError, Output, ToyModel, plain_output
 
 _MODEL = ToyModel(ends=False)
@@ -88,7 +88,7 @@ class Rank:
         self._check_phase(phase, "an abort")
         self._check(requests)
 
-    def vote(self) -> Vote:
+    def vote(self) -> SyncInfo:
         requests = self.requests
         preemptions = {request_id: request.preemptions for request_id, request in requests.items()}
         vote = self.loop.vote()
@@ -105,7 +105,7 @@ class Rank:
         self._check(requests)
         return vote
 
-    def advance(self, votes: Sequence[Vote]) -> list[Event]:
+    def advance(self, votes: Sequence[SyncInfo]) -> list[Event]:
         loop, requests, facts = self.loop, self.requests, agree(votes).facts
         previous = loop.phase
         settled: list[Step] = []
@@ -119,14 +119,17 @@ class Rank:
         # A phase of the table's own may come at any time.
         if self.setup.priority and phase != expected and phase in Phase.__members__:
             raise BrokenError(Property.PRIORITY, f"{expected} must come next, as {reason}; took {rows[0]}")
-        if phase in (Phase.EXTEND, Phase.DECODE, Phase.VERIFY):
-            self.after_chunk = phase == Phase.EXTEND
+        plan = loop.scheduler.in_flight or settled[-1].plan
+        if plan.mode in (Phase.EXTEND, Phase.DECODE, Phase.VERIFY):
+            self.after_chunk = plan.mode == Phase.EXTEND
 
         for step in settled:
-            if step.error and not step.error.startswith(InjectedFaultError.__name__):
+            if not isinstance(step.exception, InjectedFaultError | None):
                 raise BrokenError(Property.NO_CRASH, f"{step.row.target} raised {step.error}")
         # Steps settle in order, so only the latest can still be in flight.
         in_flight = not any(step.number == votes[0].step for step in settled)
+        if self.setup.priority and must_overlap(phase, facts) and not in_flight and settled[-1].went_well:
+            raise BrokenError(Property.PRIORITY, f"{phase} must stay in flight, as overlap is on")
         self.executor.in_flight = self.executor.in_flight[-1:] if in_flight else []
         for event in events:
             self._receive(event)

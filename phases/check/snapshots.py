@@ -63,7 +63,9 @@ def _fields_but(kind: type, names: str) -> tuple[str, ...]:
 
 # A field that is not named here is part of the key as it stands, so that a new one is never overlooked.
 _SCHEDULER = _fields_but(
-    Scheduler, "config capabilities clock shape ledger waiting active proposal carry in_flight events"
+    Scheduler,
+    "config capabilities clock shape reuse ledger waiting active "
+    "proposal agreed_depth carry in_flight events",
 )
 _REQUEST = _fields_but(
     Request,

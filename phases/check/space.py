@@ -14,8 +14,8 @@ import attrs
 from phases.check.choices import Choices
 from phases.check.rank import Rank, Setup
 from phases.check.snapshots import clone, key
-from phases.contract.lockstep import Terms, Vote, agree
-from phases.guards import Facts
+from phases.contract.lockstep import SyncInfo, agree
+from phases.machine.facts import Facts
 
 
 class HostMove(NamedTuple):
@@ -51,7 +51,7 @@ class Node:
     steps: dict[tuple[Facts, int], dict["Node", Choices]] = attrs.field(factory=dict)
 
     @functools.cached_property
-    def voted(self) -> tuple[Rank, Vote]:
+    def voted(self) -> tuple[Rank, SyncInfo]:
         rank = clone(self.rank)
         return rank, rank.vote()
 
@@ -108,10 +108,10 @@ class Space:
         self.setup.chooser.begin(())
         try:
             # A node stands for runs of any length, so step numbers mean nothing here.
-            votes = [Vote(0, node.voted[1].phase, node.voted[1].terms) for node in world.nodes]
-            terms = agree(votes)
+            votes = [attrs.evolve(node.voted[1], step=0) for node in world.nodes]
+            agreed = agree(votes)
             for node in world.nodes:
-                outcomes.append(self._advance(node, votes, (terms.facts, terms.depth)))
+                outcomes.append(self._advance(node, votes, (agreed.facts, agreed.max_depth)))
         except Exception as error:
             choices = (*((),) * len(outcomes), self.setup.chooser.made)
             raise StuckError(StepMove(choices)) from error
@@ -119,12 +119,11 @@ class Space:
             nodes, choices = zip(*combination, strict=True)
             yield StepMove(choices), World(self, world.submitted, nodes)
 
-    def _advance(self, node: Node, votes: list[Vote], agreed: tuple[Facts, int]) -> dict[Node, Choices]:
+    def _advance(self, node: Node, votes: list[SyncInfo], agreed: tuple[Facts, int]) -> dict[Node, Choices]:
         if agreed not in node.steps:
             voted, own = node.voted
             # Others can only enlarge the padding, so a plan that fits this rank's own fits any agreement.
-            loads = own.terms.chunk, own.terms.round
-            votes = [Vote(own.step, v.phase, Terms(v.terms.facts, v.terms.depth, *loads)) for v in votes]
+            votes = [attrs.evolve(vote, step=own.step, loads=own.loads) for vote in votes]
             outcomes: dict[Node, Choices] = {}
             for _ in self.setup.chooser.every_way():
                 rank = clone(voted)

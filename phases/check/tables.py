@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 from phases.check.properties import BrokenError, Property
 from phases.errors import Rule
-from phases.guards import Facts
+from phases.machine.facts import Facts
+from phases.machine.rows import Row, Table
 from phases.machine.runtime import Machine
 from phases.requests import State
-from phases.stages import STAGES
-from phases.table import Row, Table
+from phases.stages import plan_types
 
 
 def flaws_in_phases(table: Table) -> Iterator[BrokenError]:
     yield from _flaws(table, home=table.initial)
     for phase in table.states:
-        if phase not in table.stages and phase not in STAGES:
+        if phase not in plan_types(table):
             yield BrokenError(Rule.PHASE_TYPE, f"the table has no stage for {phase}")
 
 

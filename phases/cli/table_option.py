@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from phases.errors import InvalidInputError
-from phases.table import TABLE, Table
+from phases.machine.rows import Table
+from phases.table import TABLE
 
 TableOption = Annotated[
     str | None, typer.Option(metavar="MODULE:NAME", help="Your own phase table, in place of the shipped one.")

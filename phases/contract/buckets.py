@@ -6,7 +6,7 @@ import attrs
 
 from phases.contract.lockstep import Load
 from phases.host.shapes import DraftShape
-from phases.table import Phase
+from phases.machine.rows import Phase
 
 
 @attrs.frozen

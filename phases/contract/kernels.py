@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import attrs
 
 from phases.errors import Rule, RuleViolationError
-from phases.table import Phase
 
 # The order of the two halves of a gated projection.
 GATE_UP, UP_GATE = "gate-up", "up-gate"
@@ -14,11 +13,15 @@ GATE_UP, UP_GATE = "gate-up", "up-gate"
 @attrs.frozen
 class Kernel:
     name: str
-    phases: frozenset[str] = frozenset(Phase) - {Phase.IDLE}
+    phases: frozenset[str] | None = None  # None serves every phase, a table's own included.
     layout: str = GATE_UP
 
     def serves(self, phase: str, layout: str) -> bool:
-        return phase in self.phases and layout == self.layout
+        return (self.phases is None or phase in self.phases) and layout == self.layout
+
+    def __str__(self) -> str:
+        phases = "every phase" if self.phases is None else ", ".join(sorted(self.phases))
+        return f"{self.name} serves {phases} with {self.layout} weights"
 
 
 def choose_kernel(kernels: Sequence[Kernel], phase: str, layout: str) -> Kernel:
@@ -26,7 +29,11 @@ def choose_kernel(kernels: Sequence[Kernel], phase: str, layout: str) -> Kernel:
     for kernel in kernels:
         if kernel.serves(phase, layout):
             return kernel
-    offered = "; ".join(f"{k.name} serves {', '.join(sorted(k.phases))} in {k.layout}" for k in kernels)
-    raise RuleViolationError(
+    raise unserved(kernels, phase, layout)
+
+
+def unserved(kernels: Sequence[Kernel], phase: str, layout: str) -> RuleViolationError:
+    offered = "; ".join(map(str, kernels))
+    return RuleViolationError(
         Rule.KERNEL_PHASE, phase, f"no kernel serves it with {layout} weights: {offered}"
     )

@@ -1,23 +1,23 @@
-"""The `lockstep` rule: every rank takes the same row, on terms that all have agreed."""
+"""The `lockstep` rule has every rank take the same row, with a depth and a padding that all have agreed."""
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
 from phases.errors import Rule, RuleViolationError
-from phases.guards import Facts
 from phases.host.shapes import MAX_DRAFT_TOKENS
+from phases.machine.facts import Facts
 
 
 @attrs.frozen
 class Load:
-    """The size of a target forward."""
+    """A load is the size of a target forward."""
 
     requests: int = 0
     rows: int = 0
-    width: int = 0  # The most rows of one request.
+    width: int = 0  # No request has more rows than this.
 
     @classmethod
     def of(cls, rows: Sequence[int]) -> "Load":
@@ -25,49 +25,46 @@ class Load:
         return cls(len(rows), sum(rows), max(rows, default=0))
 
     def __or__(self, other: "Load") -> "Load":
-        """The smallest load that covers both."""
+        """Give the smallest load that covers both."""
         return Load(
             max(self.requests, other.requests), max(self.rows, other.rows), max(self.width, other.width)
         )
 
 
 @attrs.frozen
-class Terms:
-    """What the next step needs, whichever phase it turns out to be. No timing goes into the depth."""
-
-    facts: Facts
-    depth: int = MAX_DRAFT_TOKENS  # The deepest draft allowed.
-    chunk: Load = attrs.field(factory=Load)  # For `EXTEND`.
-    round: Load = attrs.field(factory=Load)  # For `DECODE` or `VERIFY`.
-
-    def __or__(self, other: "Terms") -> "Terms":
-        facts, depth = self.facts | other.facts, min(self.depth, other.depth)
-        if not depth:
-            facts = attrs.evolve(facts, speculating=False, drafter_behind=False)
-        return Terms(facts, depth, self.chunk | other.chunk, self.round | other.round)
-
-
-@attrs.frozen
-class Vote:
-    """What one rank tells the others before a step."""
+class SyncInfo:
+    """Each rank tells the others this before a step, and `agree` merges what they have said."""
 
     step: int
     phase: str
-    terms: Terms
+    facts: Facts
+    max_depth: int = MAX_DRAFT_TOKENS  # It comes from `draft_len_schedule` alone, and never from a timing.
+    loads: Mapping[str, Load] = attrs.field(factory=dict)  # Each target phase that may come next has one.
 
 
-Poll = Callable[[Vote], Sequence[Vote]]  # Gives every rank's vote for this rank's own.
+Poll = Callable[[SyncInfo], Sequence[SyncInfo]]  # It takes this rank's vote, and returns every rank's.
 
 
-def agree(votes: Sequence[Vote]) -> Terms:
+def agree(votes: Sequence[SyncInfo]) -> SyncInfo:
     first = votes[0]
+    if len(votes) == 1:
+        return first
     for rank, vote in enumerate(votes):
         if (vote.step, vote.phase) != (first.step, first.phase):
             detail = f"rank 0 has taken {first.step} steps; rank {rank} is in {vote.phase} after {vote.step}"
             raise RuleViolationError(Rule.LOCKSTEP, first.phase, detail)
-    return first.terms if len(votes) == 1 else _merged(frozenset(vote.terms for vote in votes))
+    max_depth = min(vote.max_depth for vote in votes)
+    facts = _merge_facts(frozenset(vote.facts for vote in votes), may_draft=max_depth > 0)
+    loads: dict[str, Load] = {}
+    for vote in votes:
+        for phase, load in vote.loads.items():
+            loads[phase] = loads[phase] | load if phase in loads else load
+    return SyncInfo(first.step, first.phase, facts, max_depth, loads)
 
 
-@functools.lru_cache(maxsize=1)  # Simulated ranks all ask the same question in turn.
-def _merged(terms: frozenset[Terms]) -> Terms:
-    return functools.reduce(operator.or_, terms)
+@functools.lru_cache(maxsize=4096)  # The same few combinations come up step after step.
+def _merge_facts(each: frozenset[Facts], *, may_draft: bool) -> Facts:
+    facts = functools.reduce(operator.or_, each)
+    if may_draft:
+        return facts
+    return attrs.evolve(facts, speculating=False, drafter_behind=False, drafter_ready=False)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from phases.table import Phase
+from phases.machine.rows import Phase
 
 # (fill, outline): cool for the target's phases and warm for the drafter's, in the order of a request's life.
 COLOURS: Mapping[str, tuple[str, str]] = {

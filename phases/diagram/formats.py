@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from phases.diagram.drawing import COLOURS, INK, PLAIN, Drawing, Grid, Node
 from phases.errors import InvalidInputError
-from phases.table import Phase
+from phases.machine.rows import Phase
 
 _BOXES_PER_ROW = 3
 

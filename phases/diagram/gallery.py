@@ -7,9 +7,10 @@ from phases.diagram.formats import to_dot, to_mermaid
 from phases.diagram.pruning import prune
 from phases.diagram.views import draw_buffers, draw_table, draw_tree
 from phases.host.shapes import StaticTree
+from phases.machine.rows import Table
 from phases.protocol import DrafterCapabilities
 from phases.requests import LIFECYCLE
-from phases.table import TABLE, Table
+from phases.table import TABLE
 
 DRAFTERS: Mapping[str, DrafterCapabilities | None] = {
     "none": None,

@@ -1,24 +1,18 @@
-"""The rows that the loop can take with one kind of drafter. Tests hold this against runs of the loop."""
+"""Pruning keeps the rows that the loop can take with one kind of drafter. Tests hold it to real runs."""
 
 import itertools
 from collections.abc import Iterator
 
 import attrs
 
-from phases.guards import Facts
+from phases.machine.facts import FACT_NAMES, Facts
+from phases.machine.rows import Phase, Table
 from phases.protocol import DrafterCapabilities
-from phases.table import Phase, Table
-
-_FLAGS = [field.name for field in attrs.fields(Facts) if field.type is bool]
 
 
 def prune(table: Table, drafter: DrafterCapabilities | None, *, overlap: bool = False) -> Table:
     """Keep a row if its phase is reachable, and its guard holds for some facts that can arise there."""
-    every = list(_all_facts(table))
-    possible = {
-        phase: [facts for facts in every if _can_arise(facts, phase, drafter, overlap)]
-        for phase in table.states
-    }
+    possible = {phase: list(_possible_facts(table, phase, drafter, overlap)) for phase in table.states}
     rows = [row for row in table.rows if any(map(row.guard, possible[row.source]))]
     reached = {table.initial}
     while new := {row.target for row in rows if row.source in reached} - reached:
@@ -26,25 +20,38 @@ def prune(table: Table, drafter: DrafterCapabilities | None, *, overlap: bool = 
     return attrs.evolve(table, rows=tuple(row for row in rows if row.source in reached))
 
 
-def _all_facts(table: Table) -> Iterator[Facts]:
-    names = list(table.extra_facts)
-    for flags in itertools.product((False, True), repeat=len(_FLAGS)):
-        for held in itertools.product((False, True), repeat=len(names)):
-            extra = frozenset(itertools.compress(names, held))
-            yield Facts(**dict(zip(_FLAGS, flags, strict=True)), extra=extra)
+def _possible_facts(
+    table: Table, phase: str, drafter: DrafterCapabilities | None, overlap: bool
+) -> Iterator[Facts]:
+    fixed = _fixed_facts(phase, drafter, overlap)
+    holding = frozenset(name for name, holds in fixed.items() if holds)
+    free = [*FACT_NAMES - fixed.keys(), *table.extra_facts]
+    for values in itertools.product((False, True), repeat=len(free)):
+        facts = Facts.of(holding.union(itertools.compress(free, values)))
+        # Only a failure keeps a verify from staying in flight, and that ends every running request.
+        failed = "verify_in_flight" in free and not facts.verify_in_flight
+        if facts.speculating != (facts.drafter_behind or facts.drafter_ready):
+            continue
+        if not (failed and (facts.running or facts.features_waiting)):
+            yield facts
 
 
-def _can_arise(facts: Facts, phase: str, drafter: DrafterCapabilities | None, overlap: bool) -> bool:
-    if drafter is None:
-        return not (facts.features_waiting or facts.speculating or facts.drafter_behind or facts.proposed)
-    head = drafter.needs_target_features
-    verify_in_flight = phase == Phase.VERIFY and overlap and drafter.supports_overlap
-    if facts.features_waiting:
-        return head or verify_in_flight
-    if facts.drafter_behind:
-        # Whatever a head has not seen counts as features waiting.
-        return drafter.keeps_state and not head
-    if facts.speculating and phase in (Phase.DECODE, Phase.VERIFY):
-        # Every running request has just gained a token, which a drafter with state has yet to see.
-        return not (drafter.keeps_state or head)
-    return True
+def _fixed_facts(phase: str, drafter: DrafterCapabilities | None, overlap: bool) -> dict[str, bool]:
+    head = drafter is not None and drafter.needs_target_features
+    has_backlog = drafter is not None and drafter.keeps_state and not head
+    drafter_overlaps = drafter is not None and drafter.supports_overlap
+    after_round = phase in (Phase.DECODE, Phase.VERIFY)
+    can_hold = {
+        "features_waiting": head,
+        "features_needed": head,
+        "drafter_behind": has_backlog,  # Whatever a head lacks counts as features waiting.
+        "catch_up_ran": has_backlog and not after_round,
+        # A round gives every running request a token, which a drafter with state has yet to take.
+        "drafter_ready": drafter is not None and not (after_round and (head or has_backlog)),
+        "decode_in_flight": overlap and phase == Phase.DECODE,
+        "verify_in_flight": overlap and drafter_overlaps and phase == Phase.VERIFY,
+    }
+    fixed = {name: False for name, can in can_hold.items() if not can}
+    if has_backlog and phase == Phase.DRAFT_EXTEND and not (overlap and drafter_overlaps):
+        fixed["catch_up_ran"] = True
+    return fixed | {"can_overlap": overlap, "drafter_overlaps": drafter_overlaps}

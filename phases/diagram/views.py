@@ -3,25 +3,25 @@
 import itertools
 from collections.abc import Sequence
 
-from phases import guards
 from phases.diagram.drawing import Drawing, Edge, Grid, Node
 from phases.host.shapes import ROOT, DraftShape, tree_mask
-from phases.stages import STAGES
-from phases.table import Row, Table, Trigger
+from phases.machine.expressions import always, label
+from phases.machine.rows import Row, Table, Trigger
+from phases.stages import plan_types
 
 _Exit = tuple[str, int]  # A label, and the node that it leads to.
 _FEW_EDGES = 12  # So few read better without choice nodes.
 
 
 def draw_table(table: Table, title: str = "Phases") -> Drawing:
-    """Every row is an edge, a path through a choice node, or a note."""
+    """Every row is an edge, a path through a choice node, or a note. Notes also define the named guards."""
     states = table.states
     nodes = [Node(state, initial=state == table.initial) for state in states]
     exits: list[list[_Exit]] = [[] for _ in states]
     notes = []
     for trigger in dict.fromkeys(row.trigger for row in table.rows):
         rows = [row for row in table.rows if row.trigger == trigger]
-        if len(rows) > 1 and all(row.source == row.target and row.guard is guards.always for row in rows):
+        if len(rows) > 1 and all(row.source == row.target and row.guard is always for row in rows):
             notes.append(f"{trigger}: stays in {_among([row.source for row in rows], states)}")
             continue
         for row in rows:
@@ -36,22 +36,21 @@ def draw_table(table: Table, title: str = "Phases") -> Drawing:
         exits.append(shared)
 
     edges = (
-        Edge(source, target, tuple(label for label, end in own if end == target and label))
+        Edge(source, target, tuple(text for text, end in own if end == target and text))
         for source, own in enumerate(exits)
         for target in dict.fromkeys(end for _, end in own)
     )
+    notes += (f"{guard} = {guard.definition}" for guard in table.named_guards)
     return Drawing(title, tuple(nodes), tuple(edges), tuple(notes))
 
 
 def draw_buffers(table: Table, title: str = "Buffers", *, features: bool = True) -> Drawing:
     """Without `features`, as for a drafter that needs none of the target's."""
-    stages = {**STAGES, **table.stages}
     nodes = []
-    for phase in table.states:
-        declared = stages[phase].plan_type.buffers if phase in stages else {}
+    for phase, plan_type in plan_types(table).items():
         shapes = tuple(
             f"{name} [{', '.join(sizes)}]"
-            for name, sizes in declared.items()
+            for name, sizes in plan_type.buffers.items()
             if features or "feature_size" not in sizes
         )
         if shapes:
@@ -69,9 +68,9 @@ def draw_tree(shape: DraftShape) -> Drawing:
 
 
 def _label(row: Row) -> str:
-    if row.guard is guards.always:
+    if row.guard is always:
         return row.trigger
-    return row.guard.__name__ if row.trigger == Trigger.STEP else f"{row.trigger} [{row.guard.__name__}]"
+    return label(row.guard) if row.trigger == Trigger.STEP else f"{row.trigger} [{label(row.guard)}]"
 
 
 def _among(some: Sequence[str], states: Sequence[str]) -> str:

@@ -16,7 +16,6 @@ class Probe:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.fault: str | None = None  # Where the next one strikes.
-        self.crash: Exception | None = None  # The first exception that was not injected.
         self.unreleased: set[int] = set()
 
     def __getattr__(self, name: str) -> Any:
@@ -34,13 +33,13 @@ class Probe:
         self.unreleased.update(entry.request for entry in plan.entries)
         if self._strikes("launch"):
             raise InjectedFaultError("at launch")
-        outcome = self._watch(lambda: method(*arguments, **keywords))
+        outcome = method(*arguments, **keywords)
         if isinstance(outcome, TargetOutcome):
             return attrs.evolve(outcome, wait=functools.partial(self._wait, outcome, self._strikes("wait")))
         return outcome
 
     def _wait(self, outcome: TargetOutcome, fails: bool) -> Sequence[Pick]:
-        picks: Sequence[Pick] = self._watch(outcome.wait)
+        picks = outcome.wait()
         if fails:
             raise InjectedFaultError("at wait")
         return picks
@@ -50,11 +49,3 @@ class Probe:
         if strikes:
             self.fault = None
         return strikes
-
-    def _watch(self, work: Callable[[], Any]) -> Any:
-        """The loop keeps only an exception's text; a report needs its traceback."""
-        try:
-            return work()
-        except Exception as error:
-            self.crash = self.crash or error
-            raise

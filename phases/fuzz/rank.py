@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
-from phases.contract.lockstep import Vote
+from phases.contract.lockstep import SyncInfo
 from phases.errors import Rule
 from phases.fuzz import audits
 from phases.fuzz.cases import Setup, Submit
@@ -14,13 +14,13 @@ from phases.fuzz.failures import BrokenError, Property
 from phases.fuzz.outputs import Expectation
 from phases.fuzz.probe import Probe
 from phases.fuzz.targets import Target
-from phases.guards import Facts
 from phases.loop import Step
+from phases.machine.facts import Facts
+from phases.machine.rows import Row, Table
 from phases.machine.runtime import Cursor, Machine
 from phases.outcomes import DraftOutcome
 from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, Plan, VerifyPlan
 from phases.protocol import Executor
-from phases.table import Row, Table
 from phases.toy import InjectedFaultError
 
 
@@ -82,7 +82,7 @@ class Rank:
         self.loop.abort(request.id)
         audits.audit_ledger(self.loop.scheduler, self.probe.unreleased)
 
-    def advance(self, votes: Sequence[Vote], patience: int) -> Plan:
+    def advance(self, votes: Sequence[SyncInfo], patience: int) -> Plan:
         """Take one transition, and return the plan that it launched."""
         scheduler = self.loop.scheduler
         running = [request.id for request in scheduler.running]
@@ -124,11 +124,9 @@ class Rank:
     def _note(self, step: Step, ended: set[int]) -> None:
         """`ended` holds the requests whose last token came in this very transition."""
         plan = step.plan
-        if step.error is not None:
-            if not step.error.startswith(InjectedFaultError.__name__):
-                raise BrokenError(
-                    Property.NO_CRASH, f"{plan.phase} raised {step.error}"
-                ) from self.probe.crash
+        if step.exception is not None:
+            if not isinstance(step.exception, InjectedFaultError):
+                raise BrokenError(Property.NO_CRASH, f"{plan.phase} raised {step.error}") from step.exception
             for entry in () if isinstance(plan, DraftPlan | DraftExtendPlan) else plan.entries:
                 request = self.requests[entry.request]
                 request.failed |= not (request.aborted or request.ended or request.id in ended)

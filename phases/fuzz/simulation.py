@@ -12,9 +12,10 @@ from phases.fuzz.cases import Abort, Action, Advance, Case, Fail, Setup, Submit
 from phases.fuzz.failures import BrokenError, FuzzFailureError, Property
 from phases.fuzz.rank import CountingMachine, Rank
 from phases.fuzz.targets import Target
+from phases.machine.rows import Row, Table
 from phases.plans import Plan
 from phases.requests import LIFECYCLE
-from phases.table import Row, Table
+from phases.toy.faults import hushed_failures
 
 _MAX_EMPTY = 4  # Transitions in a row with no rows on any rank. After an abort, a round runs out empty.
 
@@ -95,7 +96,8 @@ class Simulation:
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
-            yield
+            with hushed_failures():
+                yield
         except BrokenError as broken:
             raise self._failure(broken.name, str(broken)) from broken.__cause__
         except RuleViolationError as violation:

@@ -10,8 +10,9 @@ from phases.fuzz.cases import DrafterKind, DrafterSetup, Setup
 from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.loop import Loop
+from phases.machine.rows import Table
 from phases.protocol import Executor
-from phases.table import TABLE, Table
+from phases.table import TABLE
 from phases.toy import Aim, HeadDrafter, ModelDrafter, Output, ToyDrafter, ToyExecutor, ToyModel
 
 

@@ -48,9 +48,18 @@ class Ledger:
     def pages(self, request: int) -> tuple[int, ...]:
         return self.held.get(request, ())
 
+    @property
+    def available(self) -> int:
+        """Count the pages that nobody holds."""
+        return len(self.free) + len(self.cache.idle)
+
+    def missing_pages(self, request: int, slots: int) -> int:
+        """Count the further pages that the request needs in order to cover `slots`."""
+        return max(0, -(-slots // self.page_size) - len(self.pages(request)))
+
     def max_slots(self, request: int) -> int:
-        """How many slots the request could hold, were it given every page that nobody holds."""
-        return (len(self.pages(request)) + len(self.free) + len(self.cache.idle)) * self.page_size
+        """The request could hold this many slots, were it given every available page."""
+        return (len(self.pages(request)) + self.available) * self.page_size
 
     def start(self, request: int, known: Sequence[int], slots: int) -> bool:
         """As `resize`, for a request with no pages yet, whose first are these from the cache."""

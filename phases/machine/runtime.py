@@ -6,8 +6,8 @@ import attrs
 import transitions
 
 from phases.errors import Rule, RuleViolationError
-from phases.guards import Facts
-from phases.table import Row, Table
+from phases.machine.facts import Facts
+from phases.machine.rows import Row, Table
 
 _NO_FACTS = Facts()
 

@@ -1,7 +1,8 @@
 """An exact toy model behind the executor protocol, for tools and tests that must not load torch."""
 
 from phases.toy.drafters import Aim, HeadDrafter, ModelDrafter, ToyDrafter
-from phases.toy.executor import InjectedFaultError, Script, ToyExecutor
+from phases.toy.executor import Script, ToyExecutor
+from phases.toy.faults import InjectedFaultError
 from phases.toy.model import EOS, VOCAB_SIZE, ToyModel, decode
 from phases.toy.oracle import Output, plain_output
 

@@ -10,6 +10,7 @@ from phases.contract.kernels import GATE_UP, Kernel, choose_kernel
 from phases.contract.lockstep import Load
 from phases.contract.reports import Attention, Forward, Report, SeedKey, Shape
 from phases.kv.ledger import RESERVED_PAGE
+from phases.machine.rows import Phase
 from phases.outcomes import (
     DecodeOutcome,
     DraftExtendOutcome,
@@ -31,19 +32,16 @@ from phases.plans import (
     VerifyPlan,
 )
 from phases.protocol import Capabilities
-from phases.table import Phase
 from phases.toy.device import Job, ToyDevice
+from phases.toy.faults import InjectedFaultError
 from phases.toy.model import VOCAB_SIZE
 
 KERNELS = (
     Kernel("toy-prefill", frozenset({Phase.EXTEND, Phase.DRAFT_EXTEND})),
     Kernel("toy-decode", frozenset({Phase.DECODE})),
     Kernel("toy-tree", frozenset({Phase.DRAFT, Phase.VERIFY})),
+    Kernel("toy-general"),
 )
-
-
-class InjectedFaultError(RuntimeError):
-    """A failure that a script or the fuzzer asked for."""
 
 
 @attrs.frozen(kw_only=True)
@@ -70,7 +68,7 @@ class ToyExecutor(ToyDevice):
     @property
     def capabilities(self) -> Capabilities:
         drafter = self.drafter.capabilities if self.drafter else None
-        return Capabilities(vocab_size=VOCAB_SIZE, drafter=drafter, kernels=KERNELS)
+        return Capabilities(vocab_size=VOCAB_SIZE, drafter=drafter, kernels=KERNELS, supports_overlap=True)
 
     def idle(self, plan: IdlePlan) -> IdleOutcome:
         self.drain(self.launch(plan))
@@ -160,8 +158,11 @@ class ToyExecutor(ToyDevice):
                 raise IndexError(f"position {entry.end - 1} is past the drafter's context of {limit}")
 
     def seed_key(self, plan: Plan, entry: Entry) -> SeedKey:
-        position = {Phase.DRAFT: entry.start, Phase.VERIFY: entry.start + 1}.get(Phase(plan.phase), entry.end)
-        return SeedKey(entry.request, entry.seed, position)
+        if isinstance(plan, DraftPlan):
+            return SeedKey(entry.request, entry.seed, entry.start)
+        return SeedKey(
+            entry.request, entry.seed, entry.start + 1 if isinstance(plan, VerifyPlan) else entry.end
+        )
 
     def buffers(self, plan: Plan) -> dict[str, Shape]:
         """Worked out from the rows that will run, not copied from the plan's declaration."""
@@ -197,7 +198,7 @@ class ToyExecutor(ToyDevice):
         """One pass over these (rows, KV length), padded to a bucket if one fits."""
         rows, kv_lens = zip(*spans, strict=True)
         real = ran = Attention(rows, kv_lens, (self.model.attention,))
-        if bucket := self.buckets().fit(plan.phase, plan.padding or Load.of(rows)):
+        if bucket := self.buckets().fit(plan.mode, plan.padding or Load.of(rows)):
             fillers = (bucket.width,) * (bucket.requests - len(rows))
             ran = attrs.evolve(real, rows=(bucket.width,) * bucket.requests, kv_lens=kv_lens + fillers)
         filler_rows = sum(ran.rows) - sum(rows)
@@ -215,7 +216,7 @@ class ToyExecutor(ToyDevice):
         return RESERVED_PAGE
 
     def kernel(self, plan: Plan) -> str:
-        return choose_kernel(KERNELS, plan.phase, GATE_UP).name
+        return choose_kernel(KERNELS, plan.mode, GATE_UP).name
 
 
 @attrs.frozen

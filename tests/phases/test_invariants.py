@@ -4,6 +4,7 @@ import attrs
 import pytest
 
 from phases import (
+    TABLE,
     Attention,
     Capabilities,
     Chain,
@@ -120,9 +121,11 @@ def test_drafting_from_behind_breaks_caught_up():
 
 def test_start_up_needs_a_kernel_for_each_target_phase_in_the_weights_layout():
     plain = Capabilities(vocab_size=4, kernels=(Kernel("plain", frozenset({Phase.EXTEND, Phase.DECODE})),))
-    invariants.check_start_up(plain)
+    invariants.check_start_up(plain, TABLE)
     for changes in ({"drafter": DrafterCapabilities()}, {"weight_layout": "up-gate"}):
-        assert broken_rule(invariants.check_start_up, attrs.evolve(plain, **changes)) == Rule.KERNEL_PHASE
+        assert (
+            broken_rule(invariants.check_start_up, attrs.evolve(plain, **changes), TABLE) == Rule.KERNEL_PHASE
+        )
 
 
 def test_a_violation_shows_the_rule_the_phase_and_the_numbers():

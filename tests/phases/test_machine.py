@@ -16,7 +16,7 @@ def test_one_machine_moves_each_cursor_alone():
     [
         ([Row("a", "go", "b", guards.proposed)], "0 rows"),
         ([Row("a", "stop", "b")], "0 rows"),
-        ([Row("a", "go", "b"), Row("a", "go", "c", guards.nothing_proposed)], "2 rows"),
+        ([Row("a", "go", "b"), Row("a", "go", "c", ~guards.proposed)], "2 rows"),
         ([Row("a", "go", "b", lambda facts: 2)], "return a bool"),
     ],
 )
@@ -35,7 +35,9 @@ def test_exactly_one_row_must_be_enabled(rows, message):
         ("prompt_admitted chunk_ran", Phase.EXTEND),
         ("prompt_admitted chunk_ran running", Phase.DECODE),
         ("running speculating drafter_behind", Phase.DRAFT_EXTEND),
-        ("running speculating", Phase.DRAFT),
+        ("running speculating drafter_behind catch_up_ran", Phase.DECODE),
+        ("running speculating drafter_behind drafter_ready catch_up_ran", Phase.DRAFT),
+        ("running speculating drafter_ready", Phase.DRAFT),
         ("running", Phase.DECODE),
         ("", Phase.IDLE),
     ],

@@ -1,10 +1,11 @@
 import itertools
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phases import Chain, Config, DynamicTree, InvalidInputError, Loop, Phase, SamplingParams
+from phases import Chain, Config, DynamicTree, InvalidInputError, Loop, Phase, SamplingParams, planner
 from phases.estimates.acceptance import calibrated
 from phases.estimates.costs import MEMORY, CostCurve, Costs
 from phases.planner import MARGIN, Candidate, choose, prices
@@ -38,7 +39,8 @@ def rate(candidates, depths):
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.lists(st.builds(Candidate, st.floats(0, 0.99), st.integers(1, 5)), min_size=1, max_size=3))
 def test_the_choice_is_close_to_the_best_of_all_depths(candidates):
-    depths = choose(candidates, len(candidates), COSTS).depths
+    chosen = choose(dict(enumerate(candidates)), len(candidates), COSTS).depths
+    depths = [chosen.get(request, 0) for request in range(len(candidates))]
     assert all(depth <= candidate.max_depth for candidate, depth in zip(candidates, depths, strict=True))
     best = max(
         rate(candidates, each)
@@ -49,7 +51,9 @@ def test_the_choice_is_close_to_the_best_of_all_depths(candidates):
 
 def test_depth_falls_with_acceptance_load_and_backlog():
     def depth(chance, batch=1, **more):
-        return choose([Candidate(chance, 12, **more)] * batch, batch, COSTS).depths[0]
+        return choose(dict.fromkeys(range(batch), Candidate(chance, 12, **more)), batch, COSTS).depths.get(
+            0, 0
+        )
 
     assert depth(0.95) > depth(0.6) > depth(0.2) > depth(0.02) == 0
     assert depth(0.8) > depth(0.8, batch=4) > depth(0.8, batch=32) == 0
@@ -57,11 +61,11 @@ def test_depth_falls_with_acceptance_load_and_backlog():
 
 
 def test_nothing_is_drafted_before_anything_is_measured():
-    assert choose([Candidate(0.9, 5)], 1, Costs()).depths == (0,)
+    assert choose({0: Candidate(0.9, 5)}, 1, Costs()).depths == {}
 
 
 def test_prices_are_seconds_at_the_rounds_rate():
-    choice = choose([Candidate(0.8, 12)], 1, COSTS)
+    choice = choose({0: Candidate(0.8, 12)}, 1, COSTS)
     priced = prices(choice, choice.depths[0], 15, 1, COSTS)
     extra = [target_seconds(1 + nodes) - target_seconds(1) for nodes in range(1, 16)]
     assert priced.nodes == pytest.approx([choice.tokens_per_second * seconds for seconds in extra])
@@ -76,7 +80,7 @@ def test_a_stall_does_not_bend_the_curve_and_old_points_are_forgotten():
     assert [point.rows for point in stalled.points] == [1]
 
 
-def test_trust_follows_results():
+def test_calibration_follows_results():
     assert calibrated(1.0, expected=4.0, accepted=0) < calibrated(1.0, 2.0, 2) == 1 < calibrated(1.0, 1.0, 4)
 
 
@@ -159,3 +163,11 @@ def test_an_impossible_dynamic_tree_is_refused(sizes):
 def test_a_dynamic_tree_has_its_three_sizes():
     shape = DynamicTree(depth=5, top_k=4, nodes=8)
     assert (shape.max_draft_len, shape.max_total_draft_tokens, shape.scratch_slots(8)) == (5, 8, 16)
+
+
+def test_the_planner_is_asked_once_in_each_round():
+    simulation = Simulation(Aim.NOISY, 2, adapt=True)
+    with mock.patch.object(planner, "choose", wraps=planner.choose) as asked:
+        simulation.run(60)
+    rounds = sum(step.plan.phase in (Phase.DECODE, Phase.VERIFY) for step in simulation.steps)
+    assert rounds / 2 < asked.call_count <= rounds < len(simulation.steps) / 2

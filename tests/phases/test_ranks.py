@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from phases import Chain, Facts, Load, Phase, SamplingParams
-from phases.contract.lockstep import Terms, Vote, agree
+from phases.contract.lockstep import SyncInfo, agree
 from phases.fuzz import DrafterSetup, ToyTarget, search, strategies
 from phases.stages import Draft
 from phases.toy import ModelDrafter
@@ -12,15 +12,15 @@ from tests.phases.check.trace.runs import drain, make_loop
 from tests.phases.fuzz.planted import BUGS
 
 
-def agreed(*terms):
-    return agree([Vote(3, Phase.DECODE, own) for own in terms])
+def test_the_agreement_covers_every_rank():
+    def vote(*said):
+        return SyncInfo(3, Phase.DECODE, *said)
 
-
-def test_terms_cover_every_rank():
-    first = Terms(Facts(running=True), depth=4, chunk=Load.of([5]), round=Load.of([1, 1, 1]))
-    second = Terms(Facts(proposed=True), depth=2, chunk=Load.of([3, 4]), round=Load.of([6]))
-    expected = Terms(Facts(running=True, proposed=True), 2, Load(2, 7, 5), Load(3, 6, 6))
-    assert agreed(first, Terms(Facts()), second) == agreed(second, first) == expected
+    first = vote(Facts(running=True), 4, {"EXTEND": Load.of([5]), "VERIFY": Load.of([1, 1, 1])})
+    second = vote(Facts(extra=frozenset("x")), 2, {"EXTEND": Load.of([3, 4]), "VERIFY": Load.of([6])})
+    facts = Facts(running=True, extra=frozenset("x"))
+    expected = vote(facts, 2, {"EXTEND": Load(2, 7, 5), "VERIFY": Load(3, 6, 6)})
+    assert agree([first, vote(Facts()), second]) == agree([second, first]) == expected
 
 
 def steps_of(batches, **settings):
@@ -71,7 +71,7 @@ def test_the_fuzzer_holds_lockstep_for_64_ranks():
     assert max(used) > 32
 
 
-@pytest.mark.parametrize("name", ["a_rank_decides_from_its_own_facts", "a_rank_pads_a_chunk_to_its_own_size"])
+@pytest.mark.parametrize("name", ["a_rank_decides_from_its_own_facts", "a_rank_pads_to_its_own_size"])
 def test_it_would_notice_one_of_the_64_straying(name):
     bug = BUGS[name]
 
@@ -96,5 +96,11 @@ def test_the_fuzzer_holds_ranks_to_the_agreed_depth(monkeypatch):
     }
     setups = strategies.setups().map(lambda setup: attrs.evolve(setup, **scheduled))
     assert search(ToyTarget(), seed=0, examples=60, setups=setups, ranks=2).failure is None
-    monkeypatch.setattr(Draft, "hold_to", lambda self, plan, terms: plan)
+    plan = Draft.plan
+
+    def with_its_own_depth(self, scheduler):
+        scheduler.agreed_depth = scheduler.scheduled_depth
+        return plan(self, scheduler)
+
+    monkeypatch.setattr(Draft, "plan", with_its_own_depth)
     assert search(ToyTarget(), seed=0, examples=300, setups=setups, ranks=2).failure.name == "lockstep"

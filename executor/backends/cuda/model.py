@@ -13,7 +13,7 @@ from executor.backends.cuda.layers import Layers
 from executor.backends.kernel_table import Choice
 from phases.contract.buckets import Bucket
 from phases.contract.reports import Attention, Forward
-from phases.table import Phase
+from phases.machine.rows import Phase
 
 Lane = RaggedLane | PaddedLane
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from phases.check.trace.schema import Record
-from phases.stages import STAGES
-from phases.table import TABLE, Phase, Table, Trigger
+from phases.machine.rows import Phase, Table
+from phases.stages import plan_types
+from phases.table import TABLE
 
 _FORWARD_MODES = {
     "TARGET_VERIFY": Phase.VERIFY,
@@ -16,16 +17,11 @@ _ON_THE_DRAFTER: Mapping[str, str] = {Phase.DECODE: Phase.DRAFT, Phase.EXTEND: P
 
 
 def transitions_of(table: Table) -> dict[str, list[str]]:
-    steps = [row for row in table.rows if row.trigger == Trigger.STEP]
-    return {
-        state: list(dict.fromkeys(row.target for row in steps if row.source == state))
-        for state in table.states
-    }
+    return {state: list(table.successors(state)) for state in table.states}
 
 
 def buffers_of(table: Table) -> dict[str, Mapping[str, tuple[str, ...]]]:
-    stages = {**STAGES, **table.stages}
-    return {phase: stage.plan_type.buffers for phase, stage in stages.items() if stage.plan_type.buffers}
+    return {phase: plan_type.buffers for phase, plan_type in plan_types(table).items() if plan_type.buffers}
 
 
 class Dialect:

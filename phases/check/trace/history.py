@@ -9,7 +9,7 @@ from phases.check.trace.dialect import Dialect
 from phases.check.trace.rules import Check, per_request
 from phases.check.trace.schema import Record
 from phases.errors import Rule
-from phases.table import Phase
+from phases.machine.rows import Phase
 
 LOCKSTEP_WINDOW = 4096  # How many steps one rank's lines may run ahead of another's.
 

@@ -12,7 +12,7 @@ import attrs
 from phases.check.trace.dialect import Dialect
 from phases.check.trace.schema import PER_REQUEST, Record
 from phases.errors import Rule
-from phases.table import Phase
+from phases.machine.rows import Phase
 
 Verdicts = Iterator[str | None]
 

@@ -8,13 +8,17 @@ import attrs
 from phases.check.trace.dialect import buffers_of, transitions_of
 from phases.check.trace.rules import derived_sizes
 from phases.check.trace.schema import VERSION, VERSION_FIELD, Record
+from phases.contract.kernels import Kernel
 from phases.contract.reports import Report
 from phases.host.shapes import DynamicTree
 from phases.kv.ledger import RESERVED_PAGE
 from phases.loop import Loop, Step
+from phases.machine.expressions import label
+from phases.machine.rows import Table
 from phases.outcomes import DraftOutcome
 from phases.plans import DraftPlan, ExtendPlan, VerifyPlan
 from phases.scheduler import Scheduler
+from phases.stages import plan_types
 
 
 class TraceWriter:
@@ -94,7 +98,7 @@ def _settings(loop: Loop) -> Record:
         "max_context": config.max_context,
         "pages": config.pages,
         "reserved_page": RESERVED_PAGE,
-        "kernels": {k.name: {"phases": k.phases, "layout": k.layout} for k in capabilities.kernels},
+        "kernels": {k.name: {"phases": _served(k, table), "layout": k.layout} for k in capabilities.kernels},
         "weight_layout": capabilities.weight_layout,
     }
     if capabilities.drafter:
@@ -108,12 +112,16 @@ def _settings(loop: Loop) -> Record:
     return settings
 
 
+def _served(kernel: Kernel, table: Table) -> list[str]:
+    return [phase for phase, kind in plan_types(table).items() if kind.is_served_by(kernel, kernel.layout)]
+
+
 def _planned(step: Step) -> Record:
     plan = step.plan
     record: Record = {
         "rank": step.rank,
         "phase": step.row.target,
-        "guard": step.row.guard.__name__,
+        "guard": label(step.row.guard),
         "time": round(step.started, 6),
         "seconds": round(step.seconds, 6),
         "requests": [entry.request for entry in plan.entries],

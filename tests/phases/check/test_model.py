@@ -12,13 +12,13 @@ from phases.check.choices import Chooser
 from phases.check.snapshots import key
 from phases.check.space import HostMove, Space
 from phases.check.trace import check_trace
-from phases.contract.lockstep import Load
 from phases.kv.ledger import Ledger
 from phases.loop import Loop
+from phases.machine.expressions import always
 from phases.requests import State
 from phases.scheduler import Scheduler
-from phases.scheduling import reuse
 from phases.stages import STAGES, DraftExtend, Extend, Verify
+from tests.phases.fuzz.planted import BUGS
 
 
 def narrow(drafter="none", overlap=False, requests=1, ranks=1, **bounds):
@@ -103,19 +103,19 @@ class TestTables:
         assert found.broken.name is Property.NO_CRASH
 
     def test_another_order_passes_only_without_priority(self):
-        table = retargeted(Phase.VERIFY, guards.drafter_ready, Phase.DECODE)
+        table = retargeted(Phase.VERIFY, guards.draft_due, Phase.DECODE)
         assert failure(table, narrow("lookup")).broken.name is Property.PRIORITY
         assert check_table(table, narrow("lookup"), priority=False, every_row=False).ok
 
     def test_a_livelock_is_shown_as_a_path_into_its_cycle(self):
-        table = retargeted(Phase.DRAFT_EXTEND, guards.drafter_ready, Phase.DRAFT_EXTEND)
+        table = retargeted(Phase.DRAFT_EXTEND, guards.draft_due, Phase.DRAFT_EXTEND)
         rows = (*table.rows, Row(Phase.DRAFT_EXTEND, "never", Phase.DRAFT))
         found = failure(attrs.evolve(table, rows=rows), narrow("model"), priority=False)
         assert str(found.broken) == "drains is broken: the last 1 step(s) can repeat for ever"
-        assert str(found).splitlines()[-2].endswith("DRAFT_EXTEND --step [drafter_ready]--> DRAFT_EXTEND")
+        assert str(found).splitlines()[-2].endswith("DRAFT_EXTEND --step [draft_due]--> DRAFT_EXTEND")
 
     def test_an_abort_that_moves_the_phase(self):
-        found = failure(retargeted(Phase.EXTEND, guards.always, Phase.IDLE, Trigger.ABORT))
+        found = failure(retargeted(Phase.EXTEND, always, Phase.IDLE, Trigger.ABORT))
         assert found.broken.name is Rule.LOCKSTEP
         assert found.moves[-1] == HostMove("abort", 0, 0)
 
@@ -166,7 +166,7 @@ class TestPlantedLoopBugs:
         assert failure().broken.name is name
 
     def test_preemption_forgets_that_the_kv_is_gone(self, monkeypatch):
-        take_pages = reuse.take_pages
+        take_pages = Scheduler._take_pages
 
         def forgetful(scheduler, request):
             admitted = take_pages(scheduler, request)
@@ -174,7 +174,7 @@ class TestPlantedLoopBugs:
                 request.prefilled = request.prompt_len - 1
             return admitted
 
-        monkeypatch.setattr(reuse, "take_pages", forgetful)
+        monkeypatch.setattr(Scheduler, "_take_pages", forgetful)
         found = failure(bounds=narrow(requests=2))
         assert found.broken.name is Property.SAME_OUTPUT
         assert "request 1 is preempted" in str(found)
@@ -199,10 +199,8 @@ class TestPlantedLoopBugs:
 
     def test_a_long_prompt_stalls_running_requests(self):
         class Greedy(Extend):
-            def plan(self, scheduler):
-                plan = super().plan(scheduler)
-                scheduler.chunk_ran = False
-                return plan
+            def begin(self, scheduler, plan):
+                pass
 
         found = failure(attrs.evolve(TABLE, stages={Phase.EXTEND: Greedy()}), narrow(requests=2))
         assert found.broken.name is Property.PRIORITY
@@ -238,20 +236,15 @@ class TestLockstep:
         assert occupied == {0, 1, 2}
 
     @pytest.mark.parametrize("ranks", [2, 3])
-    def test_a_vote_that_leaves_out_the_draft_rows(self, ranks, monkeypatch):
-        terms = Scheduler.terms
-        monkeypatch.setattr(
-            Scheduler,
-            "terms",
-            lambda own, facts: attrs.evolve(terms(own, facts), round=Load.of([1] * len(own.running))),
-        )
-        broken = failure(bounds=narrow("lookup", ranks=ranks)).broken
+    def test_a_vote_that_leaves_out_the_draft_rows(self, ranks):
+        with BUGS["a_vote_leaves_out_the_draft_rows"].planted():
+            broken = failure(bounds=narrow("lookup", ranks=ranks)).broken
         assert (broken.name, broken.detail[:30]) == (Rule.LOCKSTEP, "in VERIFY, the ranks agreed on")
 
 
 class TestSearch:
     def test_the_counterexample_is_a_shortest_one_over_all_scenarios(self):
-        found = failure(retargeted(Phase.EXTEND, guards.drafter_behind, Phase.DRAFT), Bounds())
+        found = failure(retargeted(Phase.EXTEND, guards.catch_up_due, Phase.DRAFT), Bounds())
         assert str(found).splitlines()[:3] == [
             "Shortest counterexample (drafter model, overlap off):",
             "  1. submit request 0 on rank 0",
@@ -260,10 +253,9 @@ class TestSearch:
         assert len(found.moves) == 4  # The submit, two chunks, and the row itself.
 
     def test_the_trace_of_a_counterexample_breaks_the_same_rule(self, tmp_path):
-        found = failure(
-            retargeted(Phase.EXTEND, guards.drafter_behind, Phase.DRAFT), narrow("model", ranks=2)
-        )
-        found.write_trace(text := io.StringIO())
+        eager = retargeted(Phase.EXTEND, guards.catch_up_due, Phase.DRAFT)
+        with BUGS["a_request_drafts_while_it_is_behind"].planted():
+            failure(eager, narrow("model", ranks=2)).write_trace(text := io.StringIO())
         assert json.loads(text.getvalue().splitlines()[-1])["violation"]["rule"] == Rule.CAUGHT_UP
         (path := tmp_path / "trace.jsonl").write_text(text.getvalue())
         verdict = check_trace(path)

@@ -7,13 +7,14 @@ from typer.testing import CliRunner
 
 from phases import InvalidInputError
 from phases.cli.check import check
+from tests.phases.fuzz.planted import BUGS
 
 NARROW = ["--requests", "1", "--ranks", "1", "--drafter", "Model", "--no-overlap"]
 EAGER_TABLE = """
 import attrs
 from phases import TABLE, Phase, guards
 
-rows = [attrs.evolve(r, target=Phase.DRAFT) if r.guard is guards.drafter_behind else r for r in TABLE.rows]
+rows = [attrs.evolve(r, target=Phase.DRAFT) if r.guard is guards.catch_up_due else r for r in TABLE.rows]
 EAGER = attrs.evolve(TABLE, rows=rows)
 """
 
@@ -50,7 +51,9 @@ def test_untaken_rows_fail():
 
 
 def test_a_counterexample_is_printed_and_its_trace_fails_too(eager):
-    result = run("--table", eager, "--trace", "bad.jsonl")
+    assert "priority is broken: DRAFT_EXTEND must come next" in run("--table", eager).output
+    with BUGS["a_request_drafts_while_it_is_behind"].planted():
+        result = run("--table", eager, "--trace", "bad.jsonl")
     assert result.exit_code == 1
     assert "Shortest counterexample" in result.output
     again = run("bad.jsonl")

@@ -5,10 +5,11 @@ from xml.etree import ElementTree
 import pytest
 
 from examples.disaggregated_prefill import DISAGGREGATED
-from phases import LIFECYCLE, TABLE, Chain, InvalidInputError, Row, SamplingParams, StaticTree, Table, guards
+from phases import LIFECYCLE, TABLE, Chain, InvalidInputError, Row, StaticTree, Table
 from phases.diagram import draw_buffers, draw_table, draw_tree, prune, to_dot, to_mermaid, to_svg
 from phases.diagram.gallery import DRAFTERS, gallery
-from phases.toy import Aim, Script
+from phases.machine.expressions import Fact, Guard, always, parse
+from phases.machine.facts import FACT_NAMES
 from tests.phases.check.trace import runs
 
 ROOT = Path(__file__).parents[3]
@@ -49,33 +50,30 @@ def test_a_drawing_reads_back_as_exactly_its_table(table):
                 yield from ways(edge.target) if end.choice else ((name, end.label) for name in edge.labels)
 
     drawn = [(node.label, *way) for n, node in enumerate(drawing.nodes) if not node.choice for way in ways(n)]
-    for note in drawing.notes:
+    for note in drawing.notes[: len(drawing.notes) - len(table.named_guards)]:
         trigger, _, where = note.partition(": stays in ")
         listed = where.removeprefix("any state").removeprefix(" but ").split(", ")
         drawn += [(s, trigger, s) for s in table.states if (s in listed) != where.startswith("any state")]
-    rows = [
-        (r.source, r.trigger if r.guard is guards.always else r.guard.__name__, r.target) for r in table.rows
-    ]
+    rows = []
+    for row in table.rows:
+        guard = getattr(row.guard, "__name__", str(row.guard))
+        text = guard if row.trigger == "step" else f"{row.trigger} [{guard}]"
+        rows.append((row.source, row.trigger if row.guard is always else text, row.target))
     assert sorted(drawn) == sorted(rows)
 
 
 def test_shared_rows_are_drawn_once():
     labels = [label for edge in draw_table(TABLE).edges for label in edge.labels]
-    assert labels.count("features_waiting") == labels.count("drafter_ready") == 1
+    assert labels.count("features_due") == labels.count("draft_due") == 1
 
 
-def fail_the_only_rank_that_drafts(kind, overlap, watch, speculate):
-    """With overlap, nothing else lets a running request go on from `VERIFY` with no features waiting."""
-    drafters = [
-        runs.DRAFTERS[kind](aim, supports_overlap=kind != "lookup") for aim in (Aim.PERFECT, Aim.SILENT)
-    ]
-    loops = [runs.make_loop(drafter, rank=rank, overlap=overlap) for rank, drafter in enumerate(drafters)]
-    for loop, wanted in zip(loops, (True, speculate), strict=True):
-        watch(loop)
-        loop.submit([1, 2], SamplingParams(max_tokens=6, speculate=wanted))
-    while any(loop.busy for loop in loops):
-        loops[0].executor.script = Script(fault="launch" if loops[0].phase == "DRAFT" else None)
-        runs.advance(loops)
+def test_the_printed_guards_read_back_as_the_table_has_them():
+    names = {name: Fact(name) for name in FACT_NAMES}
+    for name, _, definition in (note.partition(" = ") for note in draw_table(TABLE).notes):
+        if definition:
+            names[name] = Guard(name, parse(definition, names))
+    guards = {row.guard for row in TABLE.rows} - {always}
+    assert {parse(str(guard), names) for guard in guards} == guards
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -87,8 +85,6 @@ def test_pruning_keeps_exactly_the_rows_that_the_loop_takes(kind, overlap):
     def watch(loop):
         loop.observers.append(lambda step: taken.add(step.row))
 
-    for speculate in (False, True):
-        fail_the_only_rank_that_drafts(kind, overlap, watch, speculate)
     for seed in range(200):
         runs.stormy_run(seed, kind, overlap, watch, ranks=1 + seed % 2)
         assert taken <= kept

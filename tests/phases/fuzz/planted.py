@@ -5,13 +5,13 @@ from unittest import mock
 
 import attrs
 
-from phases import Load, Pick, VerifyPlan, loop, stages
+from phases import Load, Pick, VerifyPlan, budgets, decision, loop, stages
 from phases.host.text import TextStream
 from phases.kv.ledger import Ledger
 from phases.kv.prefix_cache import PrefixCache
 from phases.loop import Loop
 from phases.scheduler import Scheduler
-from phases.scheduling import reuse
+from phases.scheduling.reuse import Reuse
 from phases.toy import HeadDrafter, ModelDrafter, ToyExecutor
 from phases.toy.memory import Memory
 
@@ -117,7 +117,7 @@ def a_node_takes_its_row_for_its_position(_, self, entry, line):
     return entry.start + (1 + line[-1] if line else 0)
 
 
-@bug(3, WRONG_OUTPUT, reuse, "take_pages")
+@bug(3, WRONG_OUTPUT, Scheduler, "_take_pages")
 def a_preempted_request_recomputes_only_its_output(take_pages, scheduler, request):
     admitted = take_pages(scheduler, request)
     if admitted and request.preemptions:
@@ -150,9 +150,9 @@ def a_failed_step_takes_down_every_active_request(fail, self, scheduler, plan, e
     fail(self, scheduler, attrs.evolve(plan, entries=everyone), error)
 
 
-@bug(3, "no-stall", Scheduler, "facts")
-def chunks_run_back_to_back(facts, self):
-    return attrs.evolve(facts(self), chunk_ran=False)
+@bug(3, "no-stall", decision, "derive_facts")
+def chunks_run_back_to_back(derive_facts, *arguments):
+    return attrs.evolve(derive_facts(*arguments), chunk_ran=False)
 
 
 @bug(3, "progress", Scheduler, "admit")
@@ -204,7 +204,7 @@ def the_first_draft_is_accepted_unseen(accept, self, draft, picks):
     return accept(self, draft, [*draft.tokens[:1], *picks[1:]] if draft.tokens else picks)
 
 
-@bug(6, "never-rejected", reuse, "take_pages")
+@bug(6, "never-rejected", Scheduler, "_take_pages")
 def after_preemption_the_drafter_skips_the_prompt(take_pages, scheduler, request):
     admitted = take_pages(scheduler, request)
     if admitted and request.preemptions:
@@ -222,10 +222,10 @@ def a_head_pairs_tokens_with_their_own_features(features_before, self, plan, ent
     return features_before(self, plan, attrs.evolve(entry, start=entry.start + 1))
 
 
-@bug(6, "caught-up", Scheduler, "facts")
-def only_the_first_request_is_asked_whether_it_is_behind(facts, self):
-    behind = facts(self).drafter_behind and self.is_behind(self.running[0])
-    return attrs.evolve(facts(self), drafter_behind=behind)
+@bug(6, "caught-up", stages.Draft, "plan")
+def a_request_drafts_while_it_is_behind(plan, self, scheduler):
+    with mock.patch.object(Scheduler, "is_behind", return_value=False):
+        return plan(self, scheduler)
 
 
 @bug(7, WRONG_OUTPUT, Memory, "address")
@@ -278,9 +278,10 @@ def drafts_ignore_the_drafters_context(draft_room, self, request):
     return draft_room(attrs.evolve(self, capabilities=capabilities), request)
 
 
-@bug(8, "draft-len page-ledger", Scheduler, "draft_budget")
-def drafts_ignore_a_full_pool(_, self, request):
-    return self.draft_room(request)
+@bug(8, "draft-len page-ledger", budgets, "draft_budgets")
+def drafts_ignore_a_full_pool(draft_budgets, *arguments):
+    with mock.patch.object(Ledger, "available", 1000):
+        return list(draft_budgets(*arguments))
 
 
 @bug(9, "same-logprobs", ToyExecutor, "pick")
@@ -306,18 +307,19 @@ def a_rank_decides_from_its_own_facts(advance, self, votes):
 
 @bug(10, "progress", loop, "agree")
 def only_rank_zero_can_ask_for_a_chunk(agree, votes):
-    terms, first = agree(votes), votes[0].terms.facts
-    return attrs.evolve(terms, facts=attrs.evolve(terms.facts, prompt_admitted=first.prompt_admitted))
+    agreed, first = agree(votes), votes[0].facts
+    return attrs.evolve(agreed, facts=attrs.evolve(agreed.facts, prompt_admitted=first.prompt_admitted))
 
 
-@bug(10, "lockstep", stages.Extend, "hold_to")
-def a_rank_pads_a_chunk_to_its_own_size(_, self, plan, terms):
-    return attrs.evolve(plan, padding=Load.of([entry.rows for entry in plan.entries]))
+@bug(10, "lockstep", Loop, "advance")
+def a_rank_pads_to_its_own_size(advance, self, votes):
+    return advance(self, [attrs.evolve(vote, loads=votes[self.rank].loads) for vote in votes])
 
 
-@bug(10, "lockstep", Scheduler, "terms")
-def a_vote_leaves_out_the_draft_rows(terms, self, facts):
-    return attrs.evolve(terms(self, facts), round=Load.of([1] * len(self.running)))
+@bug(10, "lockstep", Loop, "vote")
+def a_vote_leaves_out_the_draft_rows(vote, self):
+    own = vote(self)
+    return attrs.evolve(own, loads={**own.loads, "VERIFY": Load.of([1] * len(self.scheduler.running))})
 
 
 @bug(11, WRONG_OUTPUT, ToyExecutor, "settle_kv")
@@ -343,9 +345,9 @@ def wide_passes_round_differently(scores, self, plan, entry, logits, history):
     return scores(self, plan, entry, [round(4 * logit) / 4 for logit in logits] if wide else logits, history)
 
 
-@bug(6, f"legal-transition {WRONG_OUTPUT}", reuse, "_ahead")
-def the_cache_ignores_a_heads_shift(_, scheduler):
-    return 0
+@bug(6, f"legal-transition {WRONG_OUTPUT}", Reuse, "_hash_pages")
+def the_cache_ignores_a_heads_shift(hash_pages, self, *arguments):
+    hash_pages(attrs.evolve(self, lookahead=0), *arguments)
 
 
 @bug(7, f"page-ledger {WRONG_OUTPUT}", Ledger, "start")

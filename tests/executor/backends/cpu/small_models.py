@@ -9,7 +9,7 @@ from executor.models.description import Description
 from executor.models.operations import AddNorm, Attend, Embed, KeepLogitRows, Linear, SiluGate
 from executor.models.weights import Weight
 from phases.contract.reports import AttentionSettings
-from phases.table import Phase
+from phases.machine.rows import Phase
 
 MAX_CONTEXT = 1024
 

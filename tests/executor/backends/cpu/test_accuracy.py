@@ -5,7 +5,7 @@ import torch
 
 from executor.backends.batch import Batch
 from executor.backends.reference import ReferenceBackend
-from phases.table import Phase
+from phases.machine.rows import Phase
 from tests.executor.backends.cpu.small_models import (
     MODELS,
     SeededWeights,

@@ -8,7 +8,7 @@ from executor.backends.batch import Batch
 from executor.models.operations import KeepLogitRows, Linear
 from executor.models.weights import Weight
 from phases.errors import InvalidInputError
-from phases.table import Phase
+from phases.machine.rows import Phase
 from tests.executor.backends.cpu.small_models import MODELS, SeededWeights, extend, run, tree_mask
 
 DESCRIPTION = MODELS["odd"]

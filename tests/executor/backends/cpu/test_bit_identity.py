@@ -8,7 +8,7 @@ import torch
 
 from executor.backends.batch import Batch
 from executor.backends.cpu import CpuBackend
-from phases.table import Phase
+from phases.machine.rows import Phase
 from tests.executor.backends.cpu import small_models
 from tests.executor.backends.cpu.small_models import (
     MAX_CONTEXT,

@@ -1,0 +1,101 @@
+"""A step's budgets are all cut here: the nodes of each draft, and the rows of a chunk or a catch-up."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from phases import planner
+from phases.host.shapes import DraftShape, DynamicTree
+from phases.plans import Entry, Order
+from phases.requests import Request
+from phases.scheduler import Scheduler
+
+
+class DraftBudget(NamedTuple):
+    request: Request
+    nodes: int
+    depth: int
+    scratch: int  # The drafter may write this many KV slots past the committed tokens.
+
+    @property
+    def slots(self) -> int:
+        """The request needs this many KV slots, for the drafter's scratch and for the verify."""
+        return len(self.request.tokens) + max(self.nodes + 1, self.scratch)
+
+
+def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]:
+    """Cut a budget for each request that is to draft, oldest first. No other code makes a draft smaller."""
+    drafter, shape, ledger = scheduler.capabilities.drafter, scheduler.shape, scheduler.ledger
+    if drafter is None:
+        return
+    spare_pages = ledger.available
+    for request in scheduler.running:
+        depth = min(shape.max_draft_len, max_depth)
+        nodes = _most_nodes(shape, depth)
+
+        if scheduler.choice is not None:
+            chosen = scheduler.choice.depths.get(request.id, 0)
+            if drafter.cuts_by_confidence:
+                # The drafter may go well past the average where it is sure, but a probe stays one level deep.
+                depth = min(depth, 3 * chosen - 2)
+                nodes = min(nodes, 2 * depth)
+            else:
+                depth = min(depth, chosen)
+                nodes = shape.nodes_within(depth)
+
+        # A draft uses only pages that nobody holds, and older requests have had their pick of those.
+        held_pages = len(ledger.pages(request.id))
+        free_slots = (held_pages + spare_pages) * ledger.page_size - len(request.tokens)
+        nodes = min(nodes, scheduler.draft_room(request), free_slots - 1)
+        if depth > 0 and nodes > 0:
+            in_context = scheduler.draft_context - len(request.tokens)
+            budget = DraftBudget(
+                request, nodes, depth, min(shape.scratch_slots(nodes), free_slots, in_context)
+            )
+            spare_pages -= ledger.missing_pages(request.id, budget.slots)
+            yield budget
+
+
+def _most_nodes(shape: DraftShape, depth: int) -> int:
+    return len(shape.paths) if isinstance(shape, DynamicTree) else shape.nodes_within(depth)
+
+
+def draft_orders(scheduler: Scheduler, budgets: Iterable[DraftBudget]) -> Iterator[Order]:
+    """Tell the drafter its budgets, with the planner's prices if it weighs its nodes against them."""
+    choice, drafter, batch = scheduler.choice, scheduler.capabilities.drafter, len(scheduler.running)
+
+    @functools.cache
+    def prices(choice_depth: int) -> planner.Prices:
+        assert choice is not None
+        return planner.prices(choice, choice_depth, len(scheduler.shape.paths), batch, scheduler.costs)
+
+    for request, nodes, depth, scratch in budgets:
+        if choice and drafter and drafter.cuts_by_confidence:
+            yield Order(nodes, depth, prices(choice.depths[request.id]), request.calibration, scratch)
+        else:
+            yield Order(nodes, depth, scratch=scratch)
+
+
+def prompt_chunk(scheduler: Scheduler) -> tuple[Entry, ...]:
+    """Take the next rows of the admitted prompts, oldest first."""
+    entries, room = [], scheduler.config.chunk_tokens
+    for request in scheduler.prefilling:
+        if rows := min(room, len(request.tokens) - request.prefilled):
+            entries.append(scheduler.entry(request, request.prefilled, rows))
+            room -= rows
+    return tuple(entries)
+
+
+def catch_up_chunk(scheduler: Scheduler, requests: Iterable[Request]) -> tuple[Entry, ...]:
+    """Take the next tokens that the drafter lacks, oldest request first."""
+    # A request gains a token in the round between two chunks, so a chunk of one row would never catch up.
+    entries, room = [], max(2, scheduler.config.chunk_tokens)
+    for request in requests:
+        rows = len(request.tokens) - request.drafter_len
+        # A backlog no longer than the request's own verify is part of any round. Longer ones share the chunk.
+        if rows > 1 + scheduler.shape.max_total_draft_tokens:
+            rows = min(rows, room)
+            room -= rows
+        if rows:
+            entries.append(scheduler.entry(request, request.drafter_len, rows))
+    return tuple(entries)

@@ -1,0 +1,34 @@
+"""Each finished step updates the estimates that the planner and the budgets work from."""
+
+import attrs
+
+from phases.estimates.acceptance import ENGINE_FADE, REQUEST_FADE, calibrated
+from phases.estimates.costs import Costs
+from phases.outcomes import Outcome, TargetOutcome
+from phases.plans import DraftExtendPlan, DraftPlan, Plan
+from phases.requests import Request
+from phases.scheduler import Scheduler
+
+
+def learn_acceptance(
+    scheduler: Scheduler, request: Request, accepted: int = 0, depth: int = 0, expected: float | None = None
+) -> None:
+    if scheduler.config.adapt and scheduler.draft_room(request):
+        request.acceptance = request.acceptance.after(accepted, depth, REQUEST_FADE)
+        scheduler.acceptance = scheduler.acceptance.after(accepted, depth, ENGINE_FADE)
+        if expected is not None:
+            request.calibration = calibrated(request.calibration, expected, accepted)
+
+
+def learn_cost(costs: Costs, plan: Plan, outcome: Outcome, seconds: float) -> Costs:
+    if seconds <= 0 or not plan.entries:
+        return costs
+    forwards = outcome.report.forwards
+    if isinstance(outcome, TargetOutcome):
+        return attrs.evolve(costs, target=costs.target.after(plan.rows, seconds))
+    if isinstance(plan, DraftExtendPlan):
+        return attrs.evolve(costs, drafter=costs.drafter.after(plan.rows, seconds))
+    if isinstance(plan, DraftPlan) and forwards:
+        rows = sum(sum(forward.ran.rows) - forward.filler_rows for forward in forwards) / len(forwards)
+        return attrs.evolve(costs, drafter=costs.drafter.after(rows, seconds / len(forwards)))
+    return costs
