@@ -1,18 +1,19 @@
-"""The rules that are checked on every step, each at a cost linear in the batch.
+"""These rules are checked on every step, each at a cost linear in the batch.
 
-`legal-transition` is in `machine`, and the first half of `lockstep` in `ranks`.
+`machine/runtime.py` checks `legal-transition`, and `contract/lockstep.py` the first half of `lockstep`.
 """
 
 from collections.abc import Mapping, Sequence
 
 from phases.contract.kernels import unserved
 from phases.contract.lockstep import Load
+from phases.contract.noise import noise_key
 from phases.contract.reports import Forward, SeedKey, Shape
 from phases.errors import Rule, RuleViolationError
 from phases.kv.ledger import RESERVED_PAGE
 from phases.machine.rows import Phase, Table
 from phases.outcomes import DraftOutcome, Outcome, Pick, TargetOutcome
-from phases.plans import DraftExtendPlan, DraftPlan, Plan, Proposal, VerifyPlan
+from phases.plans import DraftExtendPlan, DraftPlan, Entry, Plan, Proposal, VerifyPlan
 from phases.protocol import Capabilities
 from phases.scheduler import Scheduler
 from phases.stages import plan_types, stage_of
@@ -98,9 +99,16 @@ def check_picks(plan: Plan, picks: Sequence[Pick]) -> None:
             rule, detail = Rule.ONE_COMMIT, f"has {len(pick.tokens)} tokens for {len(pick.path)} nodes"
         elif logprobs != (None if entry.params.logprobs is None else len(pick.tokens)):
             rule, detail = Rule.ONE_COMMIT, f"has {logprobs} logprobs for {len(pick.tokens)} tokens"
+        elif pick.noise_keys and (position := _drawn_with_other_noise(plan, entry, pick.noise_keys)):
+            rule, detail = Rule.SEED_STREAM, f"drew token {position} with noise that is not its own"
         else:
             continue
         raise RuleViolationError(rule, plan.phase, f"request {entry.request} {detail}")
+
+
+def _drawn_with_other_noise(plan: Plan, entry: Entry, keys: Sequence[int]) -> int | None:
+    drawn = enumerate(keys, plan.first_pick(entry))
+    return next((position for position, key in drawn if key != noise_key(entry.seed, position)), None)
 
 
 def check_buffers(phase: str, declared: Mapping[str, Shape], real: Mapping[str, Shape]) -> None:

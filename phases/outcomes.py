@@ -17,6 +17,7 @@ class Pick:
     path: tuple[int, ...] = ()  # The accepted nodes, from depth 1 down.
     logprobs: tuple[TokenLogprob, ...] | None = None
     error: str | None = None  # Why the last token could not be chosen. It then stands for nothing.
+    noise_keys: tuple[int, ...] | None = None  # The sampler drew each token with these, if it says.
 
 
 @attrs.frozen(kw_only=True)

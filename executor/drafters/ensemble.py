@@ -1,13 +1,14 @@
-"""Several drafters, with one chosen for each request and round."""
+"""An ensemble chooses one of several drafters for each request and round."""
 
 from collections.abc import Sequence
 
 import attrs
+import torch
 
 from executor.backends.base import Backend
 from executor.backends.reference import ReferenceBackend
 from executor.drafters.base import Backlog, Drafter, Drafts
-from executor.drafters.proposals import Proposed, to_proposal
+from executor.drafters.proposals import checked_drafts
 from phases import (
     DrafterCapabilities,
     DraftExtendPlan,
@@ -15,7 +16,6 @@ from phases import (
     Entry,
     Forward,
     InvalidInputError,
-    Proposal,
 )
 from phases.estimates.acceptance import REQUEST_FADE, Acceptance
 from phases.host.shapes import ROOT, accepted_path, lineage
@@ -95,18 +95,23 @@ class Ensemble(Drafter):
         )
         parents = self._backend.upload([[*guess.parents, *chain[len(guess.parents) :]] for guess, _ in best])
         cached = [0] * plan.batch
-        forwards: tuple[Forward, ...] = ()
+        forwards: Sequence[Forward] = ()
         expected: list[float | None] = [None] * plan.batch
 
         rest = [index for index, choice in enumerate(best) if _worth(choice) < GOOD_ENOUGH]
         if self._stateful and rest:
-            proposal, proposed, forwards = _ask(self._stateful, plan, rest, self._backend)
-            rows, width = self._backend.upload(rest), proposed.tokens.shape[1]
-            tokens[rows, :width], parents[rows, :width] = proposed.tokens, proposed.parents
-            for index in rest:
-                request = plan.entries[index].request
-                counts[index], cached[index] = proposal.counts[request], proposal.cached[request]
-                sources[index], expected[index] = self._stateful.name, proposal.expected.get(request)
+            own = _ask(self._stateful, plan, rest, self._backend)
+            rows, own_tokens, forwards = self._backend.upload(rest), torch.as_tensor(own.tokens), own.forwards
+            width = own_tokens.shape[1]
+            tokens[rows, :width] = own_tokens
+            if own.parents is None:
+                parents[rows] = self._backend.upload(chain)
+            else:
+                parents[rows, :width] = torch.as_tensor(own.parents)
+            details = zip(rest, own.counts or (), own.cached or (), own.expected or (), strict=True)
+            for index, count, cached_nodes, expected_nodes in details:
+                counts[index], cached[index], expected[index] = count, cached_nodes, expected_nodes
+                sources[index] = self._stateful.name
         may_branch = self.capabilities.supports_trees and not plan.shape.is_chain
         return Drafts(tokens, parents if may_branch else None, counts, cached, expected, sources, forwards)
 
@@ -118,11 +123,14 @@ class Ensemble(Drafter):
     def _ask_stateless(self, plan: DraftPlan) -> None:
         guesses: dict[int, list[_Guess]] = {entry.request: [] for entry in plan.entries}
         for number, member in enumerate(self._stateless):
-            proposal, proposed, _ = _ask(member, plan, range(plan.batch), _HOST)
-            for entry, tokens, parents in zip(
-                plan.entries, proposed.tokens.tolist(), proposed.parents.tolist(), strict=True
-            ):
-                last, count = self._guesses.get(entry.request), proposal.counts[entry.request]
+            drafts = _ask(member, plan, range(plan.batch), _HOST)
+            chains = [range(ROOT, plan.budget)] * plan.batch
+            trees = chains if drafts.parents is None else torch.as_tensor(drafts.parents).tolist()
+            rows = zip(
+                plan.entries, torch.as_tensor(drafts.tokens).tolist(), trees, drafts.counts or (), strict=True
+            )
+            for entry, tokens, parents, count in rows:
+                last = self._guesses.get(entry.request)
                 record = last[number].record_after(entry) if last else Acceptance()
                 guesses[entry.request].append(_Guess(entry.start, tokens[:count], parents[:count], record))
         self._guesses |= guesses
@@ -132,10 +140,8 @@ def _worth(choice: tuple[_Guess, Drafter]) -> float:
     return choice[0].worth
 
 
-def _ask(
-    member: Drafter, plan: DraftPlan, indices: Sequence[int], backend: Backend
-) -> tuple[Proposal, Proposed, tuple[Forward, ...]]:
-    """The member's checked drafts for some of the plan's entries, in a shape that it can follow."""
+def _ask(member: Drafter, plan: DraftPlan, indices: Sequence[int], backend: Backend) -> Drafts:
+    """Get the member's checked drafts for some of the plan's entries, in a shape that it can follow."""
     shape = member.capabilities.drafted_shape(plan.shape)
     nodes = [min(plan.orders[i].nodes, len(shape.paths)) for i in indices]
     own = attrs.evolve(
@@ -144,7 +150,4 @@ def _ask(
         entries=tuple(attrs.evolve(plan.entries[i], rows=n) for i, n in zip(indices, nodes, strict=True)),
         orders=tuple(attrs.evolve(plan.orders[i], nodes=n) for i, n in zip(indices, nodes, strict=True)),
     )
-    drafts = member.propose(own)
-    proposal = to_proposal(drafts, own, backend, member)
-    assert isinstance(proposal.handle, Proposed)
-    return proposal, proposal.handle, tuple(drafts.forwards)
+    return checked_drafts(member.propose(own), own, backend, member)

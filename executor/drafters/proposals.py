@@ -1,8 +1,8 @@
-"""Checks what a drafter returned, and puts it into the planned buffers."""
+"""What a drafter returns is checked, and put into the planned buffers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import TypeVar
 
-import attrs
 import torch
 from torch import Tensor
 
@@ -13,18 +13,11 @@ from phases.host.shapes import MAX_DRAFT_TOKENS, ROOT
 from phases.host.validation import real_number, whole_number
 from phases.plans import DraftPlan, Proposal
 
-
-@attrs.frozen(eq=False)
-class Proposed:
-    """What lies behind a proposal's handle."""
-
-    rows: Mapping[int, int]  # By request.
-    tokens: Tensor  # [batch, budget]
-    parents: Tensor  # [batch, budget]
-    may_branch: bool
+T = TypeVar("T")
 
 
-def to_proposal(drafts: Drafts, plan: DraftPlan, backend: Backend, drafter: Drafter) -> Proposal:
+def checked_drafts(drafts: Drafts, plan: DraftPlan, backend: Backend, drafter: Drafter) -> Drafts:
+    """Give the same drafts with every field filled in, and with tensors in the planned shapes."""
     if not isinstance(drafts, Drafts):
         raise InvalidInputError(f"propose must return Drafts, not {type(drafts).__name__}")
     if drafts.parents is not None and not drafter.capabilities.supports_trees:
@@ -39,29 +32,37 @@ def to_proposal(drafts: Drafts, plan: DraftPlan, backend: Backend, drafter: Draf
 
     highest = [plan.vocab_size - 1] * plan.budget
     tokens = _buffer("draft_tokens", drafts.tokens, plan, backend, counts, 0, highest).clamp(0, highest[0])
-    parents = torch.arange(ROOT, plan.budget - 1, device=backend.device).expand_as(tokens)
+    parents = None
     if drafts.parents is not None:
         given = _buffer("parents", drafts.parents, plan, backend, counts, ROOT, range(ROOT, plan.budget - 1))
-        parents = given.clamp(min=ROOT).minimum(parents)
+        parents = given.clamp(min=ROOT).minimum(torch.arange(ROOT, plan.budget - 1, device=backend.device))
 
-    requests = [entry.request for entry in plan.entries]
-    cached = [0] * plan.batch if drafts.cached is None else drafts.cached
-    rows = {request: row for row, request in enumerate(requests)}
-    on_host = not isinstance(drafts.tokens, Tensor) and not isinstance(drafts.parents, Tensor)
-    listed = [range(ROOT, plan.budget)] * plan.batch if drafts.parents is None else drafts.parents
-    known = zip(requests, listed, counts, strict=True) if on_host else ()
-    return Proposal(
-        counts=dict(zip(requests, counts, strict=True)),
-        handle=Proposed(rows, tokens, parents, may_branch=drafts.parents is not None),
-        cached={r: whole_number("cached", nodes, 0) for r, nodes in zip(requests, cached, strict=True)},
-        expected={
-            request: real_number("expected", nodes, 0, MAX_DRAFT_TOKENS)
-            for request, nodes in zip(requests, drafts.expected or (), strict=False)
-            if nodes is not None
-        },
-        parents={request: tuple(map(int, own[:count])) for request, own, count in known},
-        sources=dict(zip(requests, drafts.sources or [drafter.name] * plan.batch, strict=True)),
+    cached = [whole_number("cached", nodes, 0) for nodes in _each(drafts.cached, 0, plan)]
+    expected = [
+        None if nodes is None else real_number("expected", nodes, 0, MAX_DRAFT_TOKENS)
+        for nodes in _each(drafts.expected, None, plan)
+    ]
+    return Drafts(
+        tokens, parents, counts, cached, expected, _each(drafts.sources, drafter.name, plan), drafts.forwards
     )
+
+
+def to_proposal(drafts: Drafts, given: Drafts, plan: DraftPlan) -> Proposal:
+    """The checked `drafts` are the handle. Traces get the parents too, if the drafter gave them as lists."""
+
+    def by_request(values: Sequence[T] | None) -> dict[int, T]:
+        return dict(zip((entry.request for entry in plan.entries), values or (), strict=True))
+
+    counts, parents = by_request(drafts.counts), {}
+    if not isinstance(given.tokens, Tensor) and not isinstance(given.parents, Tensor):
+        listed = by_request(_each(given.parents, range(ROOT, plan.budget), plan))
+        parents = {request: tuple(map(int, listed[request][:nodes])) for request, nodes in counts.items()}
+    expected = {request: nodes for request, nodes in by_request(drafts.expected).items() if nodes is not None}
+    return Proposal(counts, drafts, by_request(drafts.cached), expected, by_request(drafts.sources), parents)
+
+
+def _each(values: Sequence[T] | None, default: T, plan: DraftPlan) -> Sequence[T]:
+    return [default] * plan.batch if values is None else values
 
 
 def _rows(values: Sequence[Sequence[int]], plan: DraftPlan) -> Sequence[Sequence[int]]:

@@ -1,12 +1,12 @@
-"""Brings a target forward's picks to the host: the one wait of a round."""
+"""Reading a target forward's picks back is the one wait of a round."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from executor.backends.base import Backend
-from executor.runner.trees import Accepted
+from executor.sampling.sampler import Samples
 from phases.host.results import TokenLogprob
 from phases.outcomes import Pick
 from phases.plans import Entry
@@ -17,40 +17,42 @@ def read_back(
     entries: Sequence[Entry],
     counts: Sequence[int],
     logits: Tensor,
-    picked: Tensor,
-    failures: Mapping[int, str],
-    accepted: Accepted | None = None,
+    samples: Samples,
+    lengths: Tensor | None,
+    paths: Tensor | None,
 ) -> Callable[[], list[Pick]]:
-    """`logits` [rows, vocab] and `picked` [rows] have `counts[i]` rows of entry i, its root first."""
-    alternatives = [entry.params.logprobs for entry in entries if entry.params.logprobs is not None]
-    tensors = {"picked": picked}
-    if accepted is not None:
-        tensors |= {"lengths": accepted.lengths, "rows": accepted.rows}
-    if alternatives:
-        ids = picked[:, None]
+    """Entry i has `counts[i]` rows of logits, root first. `lengths` and `paths` are from `accepted_paths`."""
+    wanted = {"tokens": samples.tokens, "keys": samples.noise_keys, "lengths": lengths, "paths": paths}
+    if alternatives := [entry.params.logprobs for entry in entries if entry.params.logprobs is not None]:
+        ids = samples.tokens[:, None]
         if most := min(max(alternatives), logits.shape[1]):
             ids = torch.cat([ids, backend.choose(logits, None, most)], 1)
-        tensors |= {"ids": ids, "logprobs": logits.gather(1, ids) - backend.log_normalizers(logits)[:, None]}
+        wanted |= {"ids": ids, "logprobs": logits.gather(1, ids) - backend.log_normalizers(logits)[:, None]}
+    tensors = {name: tensor for name, tensor in wanted.items() if tensor is not None}
     download = backend.download(*tensors.values())
 
     def wait() -> list[Pick]:
         host = dict(zip(tensors, download(), strict=True))
 
-        def record(row: int, top: int) -> TokenLogprob:
+        def logprob(row: int, top: int) -> TokenLogprob:
             chosen, *likeliest = zip(host["ids"][row], host["logprobs"][row], strict=True)
             return TokenLogprob(chosen[0], chosen[1], tuple(likeliest[:top]))
 
         picks, first = [], 0
         for index, (entry, count) in enumerate(zip(entries, counts, strict=True)):
-            path = [0] if accepted is None else host["rows"][index][: 1 + host["lengths"][index]]
-            failed = next((depth for depth, row in enumerate(path) if first + row in failures), len(path))
-            path, top = path[: failed + 1], entry.params.logprobs
+            cells = [0] if paths is None else host["paths"][index][: 1 + host["lengths"][index]]
+            rows, top = [first + cell for cell in cells], entry.params.logprobs
+            # A path ends at the first row whose token could not be chosen.
+            rows = rows[
+                : next((depth + 1 for depth, row in enumerate(rows) if row in samples.failures), None)
+            ]
             picks.append(
                 Pick(
-                    tokens=tuple(host["picked"][first + row] for row in path),
-                    path=tuple(row - 1 for row in path[1:]),
-                    logprobs=None if top is None else tuple(record(first + row, top) for row in path),
-                    error=failures.get(first + path[-1]),
+                    tokens=tuple(host["tokens"][row] for row in rows),
+                    path=tuple(row - first - 1 for row in rows[1:]),
+                    logprobs=None if top is None else tuple(logprob(row, top) for row in rows),
+                    error=samples.failures.get(rows[-1]),
+                    noise_keys=None if entry.params.greedy else tuple(host["keys"][row] for row in rows),
                 )
             )
             first += count

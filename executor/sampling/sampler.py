@@ -1,6 +1,6 @@
-"""The one sampler: target and drafter both pick through it, in every phase."""
+"""Target and drafter both pick through this one sampler, in every phase."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 import torch
@@ -13,9 +13,20 @@ from executor.sampling.hooks import apply_hooks
 from executor.sampling.processors import process
 from executor.sampling.rows import Rows, Uncommitted
 from phases.contract.noise import noise_key
+from phases.contract.reports import SeedKey
 from phases.plans import Entry
 
 RIVALS = 8  # The candidates among which a draft's chances are shared out.
+
+
+@attrs.frozen(eq=False)
+class Samples:
+    """These are the target's picks, with what was really used to draw them."""
+
+    tokens: Tensor  # [rows]
+    noise_keys: Tensor | None  # [rows], unless every request is greedy.
+    seed_keys: tuple[SeedKey, ...]
+    failures: Mapping[int, str]  # By row, why a request's own processor or constraint left nothing to choose.
 
 
 @attrs.frozen
@@ -25,6 +36,20 @@ class Sampler:
     eos_token_ids: frozenset[int]
     constraints: Constraints
 
+    def sample(
+        self, logits: Tensor, entries: Sequence[Entry], counts: Sequence[int], uncommitted: Uncommitted | None
+    ) -> Samples:
+        """Pick the target's token for each row. The logits have `counts[i]` rows of entry i."""
+        rows, failures = Rows(self.backend, entries, counts, uncommitted), dict[int, str]()
+        draws = self._draws(rows)
+        tokens = self.backend.choose(self._edited(logits, rows, failures), draws, 1)[:, 0]
+        seed_keys = tuple(
+            SeedKey(entry.request, entry.seed, self._position(entry) + entry.tokens_in_flight)
+            for entry in entries
+            if not entry.params.greedy
+        )
+        return Samples(tokens, None if draws is None else draws.keys, seed_keys, failures)
+
     def choose(
         self,
         logits: Tensor,
@@ -32,14 +57,10 @@ class Sampler:
         counts: Sequence[int],
         uncommitted: Uncommitted | None = None,
         candidates: int = 1,
-        failures: dict[int, str] | None = None,
     ) -> Tensor:
-        """[rows, candidates] token ids, best first, for logits that have `counts[i]` rows of entry i.
-
-        `failures` gets, by row, why a request's own processor or constraint left nothing to choose.
-        """
+        """Give a drafter [rows, candidates] token ids, best first, drawn as the target would draw them."""
         rows = Rows(self.backend, entries, counts, uncommitted)
-        return self.backend.choose(self._edited(logits, rows, failures), self._draws(rows), candidates)
+        return self.backend.choose(self._edited(logits, rows), self._draws(rows), candidates)
 
     def rank(
         self,
@@ -49,7 +70,7 @@ class Sampler:
         uncommitted: Uncommitted | None,
         candidates: int,
     ) -> tuple[Tensor, Tensor]:
-        """As `choose`, with the log of each candidate's chance of being the target's pick.
+        """Do as `choose` does, and add the log of each candidate's chance of being the target's pick.
 
         The target adds the same noise, so that chance depends on the margins after noise, in units of logits.
         """
@@ -65,13 +86,17 @@ class Sampler:
         logits = process(logits, rows, self.eos_token_ids)
         return apply_hooks(logits, rows, self.constraints, {} if failures is None else failures)
 
+    def _position(self, entry: Entry) -> int:
+        """Noise follows the position of the token that is drawn, so no counter can drift from it."""
+        return len(entry.tokens)
+
     def _draws(self, rows: Rows) -> Draws | None:
         params = [entry.params for entry in rows.entries]
         if all(p.greedy for p in params):
             return None
         # A row's depth is known only on the device, so each request gets a key for every depth.
         depths = range(1 + (0 if rows.uncommitted is None else rows.uncommitted.visible.shape[1]))
-        keys = [[noise_key(e.seed, len(e.tokens) + depth) for depth in depths] for e in rows.entries]
+        keys = [[noise_key(e.seed, self._position(e) + depth) for depth in depths] for e in rows.entries]
 
         def option(values: Sequence[float], off: float, dtype: torch.dtype = torch.float32) -> Tensor | None:
             return None if all(value == off for value in values) else rows.spread(values, dtype)

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from executor import Checkpoint, Drafter, Drafts, SamplingParams
 from executor.runner import trees
-from phases import Chain, DrafterCapabilities, DynamicTree, Phase, shapes
+from phases import Chain, DrafterCapabilities, DynamicTree, Phase
 from phases.check.trace import TraceWriter, check_trace
+from phases.host import shapes
 from tests.executor.tiny import CONFIG, PROMPTS, STRANGER, TARGET, TREE, tiny_engine, tokens
 
 PARAMS = SamplingParams(max_tokens=12)
@@ -107,9 +108,11 @@ def test_the_device_accepts_what_the_host_would(data, nodes):
     picks = data.draw(st.lists(st.integers(0, 1), min_size=nodes + 1, max_size=nodes + 1))
     above = trees.parent_cells(torch.tensor([parents]))
     mask = trees.ancestry(above, nodes)
-    accepted = trees.accept(torch.tensor([[9, *drafts]]), torch.tensor([picks]), above, mask, nodes)
+    lengths, paths = trees.accepted_paths(
+        torch.tensor([[9, *drafts]]), torch.tensor([picks]), above, mask, nodes
+    )
     assert mask[0].tolist() == list(map(list, shapes.tree_mask(parents)))
-    path = accepted.rows[0, 1 : 1 + accepted.lengths[0]] - 1
+    path = paths[0, 1 : 1 + lengths[0]] - 1
     assert tuple(path.tolist()) == shapes.accepted_path(parents, drafts, picks)
 
 
