@@ -42,6 +42,7 @@ def derive_facts(scheduler: Scheduler, extra_facts: Mapping[str, Callable[[Sched
         drafter_ready=not all(behind),
         catch_up_ran=scheduler.catch_up_ran,
         proposed=any(proposed.get(request.id) for request in running),
+        can_mix=scheduler.config.mixed and scheduler.capabilities.supports_mixed,
         can_overlap=scheduler.config.overlap and scheduler.capabilities.supports_overlap,
         drafter_overlaps=drafter is not None and drafter.supports_overlap,
         features_needed=scheduler.feature_size > 0 and any(map(scheduler.draft_room, running)),

@@ -11,6 +11,7 @@ drafter_behind = Fact("drafter_behind")
 drafter_ready = Fact("drafter_ready")
 catch_up_ran = Fact("catch_up_ran")
 proposed = Fact("proposed")
+can_mix = Fact("can_mix")
 can_overlap = Fact("can_overlap")
 drafter_overlaps = Fact("drafter_overlaps")
 features_needed = Fact("features_needed")
@@ -22,8 +23,9 @@ verify_in_flight = Fact("verify_in_flight")
 drafter_first = Guard("drafter_first", features_waiting | verify_in_flight)
 features_due = Guard("features_due", features_waiting & ~verify_in_flight)
 
-# Prompts and running requests take turns: at most one chunk lies between two rounds.
-chunk_due = Guard("chunk_due", ~drafter_first & prompt_admitted & ~(running & chunk_ran))
+# Running requests wait for one chunk in each round at most: it runs before the round, or else rides in it.
+chunk_due = Guard("chunk_due", ~drafter_first & prompt_admitted & ~(running & (chunk_ran | can_mix)))
+chunk_rides = Guard("chunk_rides", prompt_admitted & can_mix & ~chunk_ran)
 round_due = Guard("round_due", ~drafter_first & ~chunk_due & running)
 no_work = Guard("no_work", ~(drafter_first | prompt_admitted | running))
 
@@ -32,8 +34,13 @@ no_work = Guard("no_work", ~(drafter_first | prompt_admitted | running))
 decode_ahead = Guard("decode_ahead", round_due & decode_in_flight)
 catch_up_due = Guard("catch_up_due", round_due & ~decode_in_flight & drafter_behind & ~catch_up_ran)
 draft_due = Guard("draft_due", round_due & ~decode_in_flight & ~catch_up_due & drafter_ready)
-decode_due = Guard("decode_due", round_due & ~decode_in_flight & ~catch_up_due & ~drafter_ready)
+no_draft_due = Guard("no_draft_due", round_due & ~decode_in_flight & ~catch_up_due & ~drafter_ready)
+decode_due = Guard("decode_due", no_draft_due & ~chunk_rides)
+mixed_due = Guard("mixed_due", no_draft_due & chunk_rides)
 
 # A step may stay in flight where the next one can be planned without guessing a length.
-decode_overlaps = Guard("decode_overlaps", can_overlap & ~(speculating | features_needed | out_of_room))
+picks_needed = Guard(
+    "picks_needed", speculating | features_needed | out_of_room | (prompt_admitted & can_mix)
+)
+decode_overlaps = Guard("decode_overlaps", can_overlap & ~picks_needed)
 verify_overlaps = Guard("verify_overlaps", can_overlap & drafter_overlaps)

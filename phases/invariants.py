@@ -23,9 +23,12 @@ def check_start_up(capabilities: Capabilities, table: Table) -> None:
     """Each target phase that this executor can be led to needs a kernel."""
     if not capabilities.kernels:
         return
-    unused = set() if capabilities.drafter else {Phase.VERIFY}
+    unused: dict[str, bool] = {
+        Phase.VERIFY: not capabilities.drafter,
+        Phase.MIXED: not capabilities.supports_mixed,
+    }
     for phase, plan_type in plan_types(table).items():
-        if phase in unused or not issubclass(stage_of(table, phase).outcome_type, TargetOutcome):
+        if unused.get(phase) or not issubclass(stage_of(table, phase).outcome_type, TargetOutcome):
             continue
         if not any(
             plan_type.is_served_by(kernel, capabilities.weight_layout) for kernel in capabilities.kernels
@@ -51,9 +54,9 @@ def check_plan(plan: Plan, scheduler: Scheduler) -> None:
             if scheduler.is_behind(request):
                 detail = f"the drafter has seen {request.drafter_len} of {len(request.tokens)} tokens"
                 raise RuleViolationError(Rule.CAUGHT_UP, plan.phase, f"request {request.id}: {detail}")
-    if isinstance(plan, VerifyPlan):
-        _check_draft_lens(plan, plan.draft_lens, scheduler)
-        for entry, nodes in zip(plan.entries, plan.draft_lens, strict=True):
+    for verify in (part for part in plan.parts if isinstance(part, VerifyPlan)):
+        _check_draft_lens(verify, verify.draft_lens, scheduler)
+        for entry, nodes in zip(verify.entries, verify.draft_lens, strict=True):
             if entry.rows != 1 + nodes:
                 detail = f"request {entry.request} has {entry.rows} rows for {nodes} draft nodes"
                 raise RuleViolationError(Rule.DRAFT_LEN, plan.phase, detail)
@@ -85,8 +88,8 @@ def check_picks(plan: Plan, picks: Sequence[Pick]) -> None:
     entries = plan.picking
     if len(picks) != len(entries):
         raise RuleViolationError(Rule.PADDING, plan.phase, f"{len(picks)} picks for {len(entries)} requests")
-    depth = plan.max_draft_len if isinstance(plan, VerifyPlan) else 0
-    for entry, pick in zip(entries, picks, strict=True):
+    depths = [p.max_draft_len if isinstance(p, VerifyPlan) else 0 for p in plan.parts for _ in p.picking]
+    for entry, pick, depth in zip(entries, picks, depths, strict=True):
         nodes = entry.rows - 1 if depth else 0
         logprobs = None if pick.logprobs is None else len(pick.logprobs)
         if len(pick.path) > min(depth, nodes):

@@ -54,6 +54,11 @@ class VerifyOutcome(TargetOutcome):
 
 
 @attrs.frozen(kw_only=True)
+class MixedOutcome(TargetOutcome):
+    """It promises what a `VerifyOutcome` does."""
+
+
+@attrs.frozen(kw_only=True)
 class DraftOutcome(Outcome):
     proposal: Proposal
 

@@ -4,8 +4,8 @@ Plans hold counts. Contents that may live on a device travel as handles, which o
 """
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, overload
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar, TypeVar, overload
 
 import attrs
 
@@ -18,6 +18,7 @@ from phases.machine.rows import Phase
 from phases.planner import Prices
 
 Handle = object
+T = TypeVar("T")
 
 
 @attrs.frozen(eq=False)
@@ -111,6 +112,18 @@ class Plan:
     def mode(self) -> str:
         """Kernels and graphs are chosen by this name."""
         return self.forward_mode or self.phase
+
+    @property
+    def parts(self) -> tuple["Plan", ...]:
+        """A plan that joins others in one forward has their entries, in this order."""
+        return (self,)
+
+    def split(self, picks: Sequence[T]) -> Iterator[tuple["Plan", Sequence[T]]]:
+        """Yield each part with its own picks."""
+        for part in self.parts:
+            count = len(part.picking)
+            yield part, picks[:count]
+            picks = picks[count:]
 
     @property
     def batch(self) -> int:
@@ -247,6 +260,51 @@ class VerifyPlan(Plan):
     @property
     def width(self) -> int:
         return 1 + self.runtime_draft_len
+
+
+@attrs.frozen(kw_only=True)
+class MixedPlan(Plan):
+    """A round and a prompt chunk share one forward. A round that would decode is a verify with no nodes.
+
+    Each entry that picks has a row in `draft_tokens` and `tree_mask`. A prompt's last token is a bare root.
+    """
+
+    phase: ClassVar[str] = Phase.MIXED
+    forward_mode = Phase.EXTEND
+    buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "draft_tokens": ("picks", "runtime_draft_len"),
+        "tree_mask": ("picks", "width", "width"),
+        "tokens": ("rows",),
+        "logits": ("logit_rows", "vocab_size"),
+        "features": ("rows", "feature_size"),
+    }
+
+    round: VerifyPlan
+    chunk: ExtendPlan
+
+    @property
+    def parts(self) -> tuple[Plan, ...]:
+        return self.round, self.chunk
+
+    @property
+    def picking(self) -> tuple[Entry, ...]:
+        return self.round.entries + self.chunk.picking
+
+    @property
+    def picks(self) -> int:
+        return len(self.picking)
+
+    @property
+    def logit_rows(self) -> int:
+        return self.round.rows + self.chunk.last_chunks
+
+    @property
+    def runtime_draft_len(self) -> int:
+        return self.round.runtime_draft_len
+
+    @property
+    def width(self) -> int:
+        return self.round.width
 
 
 @attrs.frozen(kw_only=True)

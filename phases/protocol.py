@@ -43,6 +43,7 @@ class Capabilities:
     weight_layout: str = GATE_UP
     # It can run a step on tokens that the host has not read, taking them from the plan's `carry`.
     supports_overlap: bool = False
+    supports_mixed: bool = False  # It has a `mixed` method, from a `MixedPlan` to a `MixedOutcome`.
 
 
 class Executor(Protocol):

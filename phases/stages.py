@@ -15,6 +15,7 @@ from phases.outcomes import (
     DraftOutcome,
     ExtendOutcome,
     IdleOutcome,
+    MixedOutcome,
     Outcome,
     Pick,
     TargetOutcome,
@@ -27,6 +28,7 @@ from phases.plans import (
     Entry,
     ExtendPlan,
     IdlePlan,
+    MixedPlan,
     Plan,
     Proposal,
     VerifyPlan,
@@ -158,6 +160,22 @@ class Verify(Round[VerifyPlan]):
         super().commit(scheduler, plan, outcome, picks)
 
 
+class Mixed(Round[MixedPlan]):
+    plan_type, outcome_type = MixedPlan, MixedOutcome
+
+    def plan(self, scheduler: Scheduler) -> MixedPlan:
+        verify, chunk = Verify().plan(scheduler), Extend().plan(scheduler)
+        return self.plan_type(
+            entries=verify.entries + chunk.entries, round=verify, chunk=chunk, **scheduler.sizes
+        )
+
+    def commit(
+        self, scheduler: Scheduler, plan: MixedPlan, outcome: TargetOutcome, picks: Sequence[Pick]
+    ) -> None:
+        for part, own_picks in plan.split(picks):
+            STAGES[part.phase].commit(scheduler, part, outcome, own_picks)
+
+
 class DrafterStage(Stage[P, O]):
     def fail(self, scheduler: Scheduler, plan: P, error: Exception) -> None:
         """Output never depends on the drafter, so the requests carry on without it."""
@@ -240,6 +258,7 @@ STAGES: Mapping[str, Stage[Any, Any]] = {
     Phase.DRAFT: Draft(),
     Phase.VERIFY: Verify(),
     Phase.DRAFT_EXTEND: DraftExtend(),
+    Phase.MIXED: Mixed(),
 }
 
 

@@ -26,10 +26,17 @@ TABLE = Table(
         Row(Phase.IDLE, Trigger.STEP, Phase.IDLE, guards.no_work),
         *_after_target(Phase.EXTEND),
         *_after_target(Phase.DECODE),
-        Row(Phase.DRAFT, Trigger.STEP, Phase.VERIFY, guards.proposed),
-        Row(Phase.DRAFT, Trigger.STEP, Phase.DECODE, ~guards.proposed),
+        Row(Phase.DRAFT, Trigger.STEP, Phase.VERIFY, guards.proposed & ~guards.chunk_rides),
+        Row(Phase.DRAFT, Trigger.STEP, Phase.DECODE, ~guards.proposed & ~guards.chunk_rides),
         *_after_target(Phase.VERIFY),
         *_next_work(Phase.DRAFT_EXTEND),
+        # A round can take a chunk along in its forward, unless a chunk has just run alone.
+        Row(Phase.DRAFT, Trigger.STEP, Phase.MIXED, guards.chunk_rides),
+        *(
+            Row(source, Trigger.STEP, Phase.MIXED, guards.mixed_due)
+            for source in (Phase.DECODE, Phase.VERIFY, Phase.DRAFT_EXTEND, Phase.MIXED)
+        ),
+        *_after_target(Phase.MIXED),
         # With overlap, a step stays in flight, and the next is launched before the host reads its picks.
         Row(Phase.DECODE, Trigger.OVERLAP, Phase.DECODE, guards.decode_overlaps),
         Row(Phase.DECODE, Trigger.STEP, Phase.DECODE, guards.decode_ahead),

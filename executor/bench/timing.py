@@ -43,7 +43,7 @@ class _Recorder:
         run.phase_seconds[str(phase)] += step.seconds
         # A drafter's reading of a prompt is nearly all kernel time, and would hide the rounds' host time.
         reads_a_prompt = any(entry.start < entry.prompt_len for entry in step.plan.entries)
-        if phase not in (Phase.EXTEND, Phase.IDLE) and not reads_a_prompt:
+        if phase not in (Phase.EXTEND, Phase.MIXED, Phase.IDLE) and not reads_a_prompt:
             run.round_seconds += now - self.last_step_at
             run.round_kernel_seconds += self.kernel_seconds
         if phase in (Phase.DECODE, Phase.VERIFY):

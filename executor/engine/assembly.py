@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     page_size: int | None
     chunk_tokens: int | None
     overlap: bool | None
+    mixed: bool | None
     prefix_cache: bool
     quantize: str | None
     draft_quantize: str | None
@@ -82,6 +83,8 @@ def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
         adapt=shape is None,
         draft_len_schedule=options.get("draft_len_schedule"),
         overlap=backend.is_asynchronous if overlap is None else overlap,
+        # Another table may have its own way with prompts, which mixing would go around.
+        mixed=table is TABLE if (mixed := options.get("mixed")) is None else mixed,
         prefix_cache=options.get("prefix_cache", True),
         eos_token_ids=target.eos_token_ids,
     )

@@ -10,7 +10,7 @@ from executor.backends.base import Backend
 from executor.runner.carry import carry_of, last_rows_of
 from executor.runner.trees import DraftTrees
 from executor.sampling.rows import Uncommitted
-from phases.plans import DecodePlan, Entry, ExtendPlan, VerifyPlan
+from phases.plans import DecodePlan, Entry, ExtendPlan, MixedPlan, VerifyPlan
 
 
 @attrs.frozen(eq=False)
@@ -40,6 +40,23 @@ def decode_inputs(plan: DecodePlan, backend: Backend) -> Inputs:
 
 def verify_inputs(plan: VerifyPlan, backend: Backend) -> Inputs:
     return _tree_inputs(DraftTrees.of(plan, plan.entries, backend))
+
+
+def mixed_inputs(plan: MixedPlan, backend: Backend) -> Inputs:
+    """Logits are those of a verify in which the last token of each prompt that ends is one more root."""
+    verify = _tree_inputs(DraftTrees.of(plan.round, plan.picking, backend))
+    assert verify.mask is not None
+    rows, width = plan.round.rows, max(entry.rows for entry in plan.entries)
+    ends = [rows + row for row in _rows_that_end_a_prompt(plan.chunk)]
+    # Among trees, a chunk is a chain: each of its rows sees the columns up to its own.
+    columns = backend.upload([column for entry in plan.chunk.entries for column in range(entry.rows)])
+    chains = torch.arange(width, device=backend.device) <= columns[:, None]
+    return attrs.evolve(
+        verify,
+        tokens=torch.cat([verify.tokens[:rows], committed_tokens(plan.chunk.entries, backend)]),
+        logit_rows=backend.upload([*range(rows), *ends]),
+        mask=torch.cat([torch.nn.functional.pad(verify.mask[:rows], (0, width - plan.width)), chains]),
+    )
 
 
 def _tree_inputs(trees: DraftTrees) -> Inputs:

@@ -12,7 +12,14 @@ from executor.backends.batch import Batch, pool_slots
 from executor.drafters.base import Backlog, Drafter
 from executor.drafters.proposals import checked_drafts, to_proposal
 from executor.runner.carry import Carry, carry_of, first_rows_of, last_rows_of
-from executor.runner.inputs import Inputs, committed_tokens, decode_inputs, extend_inputs, verify_inputs
+from executor.runner.inputs import (
+    Inputs,
+    committed_tokens,
+    decode_inputs,
+    extend_inputs,
+    mixed_inputs,
+    verify_inputs,
+)
 from executor.runner.readback import read_back
 from executor.sampling.sampler import Sampler
 from phases import (
@@ -30,6 +37,8 @@ from phases import (
     IdleOutcome,
     IdlePlan,
     Kernel,
+    MixedOutcome,
+    MixedPlan,
     Phase,
     Proposal,
     Report,
@@ -64,6 +73,8 @@ class Runner:
             kernels=tuple(dict.fromkeys([*target.kernels.values(), *drafter_kernels])),
             weight_layout=target.kernels[Phase.EXTEND].layout,
             supports_overlap=True,
+            # A graph cannot hold a chunk, so there a round would lose more by mixing than it gains.
+            supports_mixed=not self._backend.is_asynchronous,
         )
 
     def idle(self, plan: IdlePlan) -> IdleOutcome:
@@ -77,6 +88,9 @@ class Runner:
 
     def verify(self, plan: VerifyPlan) -> VerifyOutcome:
         return self._run_target(plan, verify_inputs, VerifyOutcome)
+
+    def mixed(self, plan: MixedPlan) -> MixedOutcome:
+        return self._run_target(plan, mixed_inputs, MixedOutcome)
 
     def draft(self, plan: DraftPlan) -> DraftOutcome:
         if self._drafter is None or not plan.entries:
@@ -133,8 +147,8 @@ class Runner:
         wait = read_back(backend, picking, counts, logits, samples, lengths, paths)
         if trees:
             buffers |= _shapes(draft_tokens=trees.tokens[:, 1:], tree_mask=trees.mask)
-            if trees.may_branch and paths is not None:
-                self._compact(plan.entries, paths, features)
+            if trees.may_branch and paths is not None and (verified := plan.parts[0].entries):
+                self._compact(verified, paths[: len(verified)], features)
         return outcome_type(
             report=Report(buffers, (forward,), samples.seed_keys),
             wait=wait,

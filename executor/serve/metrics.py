@@ -39,8 +39,8 @@ class Metrics:
     def _note_step(self, step: Step) -> None:
         self._seconds.labels(step.row.target).inc(step.seconds)
         self._transitions.labels(step.row.source, step.row.target).inc()
-        if isinstance(step.plan, VerifyPlan):
-            self._drafted.inc(sum(step.plan.draft_lens))
+        if isinstance(verify := step.plan.parts[0], VerifyPlan):
+            self._drafted.inc(sum(verify.draft_lens))
             self._accepted.inc(sum(len(pick.path) for pick in step.picks))
         self._note_pool()
 

@@ -35,6 +35,7 @@ class Bounds:
     page_size: int = 2
     drafters: tuple[str, ...] = tuple(DRAFTERS)
     overlap: tuple[bool, ...] = (False, True)
+    mixed: bool = True  # Each drafter and overlap setting once more, with mixed chunks.
     prefix_cache: bool = False  # Each drafter once more, on one rank, with the cache and equal prompts.
     max_states: int = 1_000_000
 
@@ -58,6 +59,8 @@ class Bounds:
     def scenarios(self) -> list["Scenario"]:
         drafters = dict.fromkeys(self.drafters)
         scenarios = [Scenario(self, drafter, overlap) for drafter in drafters for overlap in self.overlap]
+        if self.mixed and self.requests > 1:
+            scenarios += [attrs.evolve(scenario, mixed=True) for scenario in scenarios]
         if self.prefix_cache and scenarios:
             # What the cache may hold multiplies the states, so outputs are shorter and the pool smaller.
             pages = max(self.pages - 1, self.prompt_tokens // self.page_size + 1)
@@ -82,6 +85,7 @@ class Scenario:
     drafter: str
     overlap: bool
     prefix_cache: bool = False
+    mixed: bool = False
 
     @functools.cached_property
     def config(self) -> Config:
@@ -94,6 +98,7 @@ class Scenario:
             chunk_tokens=bounds.chunk_tokens,
             shape=bounds.shape,
             overlap=self.overlap,
+            mixed=self.mixed,
             prefix_cache=self.prefix_cache,
             eos_token_ids={EOS},
         )
@@ -107,5 +112,5 @@ class Scenario:
         return prompt, SamplingParams(max_tokens=self.bounds.max_tokens)
 
     def __str__(self) -> str:
-        overlap, cache = "on" if self.overlap else "off", ", cache" if self.prefix_cache else ""
-        return f"drafter {self.drafter}, overlap {overlap}{cache}"
+        extras = ", mixed" * self.mixed + ", cache" * self.prefix_cache
+        return f"drafter {self.drafter}, overlap {'on' if self.overlap else 'off'}{extras}"

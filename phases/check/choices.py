@@ -80,15 +80,15 @@ class OpenExecutor(ToyExecutor):
     in_flight: list[Job] = attrs.field(init=False, factory=list)  # `Rank` takes them off as they settle.
 
     def launch(self, plan: Plan) -> Job:
-        paths = self.paths
-        if isinstance(plan, DecodePlan | VerifyPlan):
+        paths, first = self.paths, plan.parts[0]
+        if isinstance(first, DecodePlan | VerifyPlan):
             self.paths = {}
         self.chooser.maybe_fail(plan, "at launch")
         if isinstance(plan, DraftPlan):
             self.script = self._choose_drafts(plan)
         job = super().launch(plan)
         self.drain(job)
-        drafted = plan.proposal.counts if isinstance(plan, VerifyPlan) else {}
+        drafted = first.proposal.counts if isinstance(first, VerifyPlan) else {}
         for request, pick in job.results.picks.items():
             if drafted.get(request) and pick.path != paths[request]:
                 detail = f"a copy of the target drafted {paths[request]}, but {pick.path} was accepted"

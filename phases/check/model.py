@@ -12,7 +12,7 @@ from phases.check.rank import Setup
 from phases.check.search import Search
 from phases.check.space import Space
 from phases.check.tables import WatchedMachine, flaws_in_lifecycle, flaws_in_phases
-from phases.machine.rows import Row, Table, Trigger
+from phases.machine.rows import Phase, Row, Table, Trigger
 from phases.requests import LIFECYCLE
 from phases.table import TABLE
 from phases.toy.faults import hushed_failures
@@ -43,7 +43,7 @@ class ModelReport:
         if self.states:
             lines += [
                 f"Bounds: {self.bounds}",
-                *(f"  {scenario:<36}{count:>9,} states" for scenario, count in self.states.items()),
+                *(f"  {scenario:<38}{count:>9,} states" for scenario, count in self.states.items()),
                 f"Explored {sum(self.states.values()):,} states and {self.moves:,} moves, "
                 f"with {self.loop_steps:,} steps of the loop",
                 *(f"{name}: {taken} of {rows} rows taken" for name, (taken, rows) in self.rows_taken.items()),
@@ -65,7 +65,10 @@ def check_table(
         return ModelReport(bounds=bounds, broken=flaws)
 
     phases, requests = WatchedMachine(table), WatchedMachine(lifecycle)
-    spaces = [Space(Setup(scenario, phases, requests, priority)) for scenario in bounds.scenarios]
+    scenarios = (
+        scenario for scenario in bounds.scenarios if Phase.MIXED in table.states or not scenario.mixed
+    )
+    spaces = [Space(Setup(scenario, phases, requests, priority)) for scenario in scenarios]
     search = Search(spaces, bounds.max_states)
     with hushed_failures():
         counterexample = search.run()

@@ -32,15 +32,19 @@ class BrokenError(Exception):
 
 def most_urgent(previous: str, facts: Facts, *, after_chunk: bool) -> tuple[Phase, str]:
     """Give the phase that must come next, and why. The first claim that holds wins."""
+    rides = facts.can_mix and facts.prompt_admitted and not after_chunk
+    must_wait = facts.running and (after_chunk or facts.can_mix)
     claims = (
+        (previous == Phase.DRAFT and rides, Phase.MIXED, "a chunk can ride in the round"),
         (previous == Phase.DRAFT and facts.proposed, Phase.VERIFY, "a draft is proposed"),
         (previous == Phase.DRAFT, Phase.DECODE, "no rank proposed anything"),
         (facts.verify_in_flight, Phase.DRAFT_EXTEND, "a verify is in flight"),
         (facts.features_waiting, Phase.DRAFT_EXTEND, "target features are waiting"),
-        (facts.prompt_admitted and not (facts.running and after_chunk), Phase.EXTEND, "a chunk is due"),
+        (facts.prompt_admitted and not must_wait, Phase.EXTEND, "a chunk is due"),
         (facts.running and facts.decode_in_flight, Phase.DECODE, "a decode is in flight"),
         (facts.drafter_behind and not facts.catch_up_ran, Phase.DRAFT_EXTEND, "the drafter is behind"),
         (facts.drafter_ready, Phase.DRAFT, "a request is ready for a draft"),
+        (facts.running and rides, Phase.MIXED, "a chunk can ride in the round"),
         (facts.running, Phase.DECODE, "requests are running"),
         (True, Phase.IDLE, "no rank has work"),
     )
@@ -51,5 +55,6 @@ def must_overlap(phase: str, facts: Facts) -> bool:
     """Say whether the host would wait for this step's picks although the next step has no need of them."""
     if phase == Phase.VERIFY:
         return facts.can_overlap and facts.drafter_overlaps
-    next_needs_picks = facts.speculating or facts.features_needed or facts.out_of_room
+    will_mix = facts.can_mix and facts.prompt_admitted
+    next_needs_picks = will_mix or facts.speculating or facts.features_needed or facts.out_of_room
     return phase == Phase.DECODE and facts.can_overlap and not next_needs_picks

@@ -120,15 +120,20 @@ class Rank:
         if self.setup.priority and phase != expected and phase in Phase.__members__:
             raise BrokenError(Property.PRIORITY, f"{expected} must come next, as {reason}; took {rows[0]}")
         plan = loop.scheduler.in_flight or settled[-1].plan
-        if plan.mode in (Phase.EXTEND, Phase.DECODE, Phase.VERIFY):
-            self.after_chunk = plan.mode == Phase.EXTEND
+        if (mode := plan.parts[0].mode) in (Phase.EXTEND, Phase.DECODE, Phase.VERIFY):
+            self.after_chunk = mode == Phase.EXTEND
 
         for step in settled:
             if not isinstance(step.exception, InjectedFaultError | None):
                 raise BrokenError(Property.NO_CRASH, f"{step.row.target} raised {step.error}")
         # Steps settle in order, so only the latest can still be in flight.
         in_flight = not any(step.number == votes[0].step for step in settled)
-        if self.setup.priority and must_overlap(phase, facts) and not in_flight and settled[-1].went_well:
+        waited = not in_flight and settled[-1].went_well and must_overlap(phase, facts)
+        if (
+            self.setup.priority
+            and waited
+            and any(r.trigger == Trigger.OVERLAP for r in loop.machine.table.rows)
+        ):
             raise BrokenError(Property.PRIORITY, f"{phase} must stay in flight, as overlap is on")
         self.executor.in_flight = self.executor.in_flight[-1:] if in_flight else []
         for event in events:

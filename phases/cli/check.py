@@ -38,6 +38,7 @@ def check(
         list[str] | None, typer.Option(help="none, lookup, model or head. Repeatable.", show_default="all")
     ] = None,
     overlap: Annotated[bool | None, typer.Option(help="Check one setting only.", show_default="both")] = None,
+    mixed: Annotated[bool, typer.Option(help="Check with mixed chunks too.")] = True,
     prefix_cache: Annotated[bool, typer.Option(help="Check with the prefix cache too.")] = True,
     max_states: Annotated[int, typer.Option(help="Give up past this many.")] = _DEFAULT.max_states,
     priority: Annotated[bool, typer.Option(help="Require the shipped order of phases.")] = True,
@@ -85,6 +86,7 @@ def check(
         page_size=page_size,
         drafters=tuple(name.lower() for name in drafter) if drafter else _DEFAULT.drafters,
         overlap=_DEFAULT.overlap if overlap is None else (overlap,),
+        mixed=mixed,
         prefix_cache=prefix_cache,
         max_states=max_states,
     )

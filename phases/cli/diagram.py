@@ -39,7 +39,7 @@ _EXTENSIONS = {".mmd": Format.MERMAID, ".dot": Format.DOT, ".gv": Format.DOT, ".
 _TAKES = {
     "a trace": {"TRACE", "--output"},
     "--all": {"--all", "--table"},
-    "--view phases": {"--view", "--format", "--output", "--table", "--drafter", "--overlap"},
+    "--view phases": {"--view", "--format", "--output", "--table", "--drafter", "--overlap", "--mixed"},
     "--view requests": {"--view", "--format", "--output"},
     "--view buffers": {"--view", "--format", "--output", "--table", "--drafter"},
     "--view tree": {"--view", "--format", "--output", "--shape"},
@@ -62,6 +62,7 @@ def diagram(
         typer.Option(case_sensitive=False, help="Keep only what can happen with this kind of drafter."),
     ] = None,
     overlap: Annotated[bool, typer.Option("--overlap", help="With --drafter: overlap is on.")] = False,
+    mixed: Annotated[bool, typer.Option("--mixed", help="With --drafter: chunks are mixed.")] = False,
     shape: Annotated[
         str | None, typer.Option(help="Draw this draft: chain:5 or tree:[[0],[1],[0,0]].")
     ] = None,
@@ -72,15 +73,17 @@ def diagram(
     """Draw the phase table, the request lifecycle, buffer shapes, a draft tree or a trace."""
     options = {
         "TRACE": traces or None, "--output": output, "--view": view, "--format": form, "--table": table,
-        "--drafter": drafter, "--overlap": overlap or None, "--shape": shape, "--all": directory,
+        "--drafter": drafter, "--overlap": overlap or None, "--mixed": mixed or None, "--shape": shape,
+        "--all": directory,
     }  # fmt: skip
     view = view or (View.PHASES if shape is None else View.TREE)
     subject = "a trace" if traces else "--all" if directory else f"--view {view}"
     for name, value in options.items():
         if value is not None and name not in _TAKES[subject]:
             raise InvalidInputError(f"{name} does not apply to {subject}")
-    if overlap and drafter is None:
-        raise InvalidInputError("--overlap needs --drafter: the whole table covers both settings")
+    if (overlap or mixed) and drafter is None:
+        flag = "--overlap" if overlap else "--mixed"
+        raise InvalidInputError(f"{flag} needs --drafter: the whole table covers both settings")
 
     if traces:
         _draw_trace(traces, output)
@@ -96,7 +99,7 @@ def diagram(
         if form is None:
             raise InvalidInputError(f"name the file {', '.join(_EXTENSIONS)}, or give --format")
         render = {Format.MERMAID: to_mermaid, Format.DOT: to_dot, Format.SVG: to_svg}[form]
-        text = render(_drawing(view, table, drafter, overlap, shape))
+        text = render(_drawing(view, table, drafter, overlap, mixed, shape))
         if output:
             _write(output, text)
         else:
@@ -104,7 +107,7 @@ def diagram(
 
 
 def _drawing(
-    view: View, spec: str | None, drafter: str | None, overlap: bool, shape: str | None
+    view: View, spec: str | None, drafter: str | None, overlap: bool, mixed: bool, shape: str | None
 ) -> "Drawing":
     from phases.diagram import draw_buffers, draw_table, draw_tree, gallery, prune
 
@@ -117,7 +120,11 @@ def _drawing(
         return draw_tree(tree)
     table = load_table(spec)
     if view is View.PHASES:
-        return gallery.draw_pruned(table, drafter, overlap=overlap) if drafter else draw_table(table)
+        return (
+            gallery.draw_pruned(table, drafter, overlap=overlap, mixed=mixed)
+            if drafter
+            else draw_table(table)
+        )
     if drafter is None:
         return draw_buffers(table)
     capabilities = gallery.DRAFTERS[drafter]

@@ -14,6 +14,7 @@ COLOURS: Mapping[str, tuple[str, str]] = {
     Phase.DRAFT: ("#fde0cc", "#e5701f"),
     Phase.VERIFY: ("#d6e6fc", "#2f74d9"),
     Phase.DECODE: ("#d0f0ea", "#17998a"),
+    Phase.MIXED: ("#dde1fb", "#4f5bd5"),
 }
 PLAIN = ("#f6f8fa", "#57606a")
 INK = "#1f2328"

@@ -43,7 +43,8 @@ def to_mermaid(drawing: Drawing) -> str:
 
 
 def to_dot(drawing: Drawing) -> str:
-    caption = "<br/>".join([f"<b>{_dot_line(drawing.title)}</b>", *map(_dot_line, drawing.notes)])
+    notes = "".join(f'{_dot_line(note)}<br align="left"/>' for note in drawing.notes)
+    caption = f"<b>{_dot_line(drawing.title)}</b><br/>{notes}"
     font = f'fontname="Helvetica", fontcolor="{INK}"'
     lines = [
         f"graph [{font}, fontsize=12, label=<<br/> <br/>{caption}>, pad=0.25, nodesep=0.45, ranksep=0.4]",

@@ -21,9 +21,9 @@ DRAFTERS: Mapping[str, DrafterCapabilities | None] = {
 EXAMPLE_TREE = StaticTree([[0], [1], [0, 0], [0, 1], [1, 0], [0, 0, 0]])
 
 
-def draw_pruned(table: Table, drafter: str, *, overlap: bool = False) -> Drawing:
-    title = f"Phases with drafter {drafter}" + (" and overlap" if overlap else "")
-    return draw_table(prune(table, DRAFTERS[drafter], overlap=overlap), title)
+def draw_pruned(table: Table, drafter: str, *, overlap: bool = False, mixed: bool = False) -> Drawing:
+    title = f"Phases with drafter {drafter}" + " and overlap" * overlap + " and mixed chunks" * mixed
+    return draw_table(prune(table, DRAFTERS[drafter], overlap=overlap, mixed=mixed), title)
 
 
 def draw_requests() -> Drawing:

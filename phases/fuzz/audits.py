@@ -7,7 +7,7 @@ from phases.errors import Rule
 from phases.fuzz.failures import BrokenError, Property
 from phases.fuzz.outputs import Expectation
 from phases.host.config import Config
-from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, Plan, VerifyPlan
+from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, MixedPlan, Plan, VerifyPlan
 from phases.protocol import Capabilities, DrafterCapabilities
 from phases.scheduler import Scheduler
 
@@ -50,7 +50,7 @@ def audit_draft_len(
 
 def audit_agreement(plans: Sequence[Plan], batch: int, schedule: Mapping[int, int]) -> None:
     """`plans` has one for each rank, and `batch` is the most requests that any of them runs."""
-    if isinstance(plans[0], ExtendPlan | DecodePlan | VerifyPlan):
+    if isinstance(plans[0], ExtendPlan | DecodePlan | VerifyPlan | MixedPlan):
         rows = [[entry.rows for entry in plan.entries] for plan in plans]
         needed = max(map(len, rows)), max(map(sum, rows)), max(max(own, default=0) for own in rows)
         for rank, padding in enumerate(plan.padding for plan in plans):
@@ -109,6 +109,12 @@ def _buffers(
             rows, width = batch + sum(nodes), 1 + max(nodes)
             shapes = {"draft_tokens": (batch, width - 1), "tree_mask": (batch, width, width)}
             shapes["logits"] = (rows, vocab_size)
+        case MixedPlan():
+            nodes = [proposed.get(entry.request, 0) for entry in plan.round.entries]
+            nodes += (0 for e in plan.chunk.entries if e.start + e.rows == requests[e.request].length)
+            picks, width = len(nodes), 1 + max(nodes, default=0)
+            shapes = {"draft_tokens": (picks, width - 1), "tree_mask": (picks, width, width)}
+            shapes["logits"] = (picks + sum(nodes), vocab_size)
         case DraftExtendPlan():
             shapes = {}
         case _:

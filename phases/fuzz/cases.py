@@ -48,6 +48,7 @@ class Setup:
     timings: int = 0  # Unless 0, the planner is on, and this seeds the clock that it measures with.
     schedule: tuple[tuple[int, int], ...] = ()  # `draft_len_schedule`, as pairs.
     overlap: bool = False
+    mixed: bool = False
     prefix_cache: bool = False
     batch_sizes: tuple[int, ...] = ()  # The buckets to pad to.
     drafter: DrafterSetup | None = None

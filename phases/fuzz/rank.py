@@ -90,7 +90,7 @@ class Rank:
         events = self.loop.advance(votes)
         plan = scheduler.in_flight or self._settled[-1].plan
         self._audit_plan(plan)
-        self._audit_turns(plan, running)
+        self._audit_turns(plan.parts[0], running)
         for step in self._settled:
             self._note(step, ended={e.request_id for e in events if e.token_ids and e.result})
         oldest = self.unfinished[:1]
@@ -102,8 +102,9 @@ class Rank:
 
     def _audit_plan(self, plan: Plan) -> None:
         config, capabilities = self._config, self.probe.capabilities
-        audits.audit_entries(plan, self.requests, config)
-        audits.audit_draft_len(plan, self._proposed, self.requests, config, capabilities)
+        for part in plan.parts:
+            audits.audit_entries(part, self.requests, config)
+            audits.audit_draft_len(part, self._proposed, self.requests, config, capabilities)
         audits.audit_buffers(plan, self._proposed, self.requests, capabilities)
         audits.audit_capability(plan, config, capabilities)
         self._proposed = {}
@@ -132,9 +133,9 @@ class Rank:
                 request.failed |= not (request.aborted or request.ended or request.id in ended)
         elif isinstance(step.outcome, DraftOutcome):
             self._proposed = step.outcome.proposal.counts
-        elif isinstance(plan, VerifyPlan):
+        elif isinstance(verify := plan.parts[0], VerifyPlan):
             paths = self.loop.scheduler.shape.paths
-            for entry, pick in zip(plan.entries, step.picks, strict=True):
+            for entry, pick in zip(verify.entries, step.picks, strict=False):
                 if not (request := self.requests[entry.request]).aborted:
                     request.drafted += entry.rows - 1
                 best = sum(not any(path) for path in paths[: entry.rows - 1])

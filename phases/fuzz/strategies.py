@@ -67,6 +67,7 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
             batch_sizes=draw(_among((), (1, 2, 4), (4,), (2,))),
             drafter=draw(drafters()) if draw(_among(False, *[True] * 5)) else None,
             page_order=draw(st.integers(0, 3)),
+            mixed=draw(_among(False, False, True)),
         )
 
     return build()

@@ -10,7 +10,7 @@ from phases.fuzz.cases import DrafterKind, DrafterSetup, Setup
 from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.loop import Loop
-from phases.machine.rows import Table
+from phases.machine.rows import Phase, Table
 from phases.protocol import Executor
 from phases.table import TABLE
 from phases.toy import Aim, HeadDrafter, ModelDrafter, Output, ToyDrafter, ToyExecutor, ToyModel
@@ -39,6 +39,7 @@ class Target(ABC):
             adapt=bool(setup.timings),
             draft_len_schedule=dict(setup.schedule),
             overlap=setup.overlap,
+            mixed=setup.mixed and Phase.MIXED in self.table.states,
             prefix_cache=setup.prefix_cache,
             eos_token_ids=self.eos_token_ids,
         )

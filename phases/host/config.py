@@ -25,6 +25,7 @@ class Config:
     # The depth for batches of up to each size. Larger batches do not speculate.
     draft_len_schedule: Mapping[int, int] | None = attrs.field(default=None, hash=False)
     overlap: bool = False
+    mixed: bool = False  # A prompt chunk shares the forward of the running requests' round.
     prefix_cache: bool = False  # Full pages outlive their request, for later ones with the same beginning.
     eos_token_ids: frozenset[int] = attrs.field(default=frozenset(), converter=_token_set)
 

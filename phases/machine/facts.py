@@ -18,6 +18,7 @@ class Facts:
 
     drafter_ready: bool = False  # The drafter has all the tokens of a request that is to draft.
     catch_up_ran: bool = False  # The drafter has had its turn at a backlog in this round.
+    can_mix: bool = False  # Mixed chunks are on, and the executor supports them.
 
     can_overlap: bool = False  # Overlap is on, and the executor supports it.
     drafter_overlaps: bool = False  # The drafter can take tokens that the host has not read.

@@ -20,6 +20,7 @@ class Phase(StrEnum):
     DRAFT = "DRAFT"
     VERIFY = "VERIFY"
     DRAFT_EXTEND = "DRAFT_EXTEND"
+    MIXED = "MIXED"
 
 
 class Trigger(StrEnum):

@@ -63,13 +63,13 @@ class ToyDevice:
         plan = job.plan
         for entry in plan.entries:
             self.map_pages(entry.request, entry.pages, entry.start)
-        for entry in plan.entries:
-            if isinstance(plan, DraftPlan):
-                self.run_draft(job, entry, plan.shape)
-            elif isinstance(plan, DraftExtendPlan):
-                self.run_draft_extend(plan, entry)
-            elif isinstance(plan, VerifyPlan):
-                self.run_verify(job, entry, _opened(plan.proposal.handle).drafts.get(entry.request, Draft()))
+        for part, entry in [(own, entry) for own in plan.parts for entry in own.entries]:
+            if isinstance(part, DraftPlan):
+                self.run_draft(job, entry, part.shape)
+            elif isinstance(part, DraftExtendPlan):
+                self.run_draft_extend(part, entry)
+            elif isinstance(part, VerifyPlan):
+                self.run_verify(job, entry, _opened(part.proposal.handle).drafts.get(entry.request, Draft()))
             else:
                 self.run_causal(job, entry)
         for forward in job.report.forwards:

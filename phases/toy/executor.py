@@ -17,6 +17,7 @@ from phases.outcomes import (
     DraftOutcome,
     ExtendOutcome,
     IdleOutcome,
+    MixedOutcome,
     Pick,
     VerifyOutcome,
 )
@@ -27,6 +28,7 @@ from phases.plans import (
     Entry,
     ExtendPlan,
     IdlePlan,
+    MixedPlan,
     Plan,
     Proposal,
     VerifyPlan,
@@ -68,7 +70,13 @@ class ToyExecutor(ToyDevice):
     @property
     def capabilities(self) -> Capabilities:
         drafter = self.drafter.capabilities if self.drafter else None
-        return Capabilities(vocab_size=VOCAB_SIZE, drafter=drafter, kernels=KERNELS, supports_overlap=True)
+        return Capabilities(
+            vocab_size=VOCAB_SIZE,
+            drafter=drafter,
+            kernels=KERNELS,
+            supports_overlap=True,
+            supports_mixed=True,
+        )
 
     def idle(self, plan: IdlePlan) -> IdleOutcome:
         self.drain(self.launch(plan))
@@ -85,6 +93,10 @@ class ToyExecutor(ToyDevice):
     def verify(self, plan: VerifyPlan) -> VerifyOutcome:
         wait = self.launch_target(plan)
         return VerifyOutcome(report=wait.job.report, wait=wait, carry=wait.job.results)
+
+    def mixed(self, plan: MixedPlan) -> MixedOutcome:
+        wait = self.launch_target(plan)
+        return MixedOutcome(report=wait.job.report, wait=wait, carry=wait.job.results)
 
     def draft(self, plan: DraftPlan) -> DraftOutcome:
         job = self.launch(plan)
@@ -124,7 +136,7 @@ class ToyExecutor(ToyDevice):
             raise InjectedFaultError("at launch")
         self.check_drafter_context(plan)
         drafting = plan.entries if isinstance(plan, DraftPlan) else ()
-        keys = tuple(self.seed_key(plan, entry) for entry in drafting or plan.picking)
+        keys = tuple(self.seed_key(part, entry) for part in plan.parts for entry in drafting or part.picking)
         for key in keys:
             if key.request in script.end:
                 self.endings.setdefault(key.request, key.position + script.end[key.request])
@@ -176,6 +188,11 @@ class ToyExecutor(ToyDevice):
         if isinstance(plan, VerifyPlan):
             buffers |= {"draft_tokens": (batch, widest - 1), "tree_mask": (batch, widest, widest)}
             buffers["logits"] = (sum(rows), VOCAB_SIZE)
+        elif isinstance(plan, MixedPlan):
+            counts = rows[: plan.round.batch] + [1 for e in plan.chunk.entries if e.end == len(e.tokens)]
+            picks, width = len(counts), max(counts, default=1)
+            buffers |= {"draft_tokens": (picks, width - 1), "tree_mask": (picks, width, width)}
+            buffers["logits"] = (sum(counts), VOCAB_SIZE)
         elif not isinstance(plan, DraftExtendPlan):
             buffers["logits"] = (sum(entry.end >= len(entry.tokens) for entry in plan.entries), VOCAB_SIZE)
         return buffers

@@ -44,7 +44,7 @@ def shadow_errors(backend, target=TARGET, **options):
 @pytest.mark.parametrize(("shape", "overlap"), [(Chain(3), True), (TREE, True), (TREE, False)])
 def test_every_phase_matches_the_reference(backend, target, shape, overlap):
     errors = shadow_errors(BACKENDS[backend](), target, shape=shape, overlap=overlap)
-    assert errors.keys() == set(Phase) - {Phase.IDLE}
+    assert errors.keys() == set(Phase) - {Phase.IDLE, Phase.MIXED}
     assert max(errors.values()) < MAX_ERROR
 
 

@@ -8,7 +8,7 @@ def test_one_machine_moves_each_cursor_alone():
     machine, moved, other = Machine(TABLE), Cursor(Phase.DRAFT), Cursor(Phase.DRAFT)
     row = machine.fire(moved, Trigger.STEP, Facts(proposed=True))
     assert (moved.state, other.state) == (Phase.VERIFY, Phase.DRAFT)
-    assert str(row) == "DRAFT --step [proposed]--> VERIFY"
+    assert str(row) == "DRAFT --step [proposed and not chunk_rides]--> VERIFY"
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,7 @@ def test_exactly_one_row_must_be_enabled(rows, message):
         ("running speculating drafter_behind drafter_ready catch_up_ran", Phase.DRAFT),
         ("running speculating drafter_ready", Phase.DRAFT),
         ("running", Phase.DECODE),
+        ("prompt_admitted can_mix", Phase.EXTEND),
         ("", Phase.IDLE),
     ],
 )

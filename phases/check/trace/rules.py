@@ -58,7 +58,7 @@ def _draft_lens(step: Record) -> Iterator[tuple[Any, ...]]:
 
 @_check(Rule.DRAFT_LEN, "runtime_draft_len", "runtime_draft_len, with draft_lens or rows, in VERIFY")
 def _runtime_draft_len(step: Record, dialect: Dialect) -> Verdicts:
-    if step["phase"] != Phase.VERIFY:
+    if step["phase"] not in (Phase.VERIFY, Phase.MIXED):
         return
     stated, widest = (
         step.get("runtime_draft_len"),
@@ -217,6 +217,9 @@ def _seed_positions(step: Record, dialect: Dialect) -> Verdicts:
     if phase == Phase.EXTEND:
         chunks = per_request(step, "starts", "rows", "picked")
         first = {request: start + rows for request, start, rows, picked in chunks if picked}
+    elif phase == Phase.MIXED:
+        spans = per_request(step, "starts", "rows", "draft_lens")
+        first = {request: start + rows - nodes for request, start, rows, nodes in spans}
     elif phase in (Phase.DECODE, Phase.VERIFY):
         first = {request: start + 1 for request, start in per_request(step, "starts")}
     else:

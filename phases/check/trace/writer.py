@@ -54,7 +54,7 @@ class TraceWriter:
         if scheduler := self._schedulers.get(step.rank):
             record |= _scheduled(step, scheduler)
         record |= self._picks(step)
-        if self._include_tokens and isinstance(step.plan, ExtendPlan):
+        if self._include_tokens and isinstance(step.plan.parts[-1], ExtendPlan):
             record["inputs"] = [list(entry.tokens[entry.start : entry.end]) for entry in step.plan.entries]
         if step.error is not None:
             # After the exception's type comes a message, which may quote a prompt.
@@ -69,8 +69,8 @@ class TraceWriter:
         by_request = {e.request: pick for e, pick in zip(step.plan.picking, step.picks, strict=True)}
         picks = [by_request.get(entry.request) for entry in step.plan.entries]
         record: Record = {"picked": [len(pick.tokens) if pick else 0 for pick in picks]}
-        if isinstance(step.plan, VerifyPlan):
-            record["accepted"] = [pick.path for pick in step.picks]
+        if isinstance(step.plan.parts[0], VerifyPlan):
+            record["accepted"] = [pick.path if pick else () for pick in picks]
         if self._include_tokens:
             record["tokens"] = [pick.tokens if pick else () for pick in picks]
         return record
@@ -132,10 +132,10 @@ def _planned(step: Step) -> Record:
     }
     if plan.padding:
         record["padding"] = attrs.asdict(plan.padding)
-    if isinstance(plan, VerifyPlan):
-        record["draft_lens"] = plan.draft_lens
-        if plan.proposal.parents:
-            record["trees"] = [plan.proposal.parents.get(entry.request, ()) for entry in plan.entries]
+    if isinstance(verify := plan.parts[0], VerifyPlan):
+        record["draft_lens"] = verify.draft_lens + (0,) * (plan.batch - verify.batch)
+        if verify.proposal.parents:
+            record["trees"] = [verify.proposal.parents.get(entry.request, ()) for entry in plan.entries]
     if isinstance(plan, DraftPlan):
         record["tree"] = not plan.shape.is_chain
     return record

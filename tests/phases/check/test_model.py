@@ -22,7 +22,9 @@ from tests.phases.fuzz.planted import BUGS
 
 
 def narrow(drafter="none", overlap=False, requests=1, ranks=1, **bounds):
-    return Bounds(requests=requests, ranks=ranks, drafters=(drafter,), overlap=(overlap,), **bounds)
+    return Bounds(
+        requests=requests, ranks=ranks, drafters=(drafter,), overlap=(overlap,), **{"mixed": False} | bounds
+    )
 
 
 def failure(table=TABLE, bounds=None, **options):
@@ -53,7 +55,7 @@ def test_the_shipped_machine_holds_and_takes_every_row(caplog):
     report = check_table()
     assert report.ok, report
     assert report.untaken == ()
-    assert len(report.states) == 8
+    assert len(report.states) == 16
     assert f"Explored {sum(report.states.values()):,} states" in str(report)
     assert not caplog.records
     assert not logging.getLogger("specphase").filters
@@ -191,6 +193,9 @@ class TestPlantedLoopBugs:
 
     def test_the_drafter_never_catches_up(self):
         class Stalled(DraftExtend):
+            def begin(self, scheduler, plan):
+                pass
+
             def commit(self, scheduler, plan, outcome, picks):
                 pass
 

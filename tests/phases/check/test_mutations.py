@@ -17,8 +17,16 @@ from phases.check.bounds import DRAFTERS
 TABLES = {"table": TABLE, "lifecycle": LIFECYCLE}
 FULL = os.environ.get("SPECPHASE_FULL_MUTATIONS") == "1"
 NARROWEST_FIRST = [
-    Bounds(requests=requests, ranks=ranks, drafters=(drafter,), overlap=(overlap,))
-    for requests, ranks, overlap in ((1, 1, False), (1, 1, True), (2, 1, False), (2, 2, False), (2, 2, True))
+    Bounds(requests=requests, ranks=ranks, drafters=(drafter,), overlap=(overlap,), mixed=mixed)
+    for requests, ranks, overlap, mixed in (
+        (1, 1, False, False),
+        (1, 1, True, False),
+        (2, 1, False, False),
+        (2, 1, False, True),
+        (2, 1, True, True),
+        (2, 2, False, True),
+        (2, 2, True, True),
+    )
     for drafter in DRAFTERS
 ]
 

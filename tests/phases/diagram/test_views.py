@@ -64,7 +64,7 @@ def test_a_drawing_reads_back_as_exactly_its_table(table):
 
 def test_shared_rows_are_drawn_once():
     labels = [label for edge in draw_table(TABLE).edges for label in edge.labels]
-    assert labels.count("features_due") == labels.count("draft_due") == 1
+    assert labels.count("decode_due") == labels.count("draft_due") == 1
 
 
 def test_the_printed_guards_read_back_as_the_table_has_them():
@@ -76,17 +76,22 @@ def test_the_printed_guards_read_back_as_the_table_has_them():
     assert {parse(str(guard), names) for guard in guards} == guards
 
 
+@pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("kind", DRAFTERS)
-def test_pruning_keeps_exactly_the_rows_that_the_loop_takes(kind, overlap):
-    kept = {row for row in prune(TABLE, DRAFTERS[kind], overlap=overlap).rows if row.trigger == "step"}
+def test_pruning_keeps_exactly_the_rows_that_the_loop_takes(kind, overlap, mixed):
+    kept = {
+        row
+        for row in prune(TABLE, DRAFTERS[kind], overlap=overlap, mixed=mixed).rows
+        if row.trigger == "step"
+    }
     taken = set()
 
     def watch(loop):
         loop.observers.append(lambda step: taken.add(step.row))
 
     for seed in range(200):
-        runs.stormy_run(seed, kind, overlap, watch, ranks=1 + seed % 2)
+        runs.stormy_run(seed, kind, overlap, watch, ranks=1 + seed % 2, mixed=mixed)
         assert taken <= kept
         if taken == kept and seed >= 8:
             break

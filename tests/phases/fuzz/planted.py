@@ -345,9 +345,9 @@ def wide_passes_round_differently(scores, self, plan, entry, logits, history):
     return scores(self, plan, entry, [round(4 * logit) / 4 for logit in logits] if wide else logits, history)
 
 
-@bug(6, f"legal-transition {WRONG_OUTPUT}", Reuse, "_hash_pages")
-def the_cache_ignores_a_heads_shift(hash_pages, self, *arguments):
-    hash_pages(attrs.evolve(self, lookahead=0), *arguments)
+@bug(6, f"legal-transition {WRONG_OUTPUT}", Reuse, "take_pages")
+def the_cache_ignores_a_heads_shift(take_pages, self, *arguments, **options):
+    return take_pages(attrs.evolve(self, lookahead=0), *arguments, **options)
 
 
 @bug(7, f"page-ledger {WRONG_OUTPUT}", Ledger, "start")

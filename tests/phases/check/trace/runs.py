@@ -29,7 +29,7 @@ def drain(*loops):
         advance(loops)
 
 
-def stormy_run(seed, kind, overlap, watch, *, ranks=2, steps=120):
+def stormy_run(seed, kind, overlap, watch, *, ranks=2, steps=120, mixed=False):
     """Requests come, end, are aborted, fail and are preempted, at random. `watch(loop)` is called first."""
     rng = random.Random(seed)
     # Lookup reads tokens on the host, so it cannot overlap.
@@ -40,7 +40,9 @@ def stormy_run(seed, kind, overlap, watch, *, ranks=2, steps=120):
     )
     settings = {"pages": rng.choice([7, 20]), "chunk_tokens": 3, "shape": rng.choice([TREE, Chain(2)])}
     loops = [
-        make_loop(drafter, rank=rank, overlap=overlap, max_batch=3, eos_token_ids={EOS}, **settings)
+        make_loop(
+            drafter, rank=rank, overlap=overlap, mixed=mixed, max_batch=3, eos_token_ids={EOS}, **settings
+        )
         for rank in range(ranks)
     ]
     for loop in loops:

@@ -218,6 +218,14 @@ def test_every_forward_mode_is_understood(tmp_path):
     assert "DRAFT leads to VERIFY, DECODE, not" in findings(tmp_path, skipped, engine="sglang")[0].detail
 
 
+def test_mixed_is_a_phase_of_its_own_where_the_header_defines_it(tmp_path):
+    transitions = {"EXTEND": ["MIXED", "DECODE"], "MIXED": ["MIXED"], "DECODE": ["EXTEND"]}
+    steps = [{"phase": phase} for phase in ("EXTEND", "MIXED", "ForwardMode.MIXED", "DECODE")]
+    (finding,) = findings(tmp_path, steps, transitions=transitions)
+    assert finding.detail == "MIXED leads to MIXED, not to DECODE"
+    assert not findings(tmp_path, steps)
+
+
 def test_an_idle_sglang_rank_must_join_every_forward(tmp_path):
     busy, idle = sglang_steps(*SGLANG_RUN), sglang_steps(*(("IDLE", m) for _, m in SGLANG_RUN), rank=1)
     assert not findings(tmp_path, busy + idle, engine="sglang")

@@ -23,11 +23,13 @@ def stormy_trace(path, seed, kind, overlap, **options):
 def test_real_traces_pass(tmp_path, kind, overlap):
     steps = []
     for seed in range(8):
-        report = check_trace(stormy_trace(tmp_path / "run.jsonl", seed, kind, overlap, ranks=1 + seed % 3))
+        options = {"ranks": 1 + seed % 3, "mixed": seed % 2 == 1}
+        report = check_trace(stormy_trace(tmp_path / "run.jsonl", seed, kind, overlap, **options))
         assert report.ok, str(report)
         assert not report.notes
         steps += read_lines(tmp_path / "run.jsonl")[1:]
     assert any("error" in step for step in steps)
+    assert any(step["phase"] == "MIXED" for step in steps)
     assert any(step["phase"] == "DECODE" and not step["rows"] for step in steps), "no rank was ever idle"
 
 
@@ -48,7 +50,7 @@ def test_a_real_trace_switches_every_check_on(tmp_path):
 def test_real_traces_follow_the_schema(tmp_path, kind):
     jsonschema.Draft202012Validator.check_schema(schema())
     validator = jsonschema.Draft202012Validator(schema())
-    for line in read_lines(stormy_trace(tmp_path / "run.jsonl", 0, kind, True, steps=60)):
+    for line in read_lines(stormy_trace(tmp_path / "run.jsonl", 0, kind, True, steps=60, mixed=True)):
         validator.validate(line)
 
 
