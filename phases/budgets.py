@@ -1,7 +1,8 @@
 """A step's budgets are all cut here: the nodes of each draft, and the rows of a chunk or a catch-up."""
 
+import bisect
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from phases import planner
@@ -9,6 +10,9 @@ from phases.host.shapes import DraftShape, DynamicTree
 from phases.plans import Entry, Order
 from phases.requests import Request
 from phases.scheduler import Scheduler
+
+MIN_CHUNK_ROWS = 16  # Fewer rows would spend most of a forward on reading the weights.
+UNNOTICED_SECONDS = 0.03  # No chunk is cut to make a step shorter than this.
 
 
 class DraftBudget(NamedTuple):
@@ -76,9 +80,10 @@ def draft_orders(scheduler: Scheduler, budgets: Iterable[DraftBudget]) -> Iterat
             yield Order(nodes, depth, scratch=scratch)
 
 
-def prompt_chunk(scheduler: Scheduler) -> tuple[Entry, ...]:
-    """Take the next rows of the admitted prompts, oldest first."""
-    entries, room = [], scheduler.config.chunk_tokens
+def prompt_chunk(scheduler: Scheduler, round_rows: int = 0) -> tuple[Entry, ...]:
+    """Take the next rows of the admitted prompts, oldest first. A round's rows may share their forward."""
+    target = scheduler.costs.target
+    entries, room = [], _row_budget(scheduler, lambda rows: target(round_rows + rows) - target(round_rows))
     for request in scheduler.prefilling:
         if rows := min(room, len(request.tokens) - request.prefilled):
             entries.append(scheduler.entry(request, request.prefilled, rows))
@@ -89,7 +94,7 @@ def prompt_chunk(scheduler: Scheduler) -> tuple[Entry, ...]:
 def catch_up_chunk(scheduler: Scheduler, requests: Iterable[Request]) -> tuple[Entry, ...]:
     """Take the next tokens that the drafter lacks, oldest request first."""
     # A request gains a token in the round between two chunks, so a chunk of one row would never catch up.
-    entries, room = [], max(2, scheduler.config.chunk_tokens)
+    entries, room = [], max(2, _row_budget(scheduler, scheduler.costs.drafter))
     for request in requests:
         rows = len(request.tokens) - request.drafter_len
         # A backlog no longer than the request's own verify is part of any round. Longer ones share the chunk.
@@ -99,3 +104,14 @@ def catch_up_chunk(scheduler: Scheduler, requests: Iterable[Request]) -> tuple[E
         if rows:
             entries.append(scheduler.entry(request, request.drafter_len, rows))
     return tuple(entries)
+
+
+def _row_budget(scheduler: Scheduler, extra_seconds: Callable[[int], float]) -> int:
+    """Give the most rows for which the running requests may be kept waiting, by the measured costs."""
+    most, slowdown = scheduler.config.chunk_tokens, scheduler.config.max_slowdown
+    decode_seconds = scheduler.costs.target(len(scheduler.running))
+    if slowdown is None or not decode_seconds:
+        return most
+    allowed = max(slowdown * decode_seconds, UNNOTICED_SECONDS) - decode_seconds
+    affordable = bisect.bisect_right(range(1, most + 1), allowed, key=extra_seconds)
+    return max(affordable, min(most, MIN_CHUNK_ROWS))

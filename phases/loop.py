@@ -188,7 +188,7 @@ class Loop:
         stage = stage_of(self.machine.table, phase)
         invariants.check_type(phase, plan, stage.plan_type)
         invariants.check_plan(plan, self.scheduler)
-        stop = self._stopwatch() if self._stopwatch and self.scheduler.config.adapt else None
+        stop = self._stopwatch() if self._stopwatch and self.scheduler.config.measures_costs else None
         outcome = stage.run(self.executor, plan)
         invariants.check_type(phase, outcome, stage.outcome_type)
         if isinstance(outcome, TargetOutcome):
@@ -233,7 +233,7 @@ class Loop:
             stage.fail(self.scheduler, step.plan, step.exception)
         elif step.violation is None:
             stage.commit(self.scheduler, step.plan, step.outcome, step.picks)
-            if self.scheduler.config.adapt:
+            if self.scheduler.config.measures_costs:
                 self._measure(step)
         for observer in self.observers:
             observer(step)

@@ -164,7 +164,8 @@ class Mixed(Round[MixedPlan]):
     plan_type, outcome_type = MixedPlan, MixedOutcome
 
     def plan(self, scheduler: Scheduler) -> MixedPlan:
-        verify, chunk = Verify().plan(scheduler), Extend().plan(scheduler)
+        verify = Verify().plan(scheduler)
+        chunk = ExtendPlan(entries=budgets.prompt_chunk(scheduler, verify.rows), **scheduler.sizes)
         return self.plan_type(
             entries=verify.entries + chunk.entries, round=verify, chunk=chunk, **scheduler.sizes
         )

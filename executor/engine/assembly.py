@@ -31,6 +31,7 @@ OneDraft = Checkpoint | Head | Drafter | str
 Draft = OneDraft | Sequence[OneDraft] | None
 Progress = Callable[[str, int, int], None]  # A model's name, tensors read, tensors in all.
 
+DEFAULT_SLOWDOWN = 3.0
 MAX_PAGE_SIZE = 4096
 MAX_PAGES = 1 << 24
 
@@ -45,6 +46,7 @@ class Options(TypedDict, total=False):
     kv_tokens: int | None
     page_size: int | None
     chunk_tokens: int | None
+    max_slowdown: float | None  # None lets every chunk have `chunk_tokens` rows.
     overlap: bool | None
     mixed: bool | None
     prefix_cache: bool
@@ -79,6 +81,7 @@ def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
         page_size=page_size,
         max_batch=number("max_batch", backend.default_max_batch),
         chunk_tokens=number("chunk_tokens", backend.default_chunk_tokens),
+        max_slowdown=options.get("max_slowdown", DEFAULT_SLOWDOWN),
         shape=Chain(1) if shape is None else shape,
         adapt=shape is None,
         draft_len_schedule=options.get("draft_len_schedule"),

@@ -8,7 +8,7 @@ from phases.contract.lockstep import Poll
 
 def warm_up(executor: Executor, config: Config, table: Table, batch_size: int, poll: Poll | None) -> None:
     """Take `batch_size` requests through two whole rounds, with speculation and without."""
-    config = attrs.evolve(config, adapt=False, draft_len_schedule=None, prefix_cache=False)
+    config = attrs.evolve(config, adapt=False, max_slowdown=None, draft_len_schedule=None, prefix_cache=False)
     length = min(2 + config.shape.max_total_draft_tokens, config.max_context - 1, config.kv_tokens - 1)
     chunks = -(-batch_size * (length + 1) // config.chunk_tokens)
     for speculate in (True, False) if executor.capabilities.drafter else (False,):

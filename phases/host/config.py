@@ -6,7 +6,7 @@ import attrs
 
 from phases.errors import InvalidInputError
 from phases.host.shapes import MAX_DRAFT_TOKENS, Chain, DraftShape
-from phases.host.validation import whole_number
+from phases.host.validation import real_number, whole_number
 
 
 def _token_set(ids: Iterable[int]) -> frozenset[int]:
@@ -20,6 +20,8 @@ class Config:
     page_size: int = 16
     max_batch: int = 8
     chunk_tokens: int = 256  # The most prompt tokens in one forward.
+    # While requests run, a step with prompt rows may take this many times as long as their plain decode.
+    max_slowdown: float | None = None
     shape: DraftShape = attrs.field(factory=lambda: Chain(5))
     adapt: bool = False  # The planner chooses each draft, and `shape` is only the largest.
     # The depth for batches of up to each size. Larger batches do not speculate.
@@ -33,6 +35,8 @@ class Config:
         whole_number("max_context", self.max_context, 2)
         for name in ("page_size", "pages", "max_batch", "chunk_tokens"):
             whole_number(name, getattr(self, name), 1)
+        if self.max_slowdown is not None:
+            real_number("max_slowdown", self.max_slowdown, 1, 1e6)
         if not isinstance(self.shape, DraftShape):
             raise InvalidInputError(
                 f"shape must be a Chain, StaticTree or DynamicTree, not {self.shape!r:.40}"
@@ -50,6 +54,10 @@ class Config:
             return MAX_DRAFT_TOKENS
         fitting = [size for size in self.draft_len_schedule if size >= batch]
         return self.draft_len_schedule[min(fitting)] if fitting else 0
+
+    @property
+    def measures_costs(self) -> bool:
+        return self.adapt or self.max_slowdown is not None
 
     @property
     def kv_tokens(self) -> int:

@@ -40,8 +40,14 @@ def windowed(checkpoint, window=5):
 
 
 def tiny_engine(backend="cpu", target=TARGET, **options):
-    # What the planner drafts depends on timing, so a test must ask for it with `shape=None`.
-    defaults = {"shape": Chain(5), "max_batch": 4, "page_size": 4, "draft_quantize": None}
+    # Drafts and chunks that depend on timing must be asked for, with `shape=None` and `max_slowdown`.
+    defaults = {
+        "shape": Chain(5),
+        "max_slowdown": None,
+        "max_batch": 4,
+        "page_size": 4,
+        "draft_quantize": None,
+    }
     return Engine(
         target, backend=BACKENDS[backend]() if backend in BACKENDS else backend, **defaults | options
     )

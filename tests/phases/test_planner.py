@@ -165,6 +165,37 @@ def test_a_dynamic_tree_has_its_three_sizes():
     assert (shape.max_draft_len, shape.max_total_draft_tokens, shape.scratch_slots(8)) == (5, 8, 16)
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_long_prompt_and_its_catch_up_keep_to_the_row_budget(mixed):
+    def longest_gap(max_slowdown):
+        options = {"shape": Chain(1), "chunk_tokens": 1024, "mixed": mixed, "max_slowdown": max_slowdown}
+        simulation = Simulation(Aim.PERFECT, 2, **options)
+        simulation.loop.submit([1] * 64, SamplingParams(max_tokens=100, ignore_eos=True, speculate=False))
+        for _ in range(5):
+            simulation.loop.step()
+        simulation.loop.submit([2] * 700, SamplingParams(max_tokens=12, ignore_eos=True))
+        gaps, results = [0.0], {}
+        while simulation.loop.busy:
+            events = simulation.loop.step()
+            results |= {event.request_id: event.result for event in events}
+            gaps[-1] += simulation._seconds(simulation.steps[-1])
+            gaps += (0.0 for event in events if event.request_id == 0)
+        assert results[1].stats.accepted > 0
+        return max(gaps) / target_seconds(1)
+
+    assert longest_gap(None) > 50
+    # Unmixed, one gap holds both the prompt's last chunk and the first of the catch-up.
+    assert 3 < longest_gap(4) < (5.5 if mixed else 9)
+
+
+def test_with_no_request_running_a_chunk_is_full():
+    simulation = Simulation(Aim.PERFECT, chunk_tokens=100, max_slowdown=2)
+    simulation.run(5)
+    simulation.loop.submit([2] * 150, SamplingParams())
+    simulation.loop.step()
+    assert simulation.steps[-1].plan.rows == 100
+
+
 def test_the_planner_is_asked_once_in_each_round():
     simulation = Simulation(Aim.NOISY, 2, adapt=True)
     with mock.patch.object(planner, "choose", wraps=planner.choose) as asked:
