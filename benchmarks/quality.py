@@ -15,7 +15,7 @@ from executor.backends.base import Model
 from executor.backends.batch import Batch
 from executor.backends.cpu import CpuBackend
 from executor.models.checkpoint import Checkpoint
-from executor.models.files import find
+from executor.models.files import ModelFiles
 from phases.errors import InvalidInputError
 from phases.table import Phase
 
@@ -36,7 +36,7 @@ def log_probabilities(model: Model[Any], chunks: Tensor) -> Tensor:
 
 
 def read_chunks(text: Path, model: str, count: int) -> Tensor:
-    if find(model, "tokenizer.json") is None:
+    if ModelFiles.open(model).find("tokenizer.json") is None:
         raise InvalidInputError(f"{model} has no tokenizer.json")
     # AutoTokenizer drops SmolLM2's rule for digits, which llama.cpp keeps.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)

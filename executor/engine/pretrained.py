@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 
 from executor.engine.assembly import Draft, OneDraft
-from executor.models.checkpoint import Checkpoint, checkpoint_of, read_config
+from executor.models.checkpoint import Checkpoint, checkpoint_of
 from executor.models.eagle import is_head
+from executor.models.files import ModelFiles
 from executor.models.head import head_of
 from executor.models.tokenization import Tokenizer, check_same_tokens, load_tokenizer
 from phases import InvalidInputError
@@ -17,8 +18,9 @@ NamedDraft = OneDraft | Named | Sequence[OneDraft | Named] | None
 def open_pretrained(model: Named, draft: NamedDraft) -> tuple[Checkpoint, Draft, Tokenizer | None]:
     if not isinstance(model, str | os.PathLike):
         raise InvalidInputError(f"model must be a hub id or a directory, not {model!r:.60}")
-    target = Checkpoint.open(model)
-    tokenizer = load_tokenizer(target.name, target.family)
+    files = ModelFiles.open(model)
+    target = checkpoint_of(files)
+    tokenizer = load_tokenizer(files, target.family)
     if draft is None:
         return target, None, tokenizer
     listed = draft if isinstance(draft, Sequence) and not isinstance(draft, str) else [draft]
@@ -30,10 +32,10 @@ def _open_drafter(draft: OneDraft | Named, tokenizer: Tokenizer | None) -> OneDr
         return draft
     if draft == "lookup":
         return "lookup"
-    name = os.fspath(draft)
-    if is_head(config := read_config(name)):
-        return head_of(name, config)
-    checkpoint = checkpoint_of(name, config)
-    if tokenizer is not None and (theirs := load_tokenizer(checkpoint.name, checkpoint.family)) is not None:
+    files = ModelFiles.open(draft)
+    if is_head(files.read_config()):
+        return head_of(files)
+    checkpoint = checkpoint_of(files)
+    if tokenizer is not None and (theirs := load_tokenizer(files, checkpoint.family)) is not None:
         check_same_tokens(tokenizer, theirs, checkpoint.name)
     return checkpoint

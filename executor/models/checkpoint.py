@@ -10,7 +10,7 @@ import attrs
 from executor.models import eagle, quantization
 from executor.models.description import Description
 from executor.models.families import decoder_of
-from executor.models.files import read_json
+from executor.models.files import ModelFiles
 from executor.models.random import RandomWeights
 from executor.models.safetensors_weights import SafetensorsWeights
 from executor.models.weights import WeightSource
@@ -29,8 +29,7 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
         """From a hub id or a directory. Only the configs are read here."""
-        name = os.fspath(model)
-        return checkpoint_of(name, read_config(name))
+        return checkpoint_of(ModelFiles.open(model))
 
     @classmethod
     def random(cls, config: Mapping[str, Any], *, seed: int = 0, device: str = "cpu") -> "Checkpoint":
@@ -43,23 +42,17 @@ class Checkpoint:
         )
 
 
-def read_config(name: str) -> dict[str, Any]:
-    """For a hub id, each call asks the hub."""
-    if (config := read_json(name, "config.json")) is None:
-        raise InvalidInputError(f"found no model at {name!r}: there is no config.json")
-    return config
-
-
-def checkpoint_of(name: str, config: Mapping[str, Any]) -> Checkpoint:
+def checkpoint_of(files: ModelFiles) -> Checkpoint:
+    name, config = files.name, files.read_config()
     if eagle.is_head(config):
         raise InvalidInputError(f"{name!r} is a draft head, not a whole model: give its path as `draft`")
-    form = quantization.parse(config, read_json(name, "hf_quant_config.json"))
+    form = quantization.parse(config, files.read_json("hf_quant_config.json"))
     description = decoder_of(config).whole_model()
     if form:
         description = attrs.evolve(description, precision=form.precision)
-    generation = read_json(name, "generation_config.json") or {}
+    generation = files.read_json("generation_config.json") or {}
     eos = _eos_token_ids(generation, description) or _eos_token_ids(config, description)
-    weights = functools.partial(SafetensorsWeights, name, description.weights, form)
+    weights = functools.partial(SafetensorsWeights, files, description.weights, form)
     return Checkpoint(name, description, weights, eos, config["model_type"])
 
 

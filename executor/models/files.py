@@ -1,42 +1,84 @@
-"""A checkpoint's files, in a directory or on the Hugging Face hub."""
+"""This module finds a checkpoint's files, in a directory or on the Hugging Face hub."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import attrs
 import huggingface_hub
-import safetensors
-import safetensors.torch
-import torch
 from huggingface_hub import errors as hub_errors
-from torch import Tensor
 
 from phases.errors import InvalidInputError
 
+CONFIG = "config.json"
 
-def find(model: str, filename: str) -> Path | None:
-    """The file, downloaded if need be; None if the model has none of that name."""
-    if Path(model).is_dir():
-        path = Path(model, filename)
+
+@attrs.frozen
+class ModelFiles:
+    """These are the files of one directory, or of one commit of a repository on the hub."""
+
+    name: str
+    directory: Path  # For a repository, this is the commit's folder in the hub's cache.
+    on_hub: bool = False
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str]) -> "ModelFiles":
+        """Ask the hub for the newest commit once. That commit's cached files then need no request."""
+        name = os.fspath(model)
+        if os.path.isdir(name):
+            return cls(name, Path(name))
+        if (config := _download(name, CONFIG, None)) is None:
+            raise InvalidInputError(f"found no model at {name!r}: there is no {CONFIG}")
+        return cls(name, config.parent, on_hub=True)
+
+    def find(self, filename: str) -> Path | None:
+        """Return the file, downloaded if need be, or None if the model has none of that name."""
+        if self.on_hub:
+            return _download(self.name, filename, self.directory.name)
+        path = self.directory / filename
         return path if path.is_file() else None
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        return None if (path := self.find(filename)) is None else read_json_object(path)
+
+    def read_config(self) -> dict[str, Any]:
+        if (config := self.read_json(CONFIG)) is None:
+            raise InvalidInputError(f"found no model at {self.name!r}: there is no {CONFIG}")
+        return config
+
+    def find_weights(self, *other_formats: str) -> list[Path]:
+        """Return the safetensors files, or else the first file of `other_formats` that the model has."""
+        names = ("model.safetensors", "model.safetensors.index.json", *other_formats)
+        if (first := next(filter(None, map(self.find, names)), None)) is None:
+            raise InvalidInputError(f"{self.name} has neither {' nor '.join(names)}")
+        if first.suffix != ".json":
+            return [first]
+        shards = read_json_object(first).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise InvalidInputError(f"the safetensors index of {self.name} has no weight_map of file names")
+        paths = []
+        for shard in sorted(set(shards.values())):
+            if (path := self.find(shard)) is None:
+                raise InvalidInputError(f"{self.name} has no {shard}, which its safetensors index lists")
+            paths.append(path)
+        return paths
+
+
+def _download(repository: str, filename: str, commit: str | None) -> Path | None:
     try:
-        # The config is read first and asks the hub for the newest revision, so the other files need not.
-        if filename != "config.json" and (cached := huggingface_hub.try_to_load_from_cache(model, filename)):
-            return Path(cached) if isinstance(cached, str) else None  # It also records what does not exist.
-        return Path(huggingface_hub.hf_hub_download(model, filename))
+        return Path(huggingface_hub.hf_hub_download(repository, filename, revision=commit))
     except hub_errors.EntryNotFoundError:
         return None
     except (OSError, hub_errors.HFValidationError) as error:
         reason = str(error).strip().splitlines()[0]
         raise InvalidInputError(
-            f"{model!r} is no directory, and the hub did not give it: {reason}"
+            f"{repository!r} is no directory, and the hub did not give it: {reason}"
         ) from error
 
 
-def read_json(model: str, filename: str) -> dict[str, Any] | None:
-    if (path := find(model, filename)) is None:
-        return None
+def read_json_object(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -51,32 +93,3 @@ def section(settings: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise InvalidInputError(f"{name} must be a JSON object, not {value!r:.40}")
     return value
-
-
-def read_tensors(model: str) -> dict[str, Tensor]:
-    """Every tensor of a small checkpoint, which may be pickled."""
-    paths = [path for filename in shard_names(model) if (path := find(model, filename))]
-    pickled = None if paths else find(model, "pytorch_model.bin")
-    if not paths and not pickled:
-        raise InvalidInputError(f"{model} has neither model.safetensors nor pytorch_model.bin")
-    try:
-        if pickled:
-            tensors = torch.load(pickled, map_location="cpu", weights_only=True)
-        else:
-            tensors = {name: t for path in paths for name, t in safetensors.torch.load_file(path).items()}
-    except Exception as error:  # Unpickling raises many types.
-        raise InvalidInputError(
-            f"the weights of {model} are damaged, or hold more than tensors ({type(error).__name__})"
-        ) from error
-    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
-        raise InvalidInputError(f"{pickled} must hold tensors by name")
-    return tensors
-
-
-def shard_names(model: str) -> list[str]:
-    if find(model, "model.safetensors") or not (index := read_json(model, "model.safetensors.index.json")):
-        return ["model.safetensors"]
-    shards = index.get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise InvalidInputError(f"the safetensors index of {model} has no weight_map of file names")
-    return sorted(set(shards.values()))

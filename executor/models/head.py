@@ -6,17 +6,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from executor.models.checkpoint import Checkpoint
 from executor.models.eagle import EMBEDDING, OUTPUT_HEAD, HeadConfig, is_head
-from executor.models.files import read_json, read_tensors
+from executor.models.files import CONFIG, ModelFiles
 from executor.models.operations import weight_groups
 from executor.models.random import RandomWeights
 from executor.models.weights import Stored, Weight
 from phases.errors import InvalidInputError
 
+_PICKLED = "pytorch_model.bin"
 _OFFSETS = "d2t"
 _FOR_TRAINING = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
 
@@ -30,10 +32,10 @@ class Head:
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Head":
         """From a hub id or a directory, in any dialect. Only the config is read here."""
-        name = os.fspath(model)
-        if not is_head(settings := read_json(name, "config.json") or {}):
-            raise InvalidInputError(f"found no EAGLE-3 head at {name!r}")
-        return head_of(name, settings)
+        files = ModelFiles.open(model)
+        if not is_head(files.read_json(CONFIG) or {}):
+            raise InvalidInputError(f"found no EAGLE-3 head at {files.name!r}")
+        return head_of(files)
 
     @classmethod
     def random(cls, settings: Mapping[str, Any], *, seed: int = 0) -> "Head":
@@ -53,8 +55,25 @@ class Head:
         return attrs.evolve(target, description=tapped), own
 
 
-def head_of(name: str, settings: Mapping[str, Any]) -> Head:
-    return Head(name, HeadConfig.parse(settings), functools.partial(read_tensors, name))
+def head_of(files: ModelFiles) -> Head:
+    return Head(files.name, HeadConfig.parse(files.read_config()), functools.partial(_read_tensors, files))
+
+
+def _read_tensors(files: ModelFiles) -> dict[str, Tensor]:
+    """A head is small, so all of it is read at once. Some trainers save it pickled."""
+    paths = files.find_weights(_PICKLED)
+    try:
+        if paths[0].name == _PICKLED:
+            tensors = torch.load(paths[0], map_location="cpu", weights_only=True)
+        else:
+            tensors = {name: t for path in paths for name, t in safetensors.torch.load_file(path).items()}
+    except Exception as error:  # Unpickling raises many types.
+        raise InvalidInputError(
+            f"the weights of {files.name} are damaged, or hold more than tensors ({type(error).__name__})"
+        ) from error
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise InvalidInputError(f"{paths[0]} must hold tensors by name")
+    return tensors
 
 
 class HeadWeights:

@@ -9,7 +9,7 @@ import safetensors
 from torch import Tensor
 
 from executor.models.description import Precision
-from executor.models.files import find, shard_names
+from executor.models.files import ModelFiles
 from executor.models.nvfp4 import BLOCK, Nvfp4
 from executor.models.quantization import Quantization
 from executor.models.weights import Stored, Weight
@@ -31,22 +31,20 @@ class SafetensorsWeights:
     """Checks every header against `weights` first, so that a bad checkpoint fails before any of it loads."""
 
     def __init__(
-        self, model: str, weights: Sequence[Weight], quantization: Quantization | None = None
+        self, files: ModelFiles, weights: Sequence[Weight], quantization: Quantization | None = None
     ) -> None:
         self._quantization = quantization
         self._open: dict[Path, Any] = {}
         self._mapped = 0
         self._headers: dict[str, _Header] = {}
-        for filename in shard_names(model):
-            if (path := find(model, filename)) is None:
-                raise InvalidInputError(f"{model} has no {filename}; only safetensors weights are read")
+        for path in files.find_weights():
             self._headers |= _read_headers(path)
         self._missing: dict[str, None] = {}
         for weight in weights:
             self._check(weight)
         if self._missing:
             raise InvalidInputError(
-                f"{model} lacks {len(self._missing)} tensor(s), such as {next(iter(self._missing))}"
+                f"{files.name} lacks {len(self._missing)} tensor(s), such as {next(iter(self._missing))}"
             )
 
     def read(self, weight: Weight) -> Stored:

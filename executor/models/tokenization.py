@@ -6,25 +6,35 @@ from typing import Any
 import jinja2
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
-from executor.models.files import find
+from executor.models.files import ModelFiles
 from phases.errors import InvalidInputError
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Tokenizer = PreTrainedTokenizerBase
 
+_SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 MAX_CHARS_PER_TOKEN = 64  # Text longer than this many times the context is refused without being tokenized.
 
 
-def load_tokenizer(model: str, family: str) -> Tokenizer | None:
-    """None for a checkpoint that was saved without one."""
-    if not any(find(model, name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        return None
+def load_tokenizer(files: ModelFiles, family: str) -> Tokenizer | None:
+    """Return None for a checkpoint that was saved without a tokenizer."""
+    if not (files.find("tokenizer.json") or files.find("tokenizer.model")):
+        if not files.find("vocab.json"):
+            return None
+        files.find("merges.txt")
+    # Transformers is given a directory, which spares it a dozen requests to the hub.
+    for filename in _SETTINGS_FILES:
+        files.find(filename)
     try:
-        # Transformers chooses a class by these two; passing them spares it a second reading of the config.
-        config = AutoConfig.for_model(family, name_or_path=model)
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(model, config=config)
+        config = AutoConfig.for_model(family, name_or_path=files.name)
+        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(files.directory, config=config)
     except Exception as error:  # The Rust library raises bare Exceptions.
-        raise InvalidInputError(f"the tokenizer of {model} did not load: {error!s:.200}") from error
+        raise InvalidInputError(f"the tokenizer of {files.name} did not load: {error!s:.200}") from error
     return tokenizer
 
 
