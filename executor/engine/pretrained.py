@@ -1,4 +1,4 @@
-"""Opens a target and its drafter by name, without touching their weights."""
+"""This module opens a target and its drafters by name, without loading their weights."""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from executor.models.checkpoint import Checkpoint, checkpoint_of
 from executor.models.eagle import is_head
 from executor.models.files import ModelFiles
 from executor.models.head import head_of
-from executor.models.tokenization import Tokenizer, check_same_tokens, load_tokenizer
+from executor.models.tokenization import Tokenizer
+from executor.models.tokenizer_files import check_same_tokens, load_tokenizer
 from phases import InvalidInputError
 
 Named = str | os.PathLike[str]

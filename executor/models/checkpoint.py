@@ -1,4 +1,4 @@
-"""A model before any back end has loaded it."""
+"""A checkpoint is a model that no back end has loaded yet."""
 
 import functools
 import os
@@ -22,18 +22,18 @@ from phases.host.validation import whole_number
 class Checkpoint:
     name: str
     description: Description
-    open_weights: Callable[[], WeightSource]  # May download. Called after every cheaper check.
+    open_weights: Callable[[], WeightSource]  # This may download, so every cheaper check comes first.
     eos_token_ids: frozenset[int] = frozenset()
-    family: str = "llama"  # The config's `model_type`.
+    family: str = "llama"  # This is the config's `model_type`.
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
-        """From a hub id or a directory. Only the configs are read here."""
+        """Open a hub id or a directory. Only the configs are read here."""
         return checkpoint_of(ModelFiles.open(model))
 
     @classmethod
     def random(cls, config: Mapping[str, Any], *, seed: int = 0, device: str = "cpu") -> "Checkpoint":
-        """Seeded random weights for the keys of a `config.json`; `model_type` defaults to Llama."""
+        """Draw seeded weights for the keys of a `config.json`. `model_type` defaults to Llama."""
         config = {"model_type": "llama", **config}
         description = decoder_of(config).whole_model()
         weights = functools.partial(RandomWeights, seed, device)

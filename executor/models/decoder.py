@@ -1,4 +1,4 @@
-"""The decoder that every family is a variant of, with transformers' names for its tensors."""
+"""Every family is a variant of this decoder, whose tensors have transformers' names."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -23,23 +23,23 @@ class Experts:
     layers: Collection[int]  # The others have a plain MLP.
     module: str
     router: str
-    stacks: tuple[str, str]  # The tensors of all gates and ups, and of all downs, where they are stored so.
+    stacks: tuple[str, str]  # A stacked checkpoint has gates and ups in the first, and downs in the second.
 
 
 @attrs.frozen(kw_only=True)
 class Decoder:
     """The defaults are Llama's."""
 
-    config: Any  # From transformers.
-    biased: Collection[str] = ()  # Among the projections q, k, v, o, gate, up and down.
+    config: Any  # This is transformers' config object.
+    biased: Collection[str] = ()  # These projections, of q, k, v, o, gate, up and down, have a bias.
     head_norms: bool = False
-    windows: Sequence[int | None] = ()  # By layer.
+    windows: Sequence[int | None] = ()  # Each layer has its own sliding window, or none.
     attention_scale: float | None = None
     attention_cap: float | None = None
     gate: op.SiluGate | op.GeluGate = attrs.field(factory=op.SiluGate)
     experts: Experts | None = None
     norm_offset: float = 0.0
-    output_norms: bool = False  # A norm after each branch, as well as before it.
+    output_norms: bool = False  # Each branch has a norm after it, as well as before it.
     embedding_scale: float = 1.0
     branch_scale: float = 1.0
     logit_scale: float = 1.0
@@ -74,7 +74,7 @@ class Decoder:
         return op.AddNorm(self._norm_weight(name, self.config.hidden_size), self.config.rms_norm_eps)
 
     def layer(self, prefix: str, index: int, input_size: int | None = None) -> list[op.Operation]:
-        """From after its first norm."""
+        """Return the operations of a layer that follow its first norm."""
         has_experts = self.experts is not None and index in self.experts.layers
         second_norm = "pre_feedforward_layernorm" if self.output_norms else "post_attention_layernorm"
         return [

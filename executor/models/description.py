@@ -1,4 +1,4 @@
-"""A model as a list of operations, and what follows from that list."""
+"""A description is a model's list of operations, from which its sizes and weights follow."""
 
 import enum
 import functools
@@ -23,22 +23,22 @@ from phases.errors import InvalidInputError
 
 
 class Precision(enum.StrEnum):
-    """How a checkpoint stores its layers. A quantised one may leave some of them as floats."""
+    """A checkpoint stores its layers in one of these. A quantised one may leave some as floats."""
 
     FLOAT = "float"
     NVFP4 = "NVFP4"
-    NVFP4_WEIGHTS = "weight-only NVFP4"  # Without the scales that 4-bit inputs need.
+    NVFP4_WEIGHTS = "weight-only NVFP4"  # It lacks the scales that 4-bit inputs need.
 
 
 @attrs.frozen
 class Description:
     operations: tuple[Operation, ...]
-    vocab_size: int  # The width of the logits.
+    vocab_size: int  # This is the width of the logits.
     max_context: int
     heads: int
     kv_heads: int
     head_dim: int
-    # [head_dim / 2] radians per position; dimension i turns with dimension i + head_dim / 2.
+    # These are [head_dim / 2] radians per position. Dimension i turns with dimension i + head_dim / 2.
     rope_frequencies: tuple[float, ...]
     logit_cap: float | None = None  # logits = cap * tanh(logits / cap)
     precision: Precision = Precision.FLOAT
@@ -49,7 +49,7 @@ class Description:
 
     @functools.cached_property
     def attention_groups(self) -> tuple[AttentionSettings, ...]:
-        """The distinct settings among the layers. Each needs a plan of its own."""
+        """Return the distinct settings among the layers. Each needs a plan of its own."""
         return tuple(dict.fromkeys(op.settings for op in self.operations if isinstance(op, Attend)))
 
     @functools.cached_property
@@ -64,7 +64,7 @@ class Description:
 
     @functools.cached_property
     def is_sharded(self) -> bool:
-        """Whether other ranks hold some of its experts, so that a forward needs them all."""
+        """Tell whether other ranks hold some of its experts, so that a forward needs them all."""
         return any(mixture.is_sharded for mixture in self.mixtures)
 
     @functools.cached_property
@@ -76,7 +76,7 @@ class Description:
         return sum(self.hidden_size for operation in self.operations if isinstance(operation, Tap))
 
     def state_size(self, level: int) -> int:
-        """The width of the states that a forward takes; 0 unless this is a head."""
+        """Return the width of the hidden states that a forward takes, which is 0 unless this is a head."""
         first = self.operations[0]
         return first.projection.shape[0 if level else 1] if isinstance(first, TakeStates) else 0
 
@@ -85,8 +85,8 @@ class Description:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
     def tapped(self, layers: Collection[int]) -> "Description":
-        """Gives the residual stream as it enters each of `layers`; the last norm counts as one."""
-        entrances = []  # Each layer's first norm, which completes the stream.
+        """Also output the residual stream as it enters each of `layers`. The last norm counts as one."""
+        entrances = []  # The stream is complete after each layer's first norm.
         for index, operation in enumerate(self.operations):
             if isinstance(operation, AddNorm):
                 norm = index
@@ -98,7 +98,7 @@ class Description:
         return attrs.evolve(self, operations=tuple(operations))
 
     def sharded(self, rank: int, ranks: int) -> "Description":
-        """With one rank's equal share of each layer's experts."""
+        """Keep one rank's equal share of each layer's experts."""
 
         def share(mixture: Mixture) -> Mixture:
             count, left = divmod(len(mixture.experts), ranks)

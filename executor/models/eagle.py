@@ -1,4 +1,4 @@
-"""EAGLE-3 heads: the three dialects of `config.json`, and the operations that they stand for."""
+"""This module turns the three dialects of an EAGLE-3 head's `config.json` into operations."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,13 +30,13 @@ def is_head(settings: Mapping[str, Any]) -> bool:
 
 @attrs.frozen
 class HeadConfig:
-    """What the dialects say, in one form."""
+    """This holds what the dialects say, in one form."""
 
     decoder: Decoder  # Its vocabulary is the target's.
-    prefixes: tuple[str, ...]  # Of each layer's tensors.
+    prefixes: tuple[str, ...]  # The names of each layer's tensors begin with these.
     draft_vocab_size: int
     target_hidden_size: int
-    taps: tuple[int, ...] | None  # The target layers whose inputs it takes; None for the usual three.
+    taps: tuple[int, ...] | None  # It takes the inputs of these target layers, or of the usual three.
     norm_before_residual: bool
     norm_before_fc: bool
     fc_norm: bool
@@ -78,7 +78,7 @@ class HeadConfig:
         )
 
     def taps_in(self, target: Description) -> tuple[int, ...]:
-        """Refuses a target that the head was not made for."""
+        """Return the layers to tap, or refuse a target that the head was not made for."""
         for name, own, theirs in (
             ("hidden size", self.target_hidden_size, target.hidden_size),
             ("vocabulary size", self.decoder.config.vocab_size, target.vocab_size),

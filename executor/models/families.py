@@ -1,4 +1,4 @@
-"""The model families: each is the ways in which its decoder differs from Llama's."""
+"""Each model family is a function that says how its decoder differs from Llama's."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from phases.errors import InvalidInputError
 from phases.host.validation import real_number, whole_number
 
 MAX_LAYERS = 1024
-MAX_EXPERTS = 1 << 16  # In all layers together.
+MAX_EXPERTS = 1 << 16  # This counts all layers together.
 
 _ATTENTION, _MLP = ("q", "k", "v", "o"), ("gate", "up", "down")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -98,12 +98,12 @@ FAMILIES: Mapping[str, Callable[[Any], Decoder]] = {
 
 
 def decoder_of(settings: Mapping[str, Any]) -> Decoder:
-    """The model that a `config.json` stands for."""
+    """Return the model that a `config.json` stands for."""
     if not isinstance(family := settings.get("model_type"), str) or family not in FAMILIES:
         raise InvalidInputError(
             f"the architecture {family!r:.40} is not supported; these are: {', '.join(FAMILIES)}"
         )
-    # First, since transformers makes a list of this length.
+    # This comes first, since transformers makes a list of this length.
     whole_number("num_hidden_layers", settings.get("num_hidden_layers", 1), 1, MAX_LAYERS)
     try:
         config: Any = AutoConfig.for_model(**settings)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
 
+from executor.models import hub
 from phases.errors import InvalidInputError
 
-CONFIG = "config.json"
+CONFIG, PICKLED_WEIGHTS = "config.json", "pytorch_model.bin"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 @attrs.frozen
@@ -21,7 +21,7 @@ class ModelFiles:
 
     name: str
     directory: Path  # For a repository, this is the commit's folder in the hub's cache.
-    on_hub: bool = False
+    on_hub: frozenset[str] = frozenset()  # These files are downloaded when they are first needed.
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "ModelFiles":
@@ -29,16 +29,19 @@ class ModelFiles:
         name = os.fspath(model)
         if os.path.isdir(name):
             return cls(name, Path(name))
-        if (config := _download(name, CONFIG, None)) is None:
-            raise InvalidInputError(f"found no model at {name!r}: there is no {CONFIG}")
-        return cls(name, config.parent, on_hub=True)
+        directory = hub.download(name, CONFIG).parent
+        # A model would run wrongly without these, so a cache that cannot rule them out must hold them.
+        usual = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+        if not any((directory / other).exists() for other in (_INDEX, PICKLED_WEIGHTS)):
+            usual.append(_WEIGHTS)
+        return cls(name, directory, hub.list_files(name, directory.name, usual))
 
     def find(self, filename: str) -> Path | None:
         """Return the file, downloaded if need be, or None if the model has none of that name."""
-        if self.on_hub:
-            return _download(self.name, filename, self.directory.name)
+        if filename in self.on_hub:
+            return hub.download(self.name, filename, self.directory)
         path = self.directory / filename
-        return path if path.is_file() else None
+        return path if os.path.lexists(path) else None  # A broken link is a fault, not an absent file.
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         return None if (path := self.find(filename)) is None else read_json_object(path)
@@ -50,7 +53,7 @@ class ModelFiles:
 
     def find_weights(self, *other_formats: str) -> list[Path]:
         """Return the safetensors files, or else the first file of `other_formats` that the model has."""
-        names = ("model.safetensors", "model.safetensors.index.json", *other_formats)
+        names = (_WEIGHTS, _INDEX, *other_formats)
         if (first := next(filter(None, map(self.find, names)), None)) is None:
             raise InvalidInputError(f"{self.name} has neither {' nor '.join(names)}")
         if first.suffix != ".json":
@@ -66,21 +69,17 @@ class ModelFiles:
         return paths
 
 
-def _download(repository: str, filename: str, commit: str | None) -> Path | None:
+def read_bytes(path: Path) -> bytes:
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, filename, revision=commit))
-    except hub_errors.EntryNotFoundError:
-        return None
-    except (OSError, hub_errors.HFValidationError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise InvalidInputError(
-            f"{repository!r} is no directory, and the hub did not give it: {reason}"
-        ) from error
+        return path.read_bytes()
+    except OSError as error:
+        raise InvalidInputError(f"{path} cannot be read: {error.strerror}") from error
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    data = read_bytes(path)
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):

@@ -1,4 +1,4 @@
-"""An EAGLE-3 head's checkpoint, and pairing it with its target."""
+"""This module reads an EAGLE-3 head's checkpoint, and pairs it with its target."""
 
 import functools
 import os
@@ -12,13 +12,12 @@ from torch import Tensor
 
 from executor.models.checkpoint import Checkpoint
 from executor.models.eagle import EMBEDDING, OUTPUT_HEAD, HeadConfig, is_head
-from executor.models.files import CONFIG, ModelFiles
+from executor.models.files import CONFIG, PICKLED_WEIGHTS, ModelFiles
 from executor.models.operations import weight_groups
 from executor.models.random import RandomWeights
 from executor.models.weights import Stored, Weight
 from phases.errors import InvalidInputError
 
-_PICKLED = "pytorch_model.bin"
 _OFFSETS = "d2t"
 _FOR_TRAINING = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
 
@@ -27,11 +26,11 @@ _FOR_TRAINING = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
 class Head:
     name: str
     config: HeadConfig
-    open_tensors: Callable[[], Mapping[str, Tensor]]  # May download.
+    open_tensors: Callable[[], Mapping[str, Tensor]]  # This may download.
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Head":
-        """From a hub id or a directory, in any dialect. Only the config is read here."""
+        """Open a hub id or a directory, in any dialect. Only the config is read here."""
         files = ModelFiles.open(model)
         if not is_head(files.read_json(CONFIG) or {}):
             raise InvalidInputError(f"found no EAGLE-3 head at {files.name!r}")
@@ -39,7 +38,7 @@ class Head:
 
     @classmethod
     def random(cls, settings: Mapping[str, Any], *, seed: int = 0) -> "Head":
-        """Seeded random weights for the keys of a `config.json`, over the target's first tokens."""
+        """Draw seeded weights for the keys of a `config.json`. It drafts the target's first tokens."""
         config = HeadConfig.parse({"model_type": "llama", **settings})
 
         def tensors() -> dict[str, Tensor]:
@@ -49,7 +48,7 @@ class Head:
         return cls("a random head", config, tensors)
 
     def pair_with(self, target: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
-        """The target with this head's taps, and the head as a model whose weights are `HeadWeights`."""
+        """Return the target with this head's taps, and the head as a model that reads `HeadWeights`."""
         tapped = target.description.tapped(self.config.taps_in(target.description))
         own = Checkpoint(self.name, self.config.describe(), functools.partial(HeadWeights, self, target))
         return attrs.evolve(target, description=tapped), own
@@ -61,9 +60,9 @@ def head_of(files: ModelFiles) -> Head:
 
 def _read_tensors(files: ModelFiles) -> dict[str, Tensor]:
     """A head is small, so all of it is read at once. Some trainers save it pickled."""
-    paths = files.find_weights(_PICKLED)
+    paths = files.find_weights(PICKLED_WEIGHTS)
     try:
-        if paths[0].name == _PICKLED:
+        if paths[0].name == PICKLED_WEIGHTS:
             tensors = torch.load(paths[0], map_location="cpu", weights_only=True)
         else:
             tensors = {name: t for path in paths for name, t in safetensors.torch.load_file(path).items()}
@@ -77,7 +76,7 @@ def _read_tensors(files: ModelFiles) -> dict[str, Tensor]:
 
 
 class HeadWeights:
-    """Checks every tensor first. An embedding or an output head that is left out is the target's."""
+    """Every tensor is checked first. An embedding or an output head that is left out is the target's."""
 
     def __init__(self, head: Head, target: Checkpoint) -> None:
         self._name, self._tensors, self._target = head.name, head.open_tensors(), target
@@ -90,7 +89,7 @@ class HeadWeights:
             raise InvalidInputError(
                 f"{head.name} has {min(map(str, extra))}, which its config has no use for"
             )
-        # [draft vocab]: the target's id for each of the head's logits.
+        # These [draft vocab] ids give the target's token for each of the head's logits.
         self.token_ids = self._token_ids(head.config.draft_vocab_size, target.description.vocab_size)
 
     def read(self, weight: Weight) -> Stored:

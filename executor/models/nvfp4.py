@@ -1,11 +1,11 @@
-"""NVFP4: 4-bit floats, an 8-bit scale for each block of 16 inputs, and one scale for the tensor."""
+"""NVFP4 stores 4-bit floats, an 8-bit scale for each block of 16 inputs, and one scale for the tensor."""
 
 import attrs
 import torch
 from torch import Tensor
 
 BLOCK = 16
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # By a code's three low bits; the fourth is the sign.
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A code's three low bits index these.
 
 
 @attrs.frozen(eq=False)
@@ -13,8 +13,8 @@ class Nvfp4:
     codes: Tensor  # [outputs, inputs / 2] uint8; the low half of a byte is the even input.
     block_scales: Tensor  # [outputs, inputs / BLOCK] float8_e4m3fn
     global_scale: float
-    input_scale: float | None  # The global scale that was calibrated for 4-bit inputs, if any.
-    # Whether those two divide. They stay as they were stored, since a reciprocal would round differently.
+    input_scale: float | None  # This global scale, if any, was calibrated for 4-bit inputs.
+    # Those two divide or multiply. They stay as they were stored, since a reciprocal would round differently.
     divides: bool
 
     @property
@@ -33,7 +33,7 @@ class Nvfp4:
         return attrs.evolve(self, codes=self.codes.to(device), block_scales=self.block_scales.to(device))
 
     def decode(self) -> Tensor:
-        """[outputs, inputs] float32"""
+        """Return [outputs, inputs] in float32. A code's fourth bit is its sign."""
         magnitudes = torch.tensor(_MAGNITUDES, device=self.codes.device)
         codes = torch.stack([self.codes & 0xF, self.codes >> 4], -1).view(*self.block_scales.shape, BLOCK)
         scales, overall = self.block_scales.float(), magnitudes.new_tensor([self.global_scale])

@@ -1,4 +1,4 @@
-"""What a checkpoint's configs say of its quantisation, in ModelOpt's and compressed-tensors' words.
+"""This module reads a checkpoint's quantisation from the configs of ModelOpt and compressed-tensors.
 
 Their lists of excluded modules are not read. The tensors show which modules are quantised, while the lists
 leave some out, and name others by classes that differ between versions of transformers.
@@ -20,13 +20,13 @@ _MODELOPT_ALGORITHMS = {"NVFP4": Precision.NVFP4, "W4A16_NVFP4": Precision.NVFP4
 
 @attrs.frozen
 class Quantization:
-    """The names of a quantised module's tensors. Both formats call the block scales `weight_scale`."""
+    """These name a quantised module's tensors. Both formats call the block scales `weight_scale`."""
 
     precision: Precision
     codes: str
     global_scale: str
     input_scale: str
-    divides: bool  # Or else the two global scales multiply.
+    divides: bool  # The two global scales divide, or else they multiply.
 
 
 def parse(config: Mapping[str, Any], hf_quant_config: Mapping[str, Any] | None) -> Quantization | None:

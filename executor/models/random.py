@@ -1,4 +1,4 @@
-"""Seeded random weights, for tests and benchmarks that need no download."""
+"""Seeded random weights let tests and benchmarks run without a download."""
 
 import zlib
 

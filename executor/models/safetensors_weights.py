@@ -1,4 +1,4 @@
-"""Reads a description's weights from safetensors files: plain, stacked by expert, or NVFP4."""
+"""This module reads a description's weights from safetensors files: plain, stacked by expert, or NVFP4."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -28,7 +28,7 @@ class _Header(NamedTuple):
 
 
 class SafetensorsWeights:
-    """Checks every header against `weights` first, so that a bad checkpoint fails before any of it loads."""
+    """Every header is checked against `weights` first, so that a bad checkpoint fails before it loads."""
 
     def __init__(
         self, files: ModelFiles, weights: Sequence[Weight], quantization: Quantization | None = None
@@ -58,7 +58,7 @@ class SafetensorsWeights:
         return tensor.float() + weight.plus if weight.plus else tensor
 
     def _form_of(self, weight: Weight) -> Quantization | None:
-        """None for a module that was left as floats."""
+        """Return None for a module that was left as floats."""
         if (form := self._quantization) is None or len(weight.shape) != 2:
             return None
         codes = self._headers.get(f"{_module(weight)}.{form.codes}")

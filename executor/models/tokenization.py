@@ -1,53 +1,17 @@
-"""From prompts to token ids, with transformers' tokenizers."""
+"""This module turns prompts into token ids, with transformers' tokenizers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from executor.models.files import ModelFiles
 from phases.errors import InvalidInputError
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Tokenizer = PreTrainedTokenizerBase
 
-_SETTINGS_FILES = (
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
 MAX_CHARS_PER_TOKEN = 64  # Text longer than this many times the context is refused without being tokenized.
-
-
-def load_tokenizer(files: ModelFiles, family: str) -> Tokenizer | None:
-    """Return None for a checkpoint that was saved without a tokenizer."""
-    if not (files.find("tokenizer.json") or files.find("tokenizer.model")):
-        if not files.find("vocab.json"):
-            return None
-        files.find("merges.txt")
-    # Transformers is given a directory, which spares it a dozen requests to the hub.
-    for filename in _SETTINGS_FILES:
-        files.find(filename)
-    try:
-        config = AutoConfig.for_model(family, name_or_path=files.name)
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(files.directory, config=config)
-    except Exception as error:  # The Rust library raises bare Exceptions.
-        raise InvalidInputError(f"the tokenizer of {files.name} did not load: {error!s:.200}") from error
-    return tokenizer
-
-
-def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) -> None:
-    """Every id that both know must mean the same; one may have added tokens at the end."""
-    theirs = {index: token for token, index in drafter.get_vocab().items()}
-    differing = [(i, token) for token, i in target.get_vocab().items() if theirs.get(i, token) != token]
-    if differing:
-        index, token = min(differing)
-        raise InvalidInputError(
-            f"the drafter {drafter_name} has another tokenizer: {len(differing)} ids differ, "
-            f"and id {index} is {theirs[index]!r} to it but {token!r} to the target"
-        )
 
 
 def encode(prompt: Prompt, tokenizer: Tokenizer | None, max_context: int) -> Sequence[Any]:

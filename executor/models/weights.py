@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, as descriptions name them and back ends read them."""
+"""A description names a checkpoint's tensors, and a back end reads them from a source."""
 
 from typing import Protocol
 
@@ -10,7 +10,7 @@ from executor.models.nvfp4 import Nvfp4
 
 @attrs.frozen
 class Stacked:
-    """A place in a tensor that holds all of a layer's experts."""
+    """This is a place in a tensor that holds all of a layer's experts."""
 
     name: str
     shape: tuple[int, int, int]  # [experts, rows, inputs]
@@ -22,8 +22,8 @@ class Stacked:
 class Weight:
     name: str
     shape: tuple[int, ...]
-    plus: float = 0.0  # Added to what the file holds.
-    stacked: Stacked | None = None  # Where it lies if no tensor has its name.
+    plus: float = 0.0  # This is added to what the file holds.
+    stacked: Stacked | None = None  # The weight lies here if no tensor has its name.
 
 
 Stored = Tensor | Nvfp4
@@ -31,7 +31,7 @@ Stored = Tensor | Nvfp4
 
 class WeightSource(Protocol):
     def read(self, weight: Weight) -> Stored:
-        """The tensor in its stored form. Back ends read a few at a time and keep only their own form."""
+        """Return the tensor as it is stored. Back ends read a few at a time and keep only their own form."""
 
 
 def as_floats(stored: Stored) -> Tensor:

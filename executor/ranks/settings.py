@@ -1,4 +1,4 @@
-"""What all ranks must have in common."""
+"""All ranks must have these settings and weights in common."""
 
 import zlib
 from collections.abc import Mapping, Sequence

@@ -1,0 +1,53 @@
+"""This module loads a checkpoint's tokenizer as its files describe it, and never runs its code."""
+
+import codecs
+import tempfile
+from pathlib import Path
+
+from transformers import AutoConfig, AutoTokenizer, TokenizersBackend
+
+from executor.models.files import ModelFiles, read_bytes
+from executor.models.tokenization import Tokenizer
+from phases.errors import InvalidInputError
+
+_TOKENIZER, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
+_MORE_SETTINGS = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+
+
+def load_tokenizer(files: ModelFiles, family: str) -> Tokenizer | None:
+    """Return None for a checkpoint that was saved without a tokenizer."""
+    whole = files.find(_TOKENIZER)
+    if not (vocabulary := [whole] if whole else list(filter(None, map(files.find, _OLDER_VOCABULARIES)))):
+        return None
+    if "auto_map" in (files.read_json(_SETTINGS) or {}) and not whole:
+        raise InvalidInputError(
+            f"the tokenizer of {files.name} needs the checkpoint's own code (auto_map), which is never run: "
+            f"save it with a {_TOKENIZER}"
+        )
+    # Transformers gets copies, because it would put a template's byte-order mark into every prompt.
+    with tempfile.TemporaryDirectory() as folder:
+        for path in (*vocabulary, *filter(None, map(files.find, (_SETTINGS, *_MORE_SETTINGS)))):
+            Path(folder, path.name).write_bytes(read_bytes(path).removeprefix(codecs.BOM_UTF8))
+        try:
+            if whole:  # The class that `AutoTokenizer` picks would replace the file's rules with its own.
+                tokenizer: Tokenizer = TokenizersBackend.from_pretrained(folder, split_special_tokens=False)
+            else:
+                config = AutoConfig.for_model(family)
+                tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        except Exception as error:  # The Rust library raises bare Exceptions.
+            raise InvalidInputError(f"the tokenizer of {files.name} did not load: {error!s:.200}") from error
+    tokenizer.name_or_path = files.name
+    return tokenizer
+
+
+def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) -> None:
+    """Every id that both know must mean the same; one may have added tokens at the end."""
+    theirs = {index: token for token, index in drafter.get_vocab().items()}
+    differing = [(i, token) for token, i in target.get_vocab().items() if theirs.get(i, token) != token]
+    if differing:
+        index, token = min(differing)
+        raise InvalidInputError(
+            f"the drafter {drafter_name} has another tokenizer: {len(differing)} ids differ, "
+            f"and id {index} is {theirs[index]!r} to it but {token!r} to the target"
+        )
