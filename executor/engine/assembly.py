@@ -101,7 +101,7 @@ def assemble(
 ) -> tuple[Runner, Config]:
     options = {"draft_quantize": "auto", **options}
     config = configure(target, backend, options)
-    wanted = _wanted_drafters(draft)
+    wanted, whole = _wanted_drafters(draft), target
     if peers:
         peers.check_same(settings_of(target, wanted, config, backend.name, options))
         share = target.description.sharded(peers.place.rank, peers.place.ranks)
@@ -117,7 +117,7 @@ def assemble(
     backend.prepare([checkpoint.description for checkpoint in checkpoints])
     sources = [_Counted(c, c.open_weights(), options.get("progress")) for c in checkpoints]
     if peers:
-        peers.check_same({"the checksum of the weights": weights_checksum(target, sources[0].weights)})
+        peers.check_same({"the checksum of the weights": weights_checksum(whole, sources[0].weights)})
         if target.description.is_sharded:
             backend.connect(peers)
 

@@ -12,7 +12,7 @@ import attrs
 from executor.backends import open_backend
 from executor.backends.base import Backend
 from executor.engine.assembly import Draft, Options, assemble, largest_shape
-from executor.engine.pretrained import NamedDraft, open_pretrained
+from executor.engine.pretrained import NamedDraft, open_pretrained, resolve_auto
 from executor.models.checkpoint import Checkpoint
 from executor.models.tokenization import Prompt, Tokenizer, encode
 from executor.ranks.peers import Peers
@@ -53,6 +53,7 @@ class Engine:
     ) -> None:
         if not isinstance(target, Checkpoint):
             raise InvalidInputError("Engine takes a Checkpoint; for a hub id use Engine.from_pretrained")
+        target, draft = target.with_eos_of(tokenizer), resolve_auto(draft, target, tokenizer)
         self.description, self.tokenizer = target.description, tokenizer
         place = Place.from_options(options)
         timeout = real_number("rank_timeout", options.get("rank_timeout", DEFAULT_TIMEOUT), 0.1, 1e6)

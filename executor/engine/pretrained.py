@@ -1,19 +1,26 @@
 """This module opens a target and its drafters by name, without loading their weights."""
 
+import logging
 import os
 from collections.abc import Sequence
+from typing import Any
 
+from executor.drafters.base import Drafter
+from executor.drafters.ensemble import keeps_state
 from executor.engine.assembly import Draft, OneDraft
 from executor.models.checkpoint import Checkpoint, checkpoint_of
 from executor.models.eagle import is_head
 from executor.models.files import ModelFiles
-from executor.models.head import head_of
+from executor.models.head import Head, head_of
+from executor.models.siblings import small_sibling
 from executor.models.tokenization import Tokenizer
 from executor.models.tokenizer_files import check_same_tokens, load_tokenizer
 from phases import InvalidInputError
 
 Named = str | os.PathLike[str]
 NamedDraft = OneDraft | Named | Sequence[OneDraft | Named] | None
+
+_log = logging.getLogger("specphase")
 
 
 def open_pretrained(model: Named, draft: NamedDraft) -> tuple[Checkpoint, Draft, Tokenizer | None]:
@@ -25,17 +32,45 @@ def open_pretrained(model: Named, draft: NamedDraft) -> tuple[Checkpoint, Draft,
     if draft is None:
         return target, None, tokenizer
     listed = draft if isinstance(draft, Sequence) and not isinstance(draft, str) else [draft]
-    return target, [_open_drafter(member, tokenizer) for member in listed], tokenizer
+    opened = [_open_drafter(member, tokenizer) for member in listed]
+    return target, resolve_auto(opened, target, tokenizer), tokenizer
+
+
+def resolve_auto(draft: Draft, target: Checkpoint, tokenizer: Tokenizer | None) -> Draft:
+    """Replace "auto", alone or in a list, with lookup and the target's small sibling if it has one."""
+    listed: list[Any] = list(draft) if isinstance(draft, list | tuple) else [draft]
+    if "auto" not in listed:
+        return draft
+    others = [member for member in listed if member not in ("auto", "lookup")]
+    try:
+        sibling = _open_sibling(target, tokenizer, others)
+    except InvalidInputError as reason:
+        _log.info("drafting with lookup and no small sibling: %s", reason)
+        return ["lookup", *others]
+    _log.info("drafting with lookup and %s", sibling.name)
+    return ["lookup", sibling, *others]
+
+
+def _open_sibling(target: Checkpoint, tokenizer: Tokenizer | None, others: Sequence[OneDraft]) -> Checkpoint:
+    if (name := small_sibling(target.name)) is None:
+        raise InvalidInputError(f"none is known for {target.name}")
+    if any(isinstance(m, Checkpoint | Head) or (isinstance(m, Drafter) and keeps_state(m)) for m in others):
+        raise InvalidInputError("another of the drafters keeps state, and only one may")
+    sibling = _open_model(ModelFiles.open(name), tokenizer)
+    sibling.open_weights()  # Weights that are absent or damaged must fail here, where lookup can stand in.
+    return sibling
 
 
 def _open_drafter(draft: OneDraft | Named, tokenizer: Tokenizer | None) -> OneDraft:
     if not isinstance(draft, str | os.PathLike):
         return draft
-    if draft == "lookup":
-        return "lookup"
+    if draft in ("lookup", "auto"):
+        return str(draft)
     files = ModelFiles.open(draft)
-    if is_head(files.read_config()):
-        return head_of(files)
+    return head_of(files) if is_head(files.read_config()) else _open_model(files, tokenizer)
+
+
+def _open_model(files: ModelFiles, tokenizer: Tokenizer | None) -> Checkpoint:
     checkpoint = checkpoint_of(files)
     if tokenizer is not None and (theirs := load_tokenizer(files, checkpoint.family)) is not None:
         check_same_tokens(tokenizer, theirs, checkpoint.name)

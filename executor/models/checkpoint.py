@@ -13,6 +13,7 @@ from executor.models.families import decoder_of
 from executor.models.files import ModelFiles
 from executor.models.random import RandomWeights
 from executor.models.safetensors_weights import SafetensorsWeights
+from executor.models.tokenization import Tokenizer
 from executor.models.weights import WeightSource
 from phases.errors import InvalidInputError
 from phases.host.validation import whole_number
@@ -40,6 +41,13 @@ class Checkpoint:
         return cls(
             "a random model", description, weights, _eos_token_ids(config, description), config["model_type"]
         )
+
+    def with_eos_of(self, tokenizer: Tokenizer | None) -> "Checkpoint":
+        """The tokenizer's EOS ends a request too, since a fine-tune's configs often name the base model's."""
+        eos = None if tokenizer is None else tokenizer.eos_token_id
+        if not isinstance(eos, int) or eos >= self.description.vocab_size:
+            return self
+        return attrs.evolve(self, eos_token_ids=self.eos_token_ids | {eos})
 
 
 def checkpoint_of(files: ModelFiles) -> Checkpoint:

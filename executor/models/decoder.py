@@ -13,6 +13,8 @@ from executor.models.weights import Stacked, Weight
 from phases.contract.reports import AttentionSettings
 from phases.errors import InvalidInputError
 
+EMBEDDING, OUTPUT_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 @attrs.frozen(kw_only=True)
 class Experts:
@@ -47,15 +49,13 @@ class Decoder:
 
     def whole_model(self) -> Description:
         config = self.config
-        table = Weight("model.embed_tokens.weight", (config.vocab_size, config.hidden_size))
+        table = Weight(EMBEDDING, (config.vocab_size, config.hidden_size))
         body = [op.Embed(table), *_scale(self.embedding_scale)]
         for index in range(config.num_hidden_layers):
             prefix = f"model.layers.{index}"
             body += [self.add_norm(f"{prefix}.input_layernorm"), *self.layer(prefix, index)]
         body += [self.add_norm("model.norm"), *_scale(self.logit_scale)]
-        return self.around(
-            body, table if config.tie_word_embeddings else Weight("lm_head.weight", table.shape)
-        )
+        return self.around(body, table if config.tie_word_embeddings else Weight(OUTPUT_HEAD, table.shape))
 
     def around(self, body: Sequence[op.Operation], output_head: Weight) -> Description:
         config = self.config

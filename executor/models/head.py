@@ -15,7 +15,7 @@ from executor.models.eagle import EMBEDDING, OUTPUT_HEAD, HeadConfig, is_head
 from executor.models.files import CONFIG, PICKLED_WEIGHTS, ModelFiles
 from executor.models.operations import weight_groups
 from executor.models.random import RandomWeights
-from executor.models.weights import Stored, Weight
+from executor.models.weights import Stored, Weight, refuse_unused
 from phases.errors import InvalidInputError
 
 _OFFSETS = "d2t"
@@ -85,10 +85,8 @@ class HeadWeights:
         weights = head.config.describe().weights
         for weight in weights:
             self._check(weight)
-        if extra := self._tensors.keys() - {_OFFSETS, *_FOR_TRAINING, *(weight.name for weight in weights)}:
-            raise InvalidInputError(
-                f"{head.name} has {min(map(str, extra))}, which its config has no use for"
-            )
+        used = {_OFFSETS, *_FOR_TRAINING, *(weight.name for weight in weights)}
+        refuse_unused(head.name, map(str, self._tensors.keys() - used))
         # These [draft vocab] ids give the target's token for each of the head's logits.
         self.token_ids = self._token_ids(head.config.draft_vocab_size, target.description.vocab_size)
 

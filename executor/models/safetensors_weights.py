@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import safetensors
 from torch import Tensor
 
+from executor.models.decoder import EMBEDDING, OUTPUT_HEAD
 from executor.models.description import Precision
 from executor.models.files import ModelFiles
 from executor.models.nvfp4 import BLOCK, Nvfp4
 from executor.models.quantization import Quantization
-from executor.models.weights import Stored, Weight
+from executor.models.weights import Stored, Weight, refuse_unused
 from phases.errors import InvalidInputError
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _BLOCK_SCALES = "weight_scale"
+_ROWS = 256  # Two embedding tables are compared this many rows at a time, to keep memory small.
 # What is read from an open file stays mapped, as a second copy; but each opening parses the whole header.
 MAPPED_BYTES = 32 << 20
 
@@ -39,13 +41,14 @@ class SafetensorsWeights:
         self._headers: dict[str, _Header] = {}
         for path in files.find_weights():
             self._headers |= _read_headers(path)
-        self._missing: dict[str, None] = {}
+        self._expected: dict[str, None] = {}
         for weight in weights:
             self._check(weight)
-        if self._missing:
-            raise InvalidInputError(
-                f"{files.name} lacks {len(self._missing)} tensor(s), such as {next(iter(self._missing))}"
-            )
+        if missing := [name for name in self._expected if name not in self._headers]:
+            raise InvalidInputError(f"{files.name} lacks {len(missing)} tensor(s), such as {missing[0]}")
+        if OUTPUT_HEAD in self._headers and OUTPUT_HEAD not in self._expected:
+            self._check_tied_head(files.name)
+        refuse_unused(files.name, self._headers.keys() - {OUTPUT_HEAD, *self._expected})
 
     def read(self, weight: Weight) -> Stored:
         if form := self._form_of(weight):
@@ -81,10 +84,21 @@ class SafetensorsWeights:
         else:
             self._expect(weight.name, _FLOATS, weight.shape)
 
+    def _check_tied_head(self, model: str) -> None:
+        """Transformers unties a stored head that differs from the embedding, so only a copy is dropped."""
+        table = self._headers.get(EMBEDDING)
+        if not (table and table.shape == self._headers[OUTPUT_HEAD].shape) or not all(
+            self._read(EMBEDDING, rows).double().equal(self._read(OUTPUT_HEAD, rows).double())
+            for rows in (slice(first, first + _ROWS) for first in range(0, table.shape[0], _ROWS))
+        ):
+            raise InvalidInputError(
+                f"{model} has an {OUTPUT_HEAD} that differs from its embedding, though its config ties them: "
+                "set tie_word_embeddings to false in config.json"
+            )
+
     def _expect(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> None:
-        if (found := self._headers.get(name)) is None:
-            self._missing[name] = None
-        elif found.dtype not in dtypes or found.shape not in shapes:
+        self._expected[name] = None
+        if (found := self._headers.get(name)) and (found.dtype not in dtypes or found.shape not in shapes):
             needed = f"{'floats' if dtypes is _FLOATS else ''.join(dtypes)} {' or '.join(map(str, shapes))}"
             raise InvalidInputError(
                 f"{name} in {found.path} is {found.dtype} {found.shape}; the config needs {needed}"

@@ -1,51 +1,67 @@
 """This module turns prompts into token ids, with transformers' tokenizers."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import jinja2
+from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
 
+from executor.models.chat import ChatText, checked_messages, render
 from phases.errors import InvalidInputError
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Tokenizer = PreTrainedTokenizerBase
 
-MAX_CHARS_PER_TOKEN = 64  # Text longer than this many times the context is refused without being tokenized.
+PIECE_CHARS = 8192  # A long text is measured in pieces of this size.
+CUT_TOKENS = 512  # A cut through a word, or through a long token, adds fewer tokens than this.
 
 
 def encode(prompt: Prompt, tokenizer: Tokenizer | None, max_context: int) -> Sequence[Any]:
-    """Token ids pass through; the loop checks them."""
+    """Token ids pass through, since the loop checks them."""
     if not isinstance(prompt, str | list | tuple):
         raise InvalidInputError(f"a prompt is text, token ids or chat messages, not {type(prompt).__name__}")
     if not prompt or not (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
         return prompt
     if tokenizer is None:
         raise InvalidInputError("this engine has no tokenizer, so prompts must be token ids")
-    text = prompt if isinstance(prompt, str) else _render(prompt, tokenizer)
-    if len(text) > max_context * MAX_CHARS_PER_TOKEN:
-        raise InvalidInputError(f"the prompt has {len(text)} characters; the context is {max_context} tokens")
+    is_raw = isinstance(prompt, str)  # A chat template writes its own BOS token.
+    tokenize = functools.partial(tokenizer.encode, add_special_tokens=is_raw, verbose=False)
+    added = tokenizer.added_tokens_decoder.values()
+    if isinstance(prompt, str):
+        return _tokenize_within(max_context, prompt, tokenize, added)
+
+    messages = checked_messages(prompt)
+    text = render(messages, tokenizer)
+    ids = _tokenize_within(max_context, text, tokenize, added)
+    chat = ChatText(messages, text, tokenizer)
+    if chat.is_ordinary(ids):
+        return ids
+    return _tokenize_within(max_context, *chat.with_content_as_text(), added)
+
+
+def _tokenize_within(
+    max_context: int, text: str, tokenize: Callable[[str], list[int]], added: Iterable[AddedToken]
+) -> list[int]:
+    """Refuse a text as soon as its beginning overflows the context, so that the rest costs nothing."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InvalidInputError(f"the prompt is not valid Unicode: {error}") from None
-    # A chat template writes its own special tokens.
-    ids: list[int] = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
-    return ids
-
-
-def _render(messages: Sequence[Any], tokenizer: Tokenizer) -> str:
-    for message in messages:
-        if not (
-            isinstance(message, Mapping) and all(isinstance(message.get(k), str) for k in ("role", "content"))
-        ):
-            raise InvalidInputError(f"a chat message needs a 'role' and a 'content' string: {message!r:.60}")
-    if not any(message["content"] for message in messages):
-        raise InvalidInputError("the prompt is empty")
-    if not tokenizer.chat_template:
-        raise InvalidInputError("the model has no chat template; give the prompt as raw text")
-    try:
-        chat = [dict(message) for message in messages]
-        return str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
-    except jinja2.TemplateError as error:
-        raise InvalidInputError(f"the chat template refused the messages: {error}") from error
+    measured = text
+    for token in added:
+        if token.lstrip:  # It swallows any amount of whitespace before it, so that must not be counted.
+            *before, last = measured.split(token.content)
+            measured = token.content.join([*map(str.rstrip, before), last])
+    limit, count, confirmed = max_context + CUT_TOKENS, 0, 0
+    for end in range(PIECE_CHARS, len(measured), PIECE_CHARS):
+        count += len(tokenize(measured[end - PIECE_CHARS : end]))
+        # Every cut may have added tokens, so only the uncut beginning can confirm the count.
+        if count > limit and end >= 2 * confirmed:
+            count, confirmed = len(tokenize(measured[:end])), end
+            if count > limit:
+                raise InvalidInputError(
+                    f"the prompt has {len(text)} characters, and its beginning alone has {count} tokens, "
+                    f"but the context holds {max_context}, output included"
+                )
+    return tokenize(text)

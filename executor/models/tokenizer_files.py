@@ -38,6 +38,9 @@ def load_tokenizer(files: ModelFiles, family: str) -> Tokenizer | None:
         except Exception as error:  # The Rust library raises bare Exceptions.
             raise InvalidInputError(f"the tokenizer of {files.name} did not load: {error!s:.200}") from error
     tokenizer.name_or_path = files.name
+    if isinstance(tokenizer, TokenizersBackend):  # A file may keep these settings from its model's training.
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
     return tokenizer
 
 

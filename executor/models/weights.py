@@ -1,11 +1,24 @@
 """A description names a checkpoint's tensors, and a back end reads them from a source."""
 
+import re
+from collections.abc import Iterable
 from typing import Protocol
 
 import attrs
 from torch import Tensor
 
 from executor.models.nvfp4 import Nvfp4
+from phases.errors import InvalidInputError
+
+_HARMLESS = re.compile(
+    r"""
+    .*rotary_emb\.(inv_freq|cos_cached|sin_cached)  # These follow from the config.
+    | (model\.)?mtp[._].*                           # Multi-token prediction adds nothing to the logits.
+    | .*\.[qkv]_(scale|zero_point) | .*\.kv_scale   # KV is never quantised.
+    | .*\.input_(global_)?scale                     # Only 4-bit inputs need these.
+    """,
+    re.VERBOSE,
+)
 
 
 @attrs.frozen
@@ -32,6 +45,14 @@ Stored = Tensor | Nvfp4
 class WeightSource(Protocol):
     def read(self, weight: Weight) -> Stored:
         """Return the tensor as it is stored. Back ends read a few at a time and keep only their own form."""
+
+
+def refuse_unused(model: str, names: Iterable[str]) -> None:
+    """A tensor that no operation reads shows that the config describes another model than the weights do."""
+    if unused := sorted(name for name in names if not _HARMLESS.fullmatch(name)):
+        raise InvalidInputError(
+            f"{model} has {len(unused)} tensor(s) such as {unused[0]}, which its config has no use for"
+        )
 
 
 def as_floats(stored: Stored) -> Tensor:

@@ -1,5 +1,6 @@
 """All ranks must have these settings and weights in common."""
 
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 
@@ -7,10 +8,11 @@ import attrs
 import torch
 
 from executor.models.checkpoint import Checkpoint
-from executor.models.operations import Linear
-from executor.models.weights import WeightSource, as_floats
+from executor.models.nvfp4 import Nvfp4
+from executor.models.weights import WeightSource
 from phases import Config
 
+CHECKSUM_VALUES = 1 << 30  # A model with more weights than this is sampled.
 _OPTIONS = ("kv_tokens", "quantize", "draft_quantize", "kernels")
 
 
@@ -36,10 +38,21 @@ def settings_of(
 
 
 def weights_checksum(checkpoint: Checkpoint, weights: WeightSource) -> str:
-    """Of the first projection, which tells a model from its fine-tunes."""
-    first = next(op for op in checkpoint.description.operations if isinstance(op, Linear)).weights[0]
-    values = as_floats(weights.read(first)).to("cpu", torch.float32).contiguous()
-    return f"{zlib.crc32(values.numpy().data):08x}"
+    """Cover every tensor of the whole model, other ranks' experts included.
+
+    A large model gives evenly spaced rows of each matrix. Files are mapped, so the others are not read.
+    """
+    listed, checksum = checkpoint.description.weights, 0
+    stride = math.ceil(sum(math.prod(weight.shape) for weight in listed) / CHECKSUM_VALUES)
+    for stored in map(weights.read, listed):
+        if isinstance(stored, Nvfp4):
+            scales = torch.tensor([stored.global_scale, stored.input_scale or 0], device="cpu")
+            parts = [stored.codes[::stride], stored.block_scales[::stride], scales]
+        else:
+            parts = [stored[::stride] if stored.dim() == 2 else stored]
+        for part in parts:
+            checksum = zlib.crc32(part.detach().cpu().contiguous().view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
 
 
 def _summary(model: object) -> str:

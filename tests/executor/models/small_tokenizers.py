@@ -6,6 +6,8 @@ import json
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
+from executor.models.files import ModelFiles
+from executor.models.tokenizer_files import load_tokenizer
 from tests.executor.models.test_checkpoints import save
 
 SPECIAL = ["<unk>", "<s>", "<|im_start|>", "<|im_end|>", "[INST]"]
@@ -44,13 +46,19 @@ def tokenizer_json(kind):
     return json.dumps(settings)
 
 
-def save_tokenizer(directory, kind="byte-level", edit=lambda settings: None, **config):
+def save_tokenizer(directory, kind="byte-level", change=None, **config):
     """Return the library's own reading of the saved file."""
-    edit(settings := json.loads(tokenizer_json(kind)))
+    settings = json.loads(tokenizer_json(kind))
+    if change:
+        change(settings)
     (directory / "tokenizer.json").write_text(json.dumps(settings))
     config = {"eos_token": "<|im_end|>", "unk_token": "<unk>", "chat_template": CHATML} | config
     (directory / "tokenizer_config.json").write_text(json.dumps(config))
     return Tokenizer.from_file(str(directory / "tokenizer.json"))
+
+
+def load(directory):
+    return load_tokenizer(ModelFiles.open(directory), "llama")
 
 
 def save_with_tokenizer(directory, kind="byte-level", **settings):
