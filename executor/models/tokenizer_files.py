@@ -25,9 +25,10 @@ def load_tokenizer(files: ModelFiles, family: str) -> Tokenizer | None:
             f"the tokenizer of {files.name} needs the checkpoint's own code (auto_map), which is never run: "
             f"save it with a {_TOKENIZER}"
         )
+    paths = [*vocabulary, *filter(None, map(files.find, (_SETTINGS, *_MORE_SETTINGS)))]
     # Transformers gets copies, because it would put a template's byte-order mark into every prompt.
     with tempfile.TemporaryDirectory() as folder:
-        for path in (*vocabulary, *filter(None, map(files.find, (_SETTINGS, *_MORE_SETTINGS)))):
+        for path in paths:
             Path(folder, path.name).write_bytes(read_bytes(path).removeprefix(codecs.BOM_UTF8))
         try:
             if whole:  # The class that `AutoTokenizer` picks would replace the file's rules with its own.
@@ -36,7 +37,10 @@ def load_tokenizer(files: ModelFiles, family: str) -> Tokenizer | None:
                 config = AutoConfig.for_model(family)
                 tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         except Exception as error:  # The Rust library raises bare Exceptions.
-            raise InvalidInputError(f"the tokenizer of {files.name} did not load: {error!s:.200}") from error
+            names = ", ".join(path.name for path in paths)
+            raise InvalidInputError(
+                f"the tokenizer of {files.name} did not load from {names}: {error!s:.200}"
+            ) from error
     tokenizer.name_or_path = files.name
     if isinstance(tokenizer, TokenizersBackend):  # A file may keep these settings from its model's training.
         tokenizer.backend_tokenizer.no_truncation()

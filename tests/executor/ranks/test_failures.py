@@ -14,7 +14,7 @@ from executor.ranks.group import Group
 from executor.ranks.place import Place
 from executor.ranks.watchdog import Watchdog
 from phases import Chain, InvalidInputError, RankError
-from tests.executor.models.families import FAMILIES, SIZES
+from tests.executor.models.families import FAMILIES, SIZES, build
 from tests.executor.ranks.launch import environment, free_port, outcomes, started
 from tests.executor.ranks.test_lockstep import MIXTURE
 from tests.executor.tiny import PROMPTS, TARGET, tiny_engine
@@ -50,6 +50,21 @@ def test_different_settings_are_refused_by_name_on_every_rank():
     assert first == second
     for said, (_, expected) in zip(first, cases, strict=True):
         assert expected in said
+
+
+def start_from(rank, directories):
+    tiny_engine("cpu", Checkpoint.open(directories[rank]), progress=pytest.fail)
+
+
+@pytest.mark.slow
+def test_ranks_whose_copies_differ_in_one_expert_refuse_to_start(tmp_path):
+    model = build("granitemoe")
+    model.save_pretrained(tmp_path / "first")
+    model.model.layers[-1].block_sparse_moe.experts.down_proj[-1, -1, -1] += 1
+    model.save_pretrained(tmp_path / "second")
+    for error in outcomes(2, start_from, [tmp_path / "first", tmp_path / "second"]):
+        assert isinstance(error, InvalidInputError)
+        assert "the checksum of the weights is" in str(error)
 
 
 def start_unevenly(rank):
