@@ -25,7 +25,7 @@ def special_in(ids):
 
 
 def stripping(settings):
-    settings["added_tokens"][START]["lstrip"] = settings["added_tokens"][END]["rstrip"] = True
+    settings["added_tokens"][END]["lstrip"] = settings["added_tokens"][END]["rstrip"] = True
 
 
 @pytest.mark.parametrize("kind", KINDS)
