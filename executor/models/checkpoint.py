@@ -1,4 +1,4 @@
-"""A model before any back end has loaded it."""
+"""A checkpoint is a model that no back end has loaded yet."""
 
 import functools
 import os
@@ -10,9 +10,10 @@ import attrs
 from executor.models import eagle, quantization
 from executor.models.description import Description
 from executor.models.families import decoder_of
-from executor.models.files import read_json
+from executor.models.files import ModelFiles
 from executor.models.random import RandomWeights
 from executor.models.safetensors_weights import SafetensorsWeights
+from executor.models.tokenization import Tokenizer
 from executor.models.weights import WeightSource
 from phases.errors import InvalidInputError
 from phases.host.validation import whole_number
@@ -22,19 +23,18 @@ from phases.host.validation import whole_number
 class Checkpoint:
     name: str
     description: Description
-    open_weights: Callable[[], WeightSource]  # May download. Called after every cheaper check.
+    open_weights: Callable[[], WeightSource]  # This may download, so every cheaper check comes first.
     eos_token_ids: frozenset[int] = frozenset()
-    family: str = "llama"  # The config's `model_type`.
+    family: str = "llama"  # This is the config's `model_type`.
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
-        """From a hub id or a directory. Only the configs are read here."""
-        name = os.fspath(model)
-        return checkpoint_of(name, read_config(name))
+        """Open a hub id or a directory. Only the configs are read here."""
+        return checkpoint_of(ModelFiles.open(model))
 
     @classmethod
     def random(cls, config: Mapping[str, Any], *, seed: int = 0, device: str = "cpu") -> "Checkpoint":
-        """Seeded random weights for the keys of a `config.json`; `model_type` defaults to Llama."""
+        """Draw seeded weights for the keys of a `config.json`. `model_type` defaults to Llama."""
         config = {"model_type": "llama", **config}
         description = decoder_of(config).whole_model()
         weights = functools.partial(RandomWeights, seed, device)
@@ -42,24 +42,25 @@ class Checkpoint:
             "a random model", description, weights, _eos_token_ids(config, description), config["model_type"]
         )
 
+    def with_eos_of(self, tokenizer: Tokenizer | None) -> "Checkpoint":
+        """The tokenizer's EOS ends a request too, since a fine-tune's configs often name the base model's."""
+        eos = None if tokenizer is None else tokenizer.eos_token_id
+        if not isinstance(eos, int) or eos >= self.description.vocab_size:
+            return self
+        return attrs.evolve(self, eos_token_ids=self.eos_token_ids | {eos})
 
-def read_config(name: str) -> dict[str, Any]:
-    """For a hub id, each call asks the hub."""
-    if (config := read_json(name, "config.json")) is None:
-        raise InvalidInputError(f"found no model at {name!r}: there is no config.json")
-    return config
 
-
-def checkpoint_of(name: str, config: Mapping[str, Any]) -> Checkpoint:
+def checkpoint_of(files: ModelFiles) -> Checkpoint:
+    name, config = files.name, files.read_config()
     if eagle.is_head(config):
         raise InvalidInputError(f"{name!r} is a draft head, not a whole model: give its path as `draft`")
-    form = quantization.parse(config, read_json(name, "hf_quant_config.json"))
+    form = quantization.parse(config, files.read_json("hf_quant_config.json"))
     description = decoder_of(config).whole_model()
     if form:
         description = attrs.evolve(description, precision=form.precision)
-    generation = read_json(name, "generation_config.json") or {}
+    generation = files.read_json("generation_config.json") or {}
     eos = _eos_token_ids(generation, description) or _eos_token_ids(config, description)
-    weights = functools.partial(SafetensorsWeights, name, description.weights, form)
+    weights = functools.partial(SafetensorsWeights, files, description.weights, form)
     return Checkpoint(name, description, weights, eos, config["model_type"])
 
 
