@@ -15,6 +15,7 @@ MAX_STOP_CHARS = 1024
 MAX_TOKEN_IDS = 1024  # In `stop_token_ids`, and in `logit_bias`.
 MAX_CONSTRAINT_CHARS = 32_768
 MAX_PREDICTION_TOKENS = 65_536
+MAX_SALT_CHARS = 1024
 GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature would overflow.
 
 # From the prompt's ids, the output's ids so far and the [vocab] logits, to new logits. It must be pure: it
@@ -92,6 +93,7 @@ class SamplingParams:
     regex: str | None = None
     logits_processors: tuple[LogitsProcessor, ...] = attrs.field(default=(), converter=_processors)
     prediction: tuple[int, ...] = attrs.field(default=(), converter=_prediction)  # For `PredictionDrafter`.
+    cache_salt: str | None = None  # Only requests with equal salts share pages of the prefix cache.
 
     def __attrs_post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -114,6 +116,9 @@ class SamplingParams:
         for name, text in (("json_schema", self.json_schema), ("regex", self.regex)):
             if text is not None and not (isinstance(text, str) and len(text) <= MAX_CONSTRAINT_CHARS):
                 raise InvalidInputError(f"{name} must be text of at most {MAX_CONSTRAINT_CHARS} characters")
+        salt = self.cache_salt
+        if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_CHARS):
+            raise InvalidInputError(f"cache_salt must be text of at most {MAX_SALT_CHARS} characters")
         if self.json_schema is not None and self.regex is not None:
             raise InvalidInputError("give json_schema or regex, not both")
         if self.is_constrained and (self.min_tokens or self.ignore_eos):

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 import attrs
 
 
-def extend_keys(keys: list[bytes], tokens: Sequence[int], pages: int, page_size: int, ahead: int) -> None:
+def extend_keys(
+    keys: list[bytes], tokens: Sequence[int], pages: int, page_size: int, lookahead: int, salt: str | None
+) -> None:
     """Give `keys` one key for each of the first `pages` pages.
 
-    A key covers every token that the page's KV depends on: all before it, its own, and `ahead` more, since a
-    head pairs each position with the next token. The hash is a strong one, as prompts may be hostile.
+    A key covers the salt and every token that the page's KV depends on: all before it, its own, and
+    `lookahead` more. The hash is a strong one, as prompts may be hostile.
     """
     for index in range(len(keys), pages):
-        own = tokens[index * page_size : (index + 1) * page_size + ahead]
-        keys.append(hashlib.blake2b(b"".join(keys[-1:]) + repr(list(own)).encode(), digest_size=16).digest())
+        own = tokens[index * page_size : (index + 1) * page_size + lookahead]
+        covered = ascii((keys[-1] if keys else salt, list(own)))
+        keys.append(hashlib.blake2b(covered.encode(), digest_size=16).digest())
 
 
 @attrs.define

@@ -14,7 +14,7 @@ def take_pages(scheduler: "Scheduler", request: Request) -> bool:
     ledger, ahead = scheduler.ledger, _ahead(scheduler)
     # The last token is always computed, for its logits.
     full = (len(request.tokens) - 1) // ledger.page_size if scheduler.config.prefix_cache else 0
-    extend_keys(request.page_keys, request.tokens, full, ledger.page_size, ahead)
+    extend_keys(request.page_keys, request.tokens, full, ledger.page_size, ahead, request.params.cache_salt)
     # A head cannot catch up later: the target's features are not kept.
     known = ledger.cache.match(request.page_keys, drafted=bool(ahead and scheduler.draft_room(request)))
     if not ledger.start(request.id, known, len(request.tokens)):
@@ -36,7 +36,7 @@ def offer_pages(scheduler: "Scheduler", request: Request, kv_len: int) -> None:
     full = kv_len // ledger.page_size
     covered = max(0, request.drafter_len - ahead) if drafter and drafter.state_in_pages else 0
     drafted = min(full, covered // ledger.page_size)
-    extend_keys(request.page_keys, request.tokens, full, ledger.page_size, ahead)
+    extend_keys(request.page_keys, request.tokens, full, ledger.page_size, ahead, request.params.cache_salt)
     pages = ledger.pages(request.id)
     for index in (*range(request.offered_drafts, drafted), *range(request.offered, full)):
         ledger.publish(request.page_keys[index], pages[index], drafted=index < drafted)

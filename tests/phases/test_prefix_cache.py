@@ -71,6 +71,13 @@ def test_the_last_token_is_always_computed():
     assert [session.cached(STEM), session.cached(STEM), session.cached([*STEM, 1])] == [0, 4, 8]
 
 
+def test_only_equal_salts_share_pages():
+    session = Session()
+    salted = (SamplingParams(max_tokens=1, cache_salt=salt) for salt in [None, "", "a", "\ud800"] * 2)
+    cached = [session.run([*STEM, 1], params=params)[0].stats.cached_tokens for params in salted]
+    assert cached == [0] * 4 + [8] * 4
+
+
 def test_running_requests_share_pages():
     session = Session(pages=8)
     session.cached([*STEM, 1])
