@@ -5,7 +5,7 @@ from phases.contract.reports import Attention, AttentionSettings, Forward, Repor
 from phases.errors import InvalidInputError, RankError, Rule, RuleViolationError
 from phases.guards import Facts
 from phases.host.config import Config
-from phases.host.params import SamplingParams
+from phases.host.params import PureProcessor, SamplingParams
 from phases.host.results import Event, Result, Stats, TokenLogprob
 from phases.host.shapes import Chain, DynamicTree, StaticTree
 from phases.kv.ledger import PoolUse
@@ -67,6 +67,7 @@ __all__ = [
     "Pick",
     "PoolUse",
     "Proposal",
+    "PureProcessor",
     "RankError",
     "Report",
     "Result",

@@ -87,7 +87,7 @@ class Scheduler:
         A draft of n nodes can yield n + 1 tokens, and overlap writes drafter KV for all of them.
         """
         drafter = self.capabilities.drafter
-        if drafter is None or not request.params.speculate or request.drafter_failed:
+        if drafter is None or not request.params.may_speculate or request.drafter_failed:
             return 0
         limit = min(request.limit, self.draft_context)
         return max(0, min(self.shape.max_total_draft_tokens, limit - len(request.tokens) - 1))

@@ -125,6 +125,7 @@ class Decode(_Round[DecodePlan, DecodeOutcome]):
             return False
         return all(
             len(request.tokens) + 1 < request.limit
+            and not request.params.has_stateful_processor
             and scheduler.ledger.resize(request.id, len(request.tokens) + 1)
             for request in requests
         )

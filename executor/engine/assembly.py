@@ -16,6 +16,7 @@ from executor.engine.warm_up import warm_up
 from executor.models.checkpoint import Checkpoint
 from executor.models.head import Head, HeadWeights
 from executor.models.tokenization import Tokenizer
+from executor.models.vocabulary import TokenizerVocabulary
 from executor.models.weights import Stored, Weight, WeightSource
 from executor.ranks.peers import Peers
 from executor.ranks.settings import settings_of, weights_checksum
@@ -135,7 +136,8 @@ def assemble(
             model.allocate(1 + config.pages, config.page_size, config.max_context)
 
     vocabulary = target.description.vocab_size, config.eos_token_ids
-    sampler = Sampler(backend, *vocabulary, Constraints(tokenizer, *vocabulary))
+    token_table = None if tokenizer is None else TokenizerVocabulary(tokenizer)
+    sampler = Sampler(backend, *vocabulary, Constraints(token_table, *vocabulary))
     members = [
         _neural_drafter(models[1], sources[1].weights, sampler) if isinstance(m, Checkpoint | Head) else m
         for m in wanted

@@ -71,6 +71,7 @@ class AsyncEngine:
         if engine.busy:
             raise InvalidInputError("AsyncEngine takes an idle engine")
         self.engine = engine
+        engine.constraints.prepare()
         self._max_requests = whole_number("max_requests", max_requests, 1)
         self._lock = threading.Lock()  # For the next three.
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()

@@ -1,7 +1,6 @@
 """The engine: prompts in, results out."""
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -69,7 +68,7 @@ class Engine:
             self._drop_out()
             self.backend.close()
             raise
-        self._constraints = runner.constraints
+        self.constraints, self._vocabulary = runner.constraints, runner.constraints.vocabulary
         self._loop: Loop | None = self._new_loop(runner, config)
         self._undelivered: list[Event] = []  # Those of `submit`'s requests that arose during `generate`.
 
@@ -114,14 +113,17 @@ class Engine:
     def check(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> list[int]:
         """The prompt's token ids, if `submit` would take the request. Any thread may call this."""
         ids = self.loop.check(encode(prompt, self.tokenizer, self.loop.scheduler.config.max_context), params)
+        if self._vocabulary is not None:
+            self._vocabulary.check_stops(params.stop)
         if params.is_constrained:
-            self._constraints.compile(params)
+            self.constraints.compile(params)
         return ids
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text, which may be part of a character."""
-        vocabulary = self._constraints.vocabulary
-        return b"" if vocabulary.is_special_token(token) else vocabulary.decode_bytes([token])
+        if self._vocabulary is None:
+            raise InvalidInputError("this engine has no tokenizer")
+        return self._vocabulary.token_bytes(token)
 
     def generate(
         self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] = _DEFAULT_PARAMS
@@ -211,7 +213,7 @@ class Engine:
         return Loop(
             executor,
             config,
-            decode=None if self.tokenizer is None else functools.partial(_decode, self.tokenizer),
+            decode=self._vocabulary,
             clock=time.perf_counter,
             stopwatch=self.backend.stopwatch if self.backend.is_asynchronous else None,
             rank=self.rank,
@@ -242,7 +244,3 @@ class Engine:
         for group in (self.peers and self.peers.group, self.backend.group):
             if group:
                 group.close()
-
-
-def _decode(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
-    return str(tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))

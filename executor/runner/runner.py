@@ -179,7 +179,7 @@ class Runner:
         )
 
     def release(self, request: int) -> None:
-        self.constraints.release(request)
+        self._sampler.release(request)
         try:
             if self._drafter is not None:
                 self._drafter.release(request)

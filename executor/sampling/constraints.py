@@ -1,84 +1,133 @@
 """JSON-schema and regular-expression constraints, through llguidance."""
 
 import functools
+import random
+import re
+import types
+import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from executor.sampling.grammars import MAX_OPTIONAL_PROPERTIES, regex_grammar, schema_grammar
 from phases import Entry, InvalidInputError, SamplingParams
+from phases.host.text import Vocabulary
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+TRIAL_TOKENS = 64  # How far a new constraint is followed, to refuse one that soon outgrows the limits.
+RECENT_CONSTRAINTS = 16  # How many stay compiled once their requests are gone.
+# The limits cap the work for one mask, and so the time for which a row holds up its batch.
+_LIMITS = LLParserLimits(max_items_in_row=8 * MAX_OPTIONAL_PROPERTIES, verbose_errors=False)
 
-# Unbounded white space would let a model spend all its tokens between two values.
-_JSON_SPACE = r"[\x20\x0A\x09]{0,16}"
+Mask = NDArray[np.bool_]  # [vocab]: the tokens that may follow.
 
 
 @attrs.define
 class _Progress:
-    matcher: "LLMatcher"
-    length: int  # The request's tokens that it has taken, prompt included.
+    matcher: LLMatcher
+    length: int  # The request's tokens that the matcher has taken, prompt included.
+    # The masks at this length, by uncommitted tokens. The target asks for those that the drafter had.
+    masks: dict[tuple[int, ...], Mask | None] = attrs.field(factory=dict)
 
 
 class Constraints:
-    """Only committed tokens advance a request's matcher. Each row's mask comes from a copy."""
+    """Only committed tokens advance a request's matcher. Each row's mask comes from a copy of it."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
-        self._tokenizer, self._vocab_size, self._eos_token_ids = tokenizer, vocab_size, eos_token_ids
+    def __init__(self, vocabulary: Vocabulary | None, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        self.vocabulary, self._vocab_size = vocabulary, vocab_size
+        self._eos_token_ids = sorted(token for token in eos_token_ids if token < vocab_size)
+        self._tokenizer: LLTokenizer | None = None
+        self._recent = functools.lru_cache(RECENT_CONSTRAINTS)(_compile)
+        # By the identity of a `SamplingParams`, for as long as it lives: a waiting request keeps its matcher.
+        self._compiled: dict[int, tuple[weakref.ref[SamplingParams], LLMatcher]] = {}
         self._requests: dict[int, _Progress] = {}
 
-    @functools.cached_property
-    def vocabulary(self) -> "LLTokenizer":
-        import llguidance.hf
+    def prepare(self) -> None:
+        """Index the vocabulary. That holds the GIL for a moment, so a server does it before it serves."""
+        if self._tokenizer is None and self.vocabulary is not None and self._eos_token_ids:
+            tokens = list(map(self.vocabulary.token_bytes, range(self._vocab_size)))
+            for token in self._eos_token_ids:
+                tokens[token] = b""  # Even if it has text, it must not end a request halfway.
+            table = types.SimpleNamespace(
+                tokens=tokens, eos_token_id=self._eos_token_ids[0], bos_token_id=None
+            )
+            self._tokenizer = LLTokenizer(TokenizerWrapper(table), eos_token=self._eos_token_ids)
 
-        if self._tokenizer is None:
-            raise InvalidInputError("this engine has no tokenizer")
-        return llguidance.hf.from_tokenizer(
-            self._tokenizer, self._vocab_size, sorted(self._eos_token_ids) or None
-        )
+    def compile(self, params: SamplingParams) -> LLMatcher:
+        """A shared matcher at its start. A malformed, unsupported or too complex constraint is refused."""
+        compiled, key = self._compiled, id(params)
+        if key not in compiled:
+            self.prepare()
+            if self._tokenizer is None:
+                raise InvalidInputError("json_schema and regex need a tokenizer and an end-of-sequence token")
+            matcher = self._recent(self._tokenizer, params.json_schema, params.regex, params.cache_salt)
+            compiled[key] = weakref.ref(params, lambda _: compiled.pop(key, None)), matcher
+        return compiled[key][1]
 
-    def compile(self, params: SamplingParams) -> "LLMatcher":
-        """A matcher at its start. It refuses a constraint that is malformed, unsupported or too large."""
-        from llguidance import LLMatcher
-
-        if self._tokenizer is None or not self._eos_token_ids:
-            raise InvalidInputError("json_schema and regex need a tokenizer and an end-of-sequence token")
-        vocabulary, name = self.vocabulary, "regex" if params.json_schema is None else "json_schema"
-        try:
-            if params.json_schema is None:
-                grammar = LLMatcher.grammar_from_regex(params.regex or "")
-            else:
-                grammar = LLMatcher.grammar_from_json_schema(
-                    params.json_schema, {"whitespace_pattern": _JSON_SPACE}
-                )
-            matcher = LLMatcher(vocabulary, grammar, log_level=0)
-            matcher.compute_bitmask()
-        except ValueError as error:
-            raise InvalidInputError(f"{name} cannot be used: {error!s:.300}") from None
-        if matcher.is_error():
-            raise InvalidInputError(f"{name} cannot be used: {' '.join(matcher.get_error().split()):.300}")
-        return matcher
-
-    def allowed(self, entry: Entry, uncommitted: Sequence[int]) -> NDArray[np.bool_] | None:
-        """[vocab]: what may follow. None if `uncommitted` breaks the constraint, and so cannot stand."""
-        if (progress := self._requests.get(entry.request)) is None:
-            progress = self._requests[entry.request] = _Progress(self.compile(entry.params), entry.prompt_len)
-        progress.matcher.consume_tokens(list(entry.tokens[progress.length :]))
-        progress.length = len(entry.tokens)
-        matcher = progress.matcher.deep_copy()
-        if (
-            not matcher.is_error()
-            and matcher.try_consume_tokens(list(uncommitted)) < len(uncommitted)
-            and not matcher.is_error()
-        ):
-            return None
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():
-            raise RuntimeError(f"the constraint failed: {matcher.get_error():.300}")
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+    def allowed(self, entry: Entry, uncommitted: Sequence[int]) -> Mask | None:
+        """None means that `uncommitted` breaks the constraint, so that the row's pick is never used."""
+        progress = self._requests.get(entry.request)
+        if progress is None or progress.length < len(entry.tokens):
+            progress = progress or _Progress(self.compile(entry.params), entry.prompt_len)
+            # The copy leaves the shared matcher alone, and the old state whole if this is interrupted.
+            matcher = progress.matcher.deep_copy()
+            matcher.consume_tokens(list(entry.tokens[progress.length :]))
+            progress = self._requests[entry.request] = _Progress(matcher, len(entry.tokens))
+        if (path := tuple(uncommitted)) not in progress.masks:
+            progress.masks[path] = self._mask_after(progress.matcher.deep_copy(), path, entry.params)
+        return progress.masks[path]
 
     def release(self, request: int) -> None:
         self._requests.pop(request, None)
+
+    def _mask_after(self, matcher: LLMatcher, path: Sequence[int], params: SamplingParams) -> Mask | None:
+        if matcher.try_consume_tokens(list(path)) < len(path) and not matcher.is_error():
+            return None
+        mask = _mask(matcher, self._vocab_size)
+        # A stop token has no text, so like EOS it may come only where the text is complete.
+        mask[list(params.stop_token_ids)] = matcher.is_accepting()
+        return mask
+
+
+def _compile(tokenizer: LLTokenizer, schema: str | None, regex: str | None, salt: str | None) -> LLMatcher:
+    """`salt` only keys the cache, so that timing tells no caller what another has sent."""
+    try:
+        grammar = regex_grammar(regex or "") if schema is None else schema_grammar(schema)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        _mask(matcher, tokenizer.vocab_size)
+        _try_out(matcher.deep_copy(), tokenizer)
+    except (ValueError, OverflowError, RecursionError) as error:
+        name = "regex" if schema is None else "json_schema"
+        raise InvalidInputError(f"{name} cannot be used: {error!s:.200}") from None
+    return matcher
+
+
+def _try_out(matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
+    """Follow the constraint through arbitrary tokens, always the same ones. Long ones get further."""
+    choices = random.Random(0)
+    for _ in range(TRIAL_TOKENS):
+        mask = _mask(matcher.deep_copy(), tokenizer.vocab_size)
+        mask[tokenizer.eos_tokens] = False
+        if not len(allowed := np.flatnonzero(mask)):
+            return
+        some = (int(allowed[choices.randrange(len(allowed))]) for _ in range(8))
+        matcher.consume_token(max(some, key=lambda token: len(tokenizer.decode_bytes([token]))))
+
+
+def _mask(matcher: LLMatcher, vocab_size: int) -> Mask:
+    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    if matcher.is_error():
+        raise ValueError(_cause(matcher.get_error()))
+    return np.unpackbits(bits, count=vocab_size, bitorder="little").view(np.bool_)
+
+
+def _cause(error: str) -> str:
+    """llguidance's message, without the grammar and the parser's state that it quotes."""
+    line = error.rpartition("(in regex): ")[2].rpartition("\nerror: ")[2].partition("\n")[0]
+    if line.startswith("NoExtension"):
+        return "no token can continue the constrained text"
+    if re.match(r"(lexer|parser) error|lexer precomputation|Current row", line, re.IGNORECASE):
+        return "the constraint is too complex to follow; shorten its counted repeats, or offer fewer choices"
+    return re.sub(r"^at \d+\(\d+\): ", "", line)[:200]

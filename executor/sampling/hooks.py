@@ -1,4 +1,4 @@
-"""The options that run on the host, row by row: users' logit processors, then constraints.
+"""Users' logits processors and then constraints run on the host, row by row.
 
 They need each row's draft tokens, so on a GPU a step with such a request waits for the device once more.
 """
@@ -36,13 +36,14 @@ def apply_hooks(logits: Tensor, rows: Rows, constraints: Constraints, failures: 
 
 
 def _edited(logits: Tensor, entry: Entry, uncommitted: list[int], constraints: Constraints) -> Tensor:
-    shape = logits.shape
+    row = logits
     for processor in entry.params.logits_processors:
-        logits = processor(
-            entry.tokens[: entry.prompt_len], [*entry.tokens[entry.prompt_len :], *uncommitted], logits
-        )
-        if not isinstance(logits, Tensor) or logits.shape != shape:
-            raise TypeError(f"a logit processor must return a tensor of shape {tuple(shape)}")
+        # Every argument is a copy, so that nothing that a processor does with it reaches another request.
+        prompt, output = entry.tokens[: entry.prompt_len], [*entry.tokens[entry.prompt_len :], *uncommitted]
+        logits = processor(prompt, output, logits.clone())
+        if not isinstance(logits, Tensor) or logits.shape != row.shape:
+            raise TypeError(f"a logits processor must return a tensor of shape {tuple(row.shape)}")
+        logits = logits.detach().to(row)
     if entry.params.is_constrained and (allowed := constraints.allowed(entry, uncommitted)) is not None:
         logits = logits.masked_fill(torch.from_numpy(~allowed).to(logits.device), -torch.inf)
     if not logits.max().isfinite():

@@ -6,21 +6,52 @@ Only exactly rounded arithmetic is used, so a row's result does not depend on th
 import itertools
 from collections.abc import Collection, Sequence
 
+import attrs
 import torch
 from torch import Tensor
 
+from executor.backends.base import Backend
 from executor.sampling.rows import Rows
+from phases import Entry
 
 
-def process(logits: Tensor, rows: Rows, eos_token_ids: frozenset[int]) -> Tensor:
-    """[rows, vocab]. `logits` itself is left as it is, for logprobs."""
-    return _penalize(_bias(_hold_endings(logits, rows, eos_token_ids), rows), rows)
+@attrs.frozen(eq=False)
+class _History:
+    counts: Tensor  # [2, vocab]: how often each token occurs in the prompt, and in the committed output.
+    length: int  # The request's tokens that are counted.
+
+
+class Histories:
+    """Running token counts of the requests with penalties, so that a step counts only the new tokens."""
+
+    def __init__(self) -> None:
+        self._requests: dict[int, _History] = {}
+
+    def counts(self, entry: Entry, backend: Backend, logits: Tensor) -> Tensor:
+        """[2, vocab]: the counts of the entry's prompt and of its committed output."""
+        vocab_size = logits.shape[1]
+        history = self._requests.get(entry.request) or _History(logits.new_zeros(2, vocab_size), 0)
+        if history.length < len(entry.tokens):
+            new = enumerate(entry.tokens[history.length :], history.length)
+            places = backend.upload([token + vocab_size * (at >= entry.prompt_len) for at, token in new])
+            # A new tensor replaces the old one, so that an interrupt cannot count a token twice.
+            counts = history.counts.flatten().index_add(0, places, logits.new_ones(len(places)))
+            history = self._requests[entry.request] = _History(counts.view(2, -1), len(entry.tokens))
+        return history.counts
+
+    def release(self, request: int) -> None:
+        self._requests.pop(request, None)
+
+
+def process(logits: Tensor, rows: Rows, eos_token_ids: frozenset[int], histories: Histories) -> Tensor:
+    """The edited [rows, vocab] logits. `logits` itself is left as it is, for logprobs."""
+    return _penalize(_bias(_hold_endings(logits, rows, eos_token_ids), rows), rows, histories)
 
 
 def _table(
     rows: Rows, logits: Tensor, ids: Sequence[Collection[int]], values: Sequence[float] | None = None
 ) -> Tensor:
-    """[rows, vocab]: for each entry, the sum of `values`, or else a count, at each of its `ids`."""
+    """A [rows, vocab] table that has, at each of an entry's `ids`, its value from `values` or else 1."""
     vocab_size = logits.shape[1]
     places = rows.backend.upload(
         [index * vocab_size + token for index, own in enumerate(ids) for token in own]
@@ -35,7 +66,8 @@ def _hold_endings(logits: Tensor, rows: Rows, eos_token_ids: frozenset[int]) -> 
     owed = [entry.params.min_tokens - (len(entry.tokens) - entry.prompt_len) for entry in rows.entries]
     if max(owed) <= 0:
         return logits
-    endings = _table(rows, logits, [eos_token_ids.union(e.params.stop_token_ids) for e in rows.entries])
+    eos = {token for token in eos_token_ids if token < logits.shape[1]}  # A tokenizer may have more ids.
+    endings = _table(rows, logits, [eos.union(e.params.stop_token_ids) for e in rows.entries])
     too_early = rows.depths < rows.spread(owed)
     return logits.masked_fill((endings > 0) & too_early[:, None], -torch.inf)
 
@@ -47,14 +79,15 @@ def _bias(logits: Tensor, rows: Rows) -> Tensor:
     return logits + _table(rows, logits, biases, list(itertools.chain(*(bias.values() for bias in biases))))
 
 
-def _penalize(logits: Tensor, rows: Rows) -> Tensor:
+def _penalize(logits: Tensor, rows: Rows, histories: Histories) -> Tensor:
     params = [entry.params for entry in rows.entries]
     penalized = [p.repetition_penalty != 1 or p.frequency_penalty or p.presence_penalty for p in params]
     if not any(penalized):
         return logits
-    pairs = list(zip(rows.entries, penalized, strict=True))
-    in_prompt = _table(rows, logits, [e.tokens[: e.prompt_len] if on else () for e, on in pairs])
-    in_output = _table(rows, logits, [e.tokens[e.prompt_len :] if on else () for e, on in pairs])
+    nothing = logits.new_zeros(2, logits.shape[1])
+    pairs = zip(rows.entries, penalized, strict=True)
+    counts = torch.stack([histories.counts(e, rows.backend, logits) if on else nothing for e, on in pairs], 1)
+    in_prompt, in_output = counts[0][rows.owners], counts[1][rows.owners]  # Both are [rows, vocab].
     if rows.uncommitted is not None:
         in_output.scatter_add_(
             1, rows.uncommitted.tokens[rows.owners], rows.uncommitted.visible.to(logits.dtype)

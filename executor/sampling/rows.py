@@ -1,4 +1,4 @@
-"""Whose rows a tensor of logits has, and what each row follows."""
+"""Says which request each row of logits belongs to, and which tokens the row follows."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from phases.plans import Entry
 
 @attrs.frozen(eq=False)
 class Uncommitted:
-    """Tokens past the committed ones, which only the device knows: a row's ancestors in a draft, say."""
+    """Only the device knows these tokens past the committed ones, such as a draft node's ancestors."""
 
     tokens: Tensor  # [requests, columns]
     visible: Tensor  # [rows, columns] bool: those of its request's tokens that the row follows.
@@ -23,7 +23,7 @@ class Uncommitted:
 class Rows:
     backend: Backend
     entries: Sequence[Entry]
-    counts: Sequence[int]  # Rows for each entry.
+    counts: Sequence[int]  # Entry i has `counts[i]` consecutive rows.
     uncommitted: Uncommitted | None = None
 
     @functools.cached_property
@@ -37,6 +37,6 @@ class Rows:
         return torch.zeros_like(self.owners) if self.uncommitted is None else self.uncommitted.visible.sum(1)
 
     def spread(self, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
-        """[rows], from a value for each entry."""
+        """A [rows] tensor in which each row has its entry's value."""
         pairs = zip(values, self.counts, strict=True)
         return self.backend.upload([value for value, count in pairs for _ in range(count)], dtype)

@@ -10,7 +10,7 @@ from executor.backends.base import Backend
 from executor.backends.gumbel import Draws, noise
 from executor.sampling.constraints import Constraints
 from executor.sampling.hooks import apply_hooks
-from executor.sampling.processors import process
+from executor.sampling.processors import Histories, process
 from executor.sampling.rows import Rows, Uncommitted
 from phases.contract.noise import noise_key
 from phases.plans import Entry
@@ -24,6 +24,7 @@ class Sampler:
     vocab_size: int
     eos_token_ids: frozenset[int]
     constraints: Constraints
+    histories: Histories = attrs.field(factory=Histories)
 
     def choose(
         self,
@@ -61,8 +62,12 @@ class Sampler:
             scores = (scores + draws.temperature[:, None] * noise(draws.keys, tokens)).cummin(1).values
         return tokens[:, :candidates], scores.log_softmax(1)[:, :candidates].nan_to_num(-50).clamp_(min=-50)
 
+    def release(self, request: int) -> None:
+        self.constraints.release(request)
+        self.histories.release(request)
+
     def _edited(self, logits: Tensor, rows: Rows, failures: dict[int, str] | None = None) -> Tensor:
-        logits = process(logits, rows, self.eos_token_ids)
+        logits = process(logits, rows, self.eos_token_ids, self.histories)
         return apply_hooks(logits, rows, self.constraints, {} if failures is None else failures)
 
     def _draws(self, rows: Rows) -> Draws | None:

@@ -72,7 +72,6 @@ class _Server:
         self._card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "specphase"}
         self._metrics = Metrics(engine)
         self._watchers: set[asyncio.Task[None]] = set()
-        engine.engine.token_bytes(0)  # Builds a table, which would otherwise stall the first reply.
 
     async def authorise(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")

@@ -105,7 +105,7 @@ class Common(_Body):
     def params(self, choice: int, prediction: list[int]) -> SamplingParams:
         """Each choice has a seed of its own."""
         own: dict[str, Any] = {
-            "seed": None if self.seed is None else self.seed + choice,
+            "seed": None if self.seed in (None, -1) else (self.seed + choice) % 2**64,
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
             "json_schema": self.response_format.constraint,
             "prediction": prediction,

@@ -11,6 +11,7 @@ from cattrs.v import format_exception
 
 from phases.errors import InvalidInputError
 from phases.fuzz.cases import MAX_SIZE, Action, Case
+from phases.host.params import SamplingParams
 
 VERSION = 1
 MAX_BYTES = 2**20
@@ -29,6 +30,17 @@ _converter.register_structure_hook(int, _exactly)
 # `SamplingParams` checks `stop` itself, and JSON spells the token ids of `logit_bias` as strings.
 _converter.register_structure_hook_func(lambda kind: kind == tuple[str, ...], lambda stop, _: stop)
 _converter.register_structure_hook_func(lambda kind: kind == dict[int, float], make_converter().structure)
+_structure_params = _converter.get_structure_hook(SamplingParams)
+
+
+@_converter.register_structure_hook
+def _params(data: Any, kind: type) -> SamplingParams:
+    """In a file, no temperature means 0 even beside a filter, and -1 is a seed like any other."""
+    seed = {"seed": 2**64 - 1} if isinstance(data, dict) and data.get("seed") == -1 else {}
+    params: SamplingParams = _structure_params({"temperature": 0.0, **data, **seed}, kind)
+    return params
+
+
 configure_tagged_union(Action, _converter, tag_name="do", tag_generator=lambda kind: kind.__name__.lower())
 
 

@@ -102,8 +102,9 @@ def sampling_params(
     @st.composite
     def build(draw: st.DrawFn) -> SamplingParams:
         chosen = {name: draw(options[name]) for name in draw(names)}
-        if temperature := draw(_among(0.0, 0.0, 0.8, 2.0)):
-            chosen |= {"temperature": temperature, "seed": draw(_among(0, 1, 2, -1, 2**64 - 1))}
+        chosen["temperature"] = draw(_among(0.0, 0.0, 0.8, 2.0))
+        if chosen["temperature"]:
+            chosen["seed"] = draw(_among(0, 1, 2, -2, 2**64 - 1))
         max_tokens = draw(_among(12, 1, 2, 4, 7, 12, 20, None))
         if max_tokens and "min_tokens" in chosen:
             chosen["min_tokens"] = min(chosen["min_tokens"], max_tokens)

@@ -2,25 +2,70 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 
 from phases.errors import InvalidInputError
-from phases.host.validation import real_number, whole_number
+from phases.host.validation import real_number, shown, token_ids, whole_number
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
-MAX_TOKEN_IDS = 1024  # In `stop_token_ids`, and in `logit_bias`.
+MAX_TOKEN_IDS = 1024  # This limits `stop_token_ids` and `logit_bias`.
 MAX_CONSTRAINT_CHARS = 32_768
 MAX_PREDICTION_TOKENS = 65_536
 MAX_SALT_CHARS = 1024
+MAX_COUNT = 2**63 - 1  # A count must fit in a tensor.
 GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature would overflow.
 
-# From the prompt's ids, the output's ids so far and the [vocab] logits, to new logits. It must be pure: it
-# is also called for draft tokens that are then rejected.
+# A processor maps the prompt's ids, the output's ids so far and the [vocab] logits to new logits.
 LogitsProcessor = Callable[[Sequence[int], Sequence[int], Any], Any]
+
+
+@attrs.frozen
+class PureProcessor:
+    """Declares that a logits processor depends on its arguments alone, so that its request may draft.
+
+    It is then also called for draft tokens that are rejected, and more than once for a position.
+    """
+
+    function: LogitsProcessor = attrs.field()
+
+    @function.validator
+    def _is_callable(self, _: object, function: object) -> None:
+        if not callable(function):
+            raise InvalidInputError(f"PureProcessor takes a function, not {shown(function)}")
+
+    def __call__(self, prompt: Sequence[int], output: Sequence[int], logits: Any) -> Any:
+        return self.function(prompt, output, logits)
+
+
+class _Unset(float):
+    """The default temperature. It survives `attrs.evolve`, so a filter that is added later still samples."""
+
+
+class _FrozenBias(dict[int, float]):
+    """Drafters see a request's options, and must not change them. A `MappingProxyType` cannot be pickled."""
+
+    def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise TypeError("logit_bias cannot be changed; make new options with attrs.evolve")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[dict[int, float]]]:
+        return _FrozenBias, (dict(self),)
+
+
+def _temperature(temperature: float | None) -> float:
+    if temperature is None or isinstance(temperature, _Unset):
+        return _Unset(0)
+    return real_number("temperature", temperature, 0, 1e6)
+
+
+def _seed(seed: int | None) -> int | None:
+    number = -1 if seed is None else whole_number("seed", seed, -(2**63), 2**64 - 1)
+    return None if number == -1 else number
 
 
 def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -29,7 +74,7 @@ def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
         raise InvalidInputError(f"stop must be a string or a list of at most {MAX_STOPS} strings")
     for text in stops:
         if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_CHARS:
-            raise InvalidInputError(f"a stop string has 1 to {MAX_STOP_CHARS} characters, not {text!r:.40}")
+            raise InvalidInputError(f"a stop string has 1 to {MAX_STOP_CHARS} characters, not {shown(text)}")
     return tuple(stops)
 
 
@@ -37,17 +82,15 @@ def _stop_ids(ids: Sequence[int] | None) -> tuple[int, ...]:
     ids = () if ids is None else ids
     if not isinstance(ids, list | tuple | set | frozenset) or len(ids) > MAX_TOKEN_IDS:
         raise InvalidInputError(f"stop_token_ids must be a list of at most {MAX_TOKEN_IDS} token ids")
-    return tuple(whole_number("a stop token id", token, 0) for token in ids)
+    return tuple(token_ids("stop_token_ids", ids))
 
 
 def _bias(bias: Mapping[int, float] | None) -> dict[int, float]:
     bias = {} if bias is None else bias
     if not isinstance(bias, Mapping) or len(bias) > MAX_TOKEN_IDS:
         raise InvalidInputError(f"logit_bias must map at most {MAX_TOKEN_IDS} token ids to numbers")
-    return {
-        whole_number("a token id in logit_bias", token, 0): real_number("a logit bias", value, -100, 100)
-        for token, value in bias.items()
-    }
+    values = (real_number("a logit bias", value, -100, 100) for value in bias.values())
+    return _FrozenBias(zip(token_ids("logit_bias", bias), values, strict=True))
 
 
 def _schema(schema: str | Mapping[str, Any] | None) -> str | None:
@@ -68,18 +111,19 @@ def _prediction(ids: Sequence[int] | None) -> tuple[int, ...]:
     ids = () if ids is None else ids
     if not isinstance(ids, list | tuple) or len(ids) > MAX_PREDICTION_TOKENS:
         raise InvalidInputError(f"prediction must be a list of at most {MAX_PREDICTION_TOKENS} token ids")
-    return tuple(whole_number("a token id in prediction", token, 0) for token in ids)
+    return tuple(token_ids("prediction", ids))
 
 
 @attrs.frozen(kw_only=True)
 class SamplingParams:
     max_tokens: int | None = 256  # None runs to the end of the context.
     min_tokens: int = 0
-    temperature: float = 0.0
+    # Unless it is given, it is 1 with a filter (`top_k`, `top_p` or `min_p`) and otherwise 0.
+    temperature: float = attrs.field(default=_Unset(0), converter=_temperature)
     top_k: int = 0  # 0 and -1 are off.
     top_p: float = 1.0
     min_p: float = 0.0
-    seed: int | None = None
+    seed: int | None = attrs.field(default=None, converter=_seed)  # -1 means None.
     stop: tuple[str, ...] = attrs.field(default=(), converter=_stops)
     stop_token_ids: tuple[int, ...] = attrs.field(default=(), converter=_stop_ids)
     ignore_eos: bool = False
@@ -87,32 +131,36 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = attrs.field(default=None, converter=_bias, hash=False)
-    logprobs: int | None = None  # How many alternatives; 0 gives the chosen token only.
+    logprobs: int | None = None  # This many alternatives are reported beside the chosen token.
     speculate: bool = True
     json_schema: str | None = attrs.field(default=None, converter=_schema)
     regex: str | None = None
     logits_processors: tuple[LogitsProcessor, ...] = attrs.field(default=(), converter=_processors)
-    prediction: tuple[int, ...] = attrs.field(default=(), converter=_prediction)  # For `PredictionDrafter`.
+    # A `PredictionDrafter` drafts from these ids.
+    prediction: tuple[int, ...] = attrs.field(default=(), converter=_prediction)
     cache_salt: str | None = None  # Only requests with equal salts share pages of the prefix cache.
 
     def __attrs_post_init__(self) -> None:
+        def keep(name: str, check: Callable[..., float], *bounds: float, **options: bool) -> None:
+            """Store the plain number: a `Fraction`, say, would fail in the tensors of a whole batch."""
+            object.__setattr__(self, name, check(name, getattr(self, name), *bounds, **options))
+
         if self.max_tokens is not None:
-            whole_number("max_tokens", self.max_tokens, 1)
-        whole_number("min_tokens", self.min_tokens, 0, self.max_tokens)
-        real_number("temperature", self.temperature, 0, 1e6)
-        whole_number("top_k", self.top_k, -1)
-        real_number("top_p", self.top_p, 0, 1, above=True)
-        real_number("min_p", self.min_p, 0, 1)
-        if self.seed is not None:
-            whole_number("seed", self.seed, -(2**63), 2**64 - 1)
-        real_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
-        real_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        real_number("presence_penalty", self.presence_penalty, -2, 2)
+            keep("max_tokens", whole_number, 1, MAX_COUNT)
+        keep("min_tokens", whole_number, 0, self.max_tokens or MAX_COUNT)
+        keep("top_k", whole_number, -1, MAX_COUNT)
+        keep("top_p", real_number, 0, 1, above=True)
+        keep("min_p", real_number, 0, 1)
+        keep("repetition_penalty", real_number, 1e-6, 1e6)
+        keep("frequency_penalty", real_number, -2, 2)
+        keep("presence_penalty", real_number, -2, 2)
         if self.logprobs is not None:
-            whole_number("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+            keep("logprobs", whole_number, 0, MAX_LOGPROBS)
+        if isinstance(self.temperature, _Unset) and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0):
+            object.__setattr__(self, "temperature", 1.0)
         for name in ("ignore_eos", "speculate"):
             if not isinstance(getattr(self, name), bool):
-                raise InvalidInputError(f"{name} must be True or False, not {getattr(self, name)!r:.40}")
+                raise InvalidInputError(f"{name} must be True or False, not {shown(getattr(self, name))}")
         for name, text in (("json_schema", self.json_schema), ("regex", self.regex)):
             if text is not None and not (isinstance(text, str) and len(text) <= MAX_CONSTRAINT_CHARS):
                 raise InvalidInputError(f"{name} must be text of at most {MAX_CONSTRAINT_CHARS} characters")
@@ -131,3 +179,12 @@ class SamplingParams:
     @property
     def greedy(self) -> bool:
         return self.temperature < GREEDY_BELOW
+
+    @property
+    def has_stateful_processor(self) -> bool:
+        """Such a processor must see each token once, so its request gets no pick that may go unused."""
+        return not all(isinstance(processor, PureProcessor) for processor in self.logits_processors)
+
+    @property
+    def may_speculate(self) -> bool:
+        return self.speculate and not self.has_stateful_processor

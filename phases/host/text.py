@@ -1,55 +1,154 @@
 """Turns tokens into text that is safe to show: whole characters, and no part of a stop string."""
 
-from collections.abc import Callable, Sequence
+import codecs
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
+
+from phases.errors import InvalidInputError
 
 Decode = Callable[[Sequence[int]], str]
 
 _REPLACEMENT = "\ufffd"
-_LONGEST_PARTIAL = 3  # An unfinished UTF-8 character decodes to at most one replacement per byte.
+_CHARACTER_TOKENS = 4  # A character has at most four bytes, and so spans at most four tokens with text.
+
+
+class Vocabulary(ABC):
+    """A `Decode` that knows each token's bytes, so that text needs no guess about where a character ends."""
+
+    special_ids: Mapping[str, int]  # The special tokens, by their spelling. They have no bytes.
+
+    @abstractmethod
+    def token_bytes(self, token: int, *, first: bool = False) -> bytes:
+        """What the token adds to a text. The `first` token with bytes may lose a leading space."""
+
+    def __call__(self, tokens: Sequence[int]) -> str:
+        reader = _ByteReader(self)
+        return "".join(map(reader.read, tokens)) + reader.rest()
+
+    def check_stops(self, stops: Sequence[str]) -> None:
+        """A stop string can name a special token, but cannot join one to text, in which it never appears."""
+        texts = "\0".join(stop for stop in stops if stop not in self.special_ids)
+        if special := next((special for special in self.special_ids if special in texts), None):
+            raise InvalidInputError(
+                f"the special token {special!r} must be a stop string of its own, not part of a longer one"
+            )
+
+
+@attrs.define
+class _ByteReader:
+    """Reads whole characters from a vocabulary's bytes."""
+
+    _vocabulary: Vocabulary
+    _started: bool = False  # Whether any token so far had bytes.
+    _partial: bytes = b""  # The start of an unfinished character.
+    _from_prompt: int = 0  # How many of those bytes are the prompt's.
+
+    def follow(self, prompt: Sequence[int]) -> None:
+        newest = filter(None, map(self._vocabulary.token_bytes, reversed(prompt)))
+        tail = b"".join(reversed(list(itertools.islice(newest, _CHARACTER_TOKENS))))
+        _, self._partial = _whole_characters(tail)
+        self._started, self._from_prompt = bool(tail), len(self._partial)
+
+    def read(self, token: int) -> str:
+        data = self._partial + self._vocabulary.token_bytes(token, first=not self._started)
+        self._started = self._started or bool(self._vocabulary.token_bytes(token))
+        text, self._partial = _whole_characters(data)
+        if text and self._from_prompt:
+            # A character that the prompt began belongs to the output only if the output finishes it.
+            if not data.startswith(text[0].encode()):
+                text, self._partial = _whole_characters(data[self._from_prompt :])
+            self._from_prompt = 0
+        return text
+
+    def rest(self) -> str:
+        return self._partial[self._from_prompt :].decode(errors="replace")
+
+
+def _whole_characters(data: bytes) -> tuple[str, bytes]:
+    """The text of `data`, and the bytes at its end that may yet become a character."""
+    text, used = codecs.utf_8_decode(data, "replace", False)
+    return text, data[used:]
+
+
+@attrs.define
+class _WindowReader:
+    """Reads whole characters from any other `Decode`, by decoding the last few tokens again each time."""
+
+    _decode: Decode
+    _window: list[int] = attrs.field(factory=list)
+    _taken: int = 0  # Characters of the window's text that have been passed on.
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        """Keep the newest tokens that decode to whole characters, since a leading space depends on them."""
+        recent = list(itertools.islice(filter(self._has_text, reversed(tokens)), 2 * _CHARACTER_TOKENS))[::-1]
+        for end in range(len(recent), 0, -1):
+            for start in reversed(range(end)):
+                if _REPLACEMENT not in (text := self._decode(recent[start:end])):
+                    self._window, self._taken = recent[start:end], len(text)
+                    return
+
+    def read(self, token: int) -> str:
+        if not self._has_text(token):
+            return ""
+        self._window.append(token)
+        text, taken = self._decode(self._window), self._taken
+        whole = self._taken = max(taken, len(text.rstrip(_REPLACEMENT)))
+        if not text.endswith(_REPLACEMENT):
+            self.follow(self._window)
+        if len(self._window) > 4 * _CHARACTER_TOKENS:
+            # After so long a run of broken characters, only the last can still become whole.
+            whole = max(whole, len(text) - 1)
+            del self._window[:-_CHARACTER_TOKENS]
+            self._taken = len(self._decode(self._window)) - (len(text) - whole)
+        return text[taken:whole]
+
+    def rest(self) -> str:
+        return self._decode(self._window)[self._taken :]
+
+    def _has_text(self, token: int) -> bool:
+        # A lone space would be stripped as a leading one, so the token is decoded twice over.
+        return bool(self._decode([token, token]))
 
 
 @attrs.define
 class TextStream:
-    _decode: Decode
+    _reader: _ByteReader | _WindowReader
     _stops: tuple[str, ...]
-    # A token's text can depend on its predecessor (a leading space), so one stays as context.
-    _window: list[int] = attrs.field(factory=list)
-    _taken: int = 0  # Characters of the window's text that have been passed on.
+    _special_stops: frozenset[int]  # The special tokens that a stop string spells.
     _held: str = ""  # Text that may turn out to begin a stop string.
 
-    def follow(self, token: int) -> None:
-        """Continue after `token`, whose own text is not wanted."""
-        text = self._decode([token])
-        if _REPLACEMENT not in text:
-            self._window, self._taken = [token], len(text)
+    @classmethod
+    def after(
+        cls, prompt: Sequence[int], decode: Decode, stops: tuple[str, ...], *, verbatim: bool = False
+    ) -> "TextStream":
+        """The text after `prompt`. With `verbatim` it is just the output's bytes, which a constraint saw."""
+        reader: _ByteReader | _WindowReader = _WindowReader(decode)
+        special_ids: Mapping[str, int] = {}
+        if isinstance(decode, Vocabulary):
+            reader, special_ids = _ByteReader(decode, started=verbatim), decode.special_ids
+        if not verbatim:
+            reader.follow(prompt)
+        return cls(reader, stops, frozenset(special_ids[stop] for stop in stops if stop in special_ids))
 
     def push(self, token: int, *, may_stop: bool) -> tuple[str, bool]:
         """The text that `token` releases, and whether it completed a stop string."""
+        if may_stop and token in self._special_stops:
+            return self.rest(), True
         old = len(self._held)
-        text = self._held + self._characters(token)
+        text = self._held + self._reader.read(token)
         found = (text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops if may_stop)
         if starts := [start for start in found if start >= 0]:
-            self._window, self._taken, self._held = [], 0, ""
             return text[: min(starts)], True
         safe = min((_start_of_overlap(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe], False
 
     def rest(self) -> str:
-        """What is still held back, for a request that has ended."""
-        return self._held + self._decode(self._window)[self._taken :]
-
-    def _characters(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
-        whole = max(len(text.rstrip(_REPLACEMENT)), len(text) - _LONGEST_PARTIAL)
-        new = text[self._taken : whole]
-        self._taken += len(new)
-        if new and whole == len(text):
-            self.follow(token)
-        return new
+        """What is still held back, for a request that has ended without a stop string."""
+        return self._held + self._reader.rest()
 
 
 def _start_of_overlap(text: str, stop: str) -> int:

@@ -15,12 +15,12 @@ def commit(request: Request, pick: Pick, eos_token_ids: frozenset[int], now: flo
     for token in pick.tokens[: -1 if pick.error else None]:
         request.tokens.append(token)
         if token in params.stop_token_ids or (token in eos_token_ids and not params.ignore_eos):
-            piece, stopped = "", True
+            piece, stopped = request.stream.rest(), True
         else:
             may_stop = len(request.tokens) - request.prompt_len > params.min_tokens
             piece, stopped = request.stream.push(token, may_stop=may_stop)
         reason = "stop" if stopped else "length" if len(request.tokens) >= request.limit else None
-        pieces.append(piece + request.stream.rest() if reason else piece)
+        pieces.append(piece + request.stream.rest() if reason == "length" else piece)
         if reason:
             request.change(Change.END)
             break
@@ -46,7 +46,7 @@ def commit(request: Request, pick: Pick, eos_token_ids: frozenset[int], now: flo
 
 
 def cut_short(request: Request, now: float, error: str | None = None) -> Event:
-    """End a request between tokens: an abort, or with `error` a failure."""
+    """End a request between tokens. That is an abort, or a failure if there is an `error`."""
     request.change(Change.ABORT if error is None else Change.FAIL)
     rest = request.stream.rest()
     request.pieces.append(rest)

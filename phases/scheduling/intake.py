@@ -1,13 +1,15 @@
 """Checks a prompt and its options against the model and the pool, before anything is queued."""
 
+import hashlib
 import secrets
+import struct
 from collections.abc import Sequence
 
 from phases.errors import InvalidInputError
 from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.text import Decode, TextStream
-from phases.host.validation import whole_number
+from phases.host.validation import token_ids
 from phases.requests import Request
 
 
@@ -27,25 +29,33 @@ def check_request(
                 f"the prompt has {len(prompt)} tokens, but the {name} holds {room}, output included"
             )
     for name in ("stop_token_ids", "logit_bias", "prediction"):
-        for token in getattr(params, name):
-            whole_number(f"a token id in {name}", token, 0, vocab_size - 1)
-    if params.min_tokens and len(config.eos_token_ids.union(params.stop_token_ids)) >= vocab_size:
+        token_ids(name, getattr(params, name), vocab_size)
+    endings = {token for token in (*config.eos_token_ids, *params.stop_token_ids) if token < vocab_size}
+    if params.min_tokens and len(endings) == vocab_size:
         raise InvalidInputError("min_tokens cannot be met: every token is a stop token")
-    return [whole_number("a token id in the prompt", token, 0, vocab_size - 1) for token in prompt]
+    return token_ids("the prompt", prompt, vocab_size)
 
 
 def new_request(
     request_id: int, tokens: list[int], params: SamplingParams, config: Config, decode: Decode | None
 ) -> Request:
-    stream = TextStream(decode or _no_text, params.stop)
-    stream.follow(tokens[-1])
+    stream = TextStream.after(
+        tokens if decode else (), decode or _no_text, params.stop, verbatim=params.is_constrained
+    )
     limit = min(config.max_context, config.kv_tokens)
     if params.max_tokens is not None:
-        limit = min(limit, len(tokens) + int(params.max_tokens))
-    seed = params.seed
-    if seed is None:
-        seed = 0 if params.greedy else secrets.randbits(63)
-    return Request(request_id, tokens, len(tokens), params, int(seed), limit, stream)
+        limit = min(limit, len(tokens) + params.max_tokens)
+    return Request(request_id, tokens, len(tokens), params, request_seed(tokens, params), limit, stream)
+
+
+def request_seed(prompt: Sequence[int], params: SamplingParams) -> int:
+    """The seed of a request's noise covers its prompt, so that prompts with one seed draw independently."""
+    if params.greedy:
+        return 0
+    if params.seed is None:
+        return secrets.randbits(63)
+    words = struct.pack(f"<{1 + len(prompt)}Q", params.seed % 2**64, *prompt)
+    return int.from_bytes(hashlib.blake2b(words, digest_size=8).digest()) >> 1
 
 
 def _no_text(tokens: Sequence[int]) -> str:

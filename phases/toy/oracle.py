@@ -7,6 +7,7 @@ import attrs
 from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.results import FinishReason, TokenLogprob
+from phases.scheduling.intake import request_seed
 from phases.toy.model import EOS, ToyModel, decode
 from phases.toy.sampling import process, ranked, token_logprob, with_noise
 
@@ -39,7 +40,7 @@ def plain_output(
         scores = process(logits, params, tokens, len(prompt), config.eos_token_ids)
         if not params.greedy:
             assert params.seed is not None
-            scores = with_noise(scores, params.seed, len(tokens))
+            scores = with_noise(scores, request_seed(prompt, params), len(tokens))
         token = EOS if len(tokens) == end_at else ranked(scores)[0]
         cells.append(model.cell(token, len(tokens), feature))
         tokens.append(token)

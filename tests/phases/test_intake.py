@@ -1,7 +1,7 @@
 import pytest
 
 from phases import Config, InvalidInputError, Loop, SamplingParams
-from phases.scheduling.intake import new_request
+from phases.scheduling.intake import new_request, request_seed
 from phases.toy import ToyExecutor
 
 CONFIG = Config(max_context=10, pages=2, page_size=4, eos_token_ids={0})
@@ -20,6 +20,7 @@ PLAIN = SamplingParams()
         ([1], {"max_tokens": 1}, "not dict"),
         ([1], SamplingParams(stop_token_ids=[12]), "stop_token_ids"),
         ([1], SamplingParams(logit_bias={12: 1}), "logit_bias"),
+        ([1], SamplingParams(prediction=[0, 12]), "prediction"),
         ([1], SamplingParams(min_tokens=1, stop_token_ids=list(range(1, 12))), "cannot be met"),
         ([1], SamplingParams(stop="a"), "need a tokenizer"),
     ],
@@ -42,3 +43,14 @@ def test_the_callers_prompt_is_left_alone():
     loop.submit(prompt, PLAIN)
     assert loop.step()[0].token_ids
     assert prompt == [1, 2]
+
+
+def test_a_requests_seed_covers_the_users_seed_and_every_token_of_the_prompt():
+    prompts = [1], [2], [1, 0], [0, 1], [1, 2], [2, 1], [1] * 99, [1] * 98 + [2], [2] + [1] * 98
+    options = [SamplingParams(temperature=1, seed=seed) for seed in (0, 1, 2, -2, 2**63, 2**64 - 1)]
+    seeds = [request_seed(prompt, params) for prompt in prompts for params in options]
+    assert len(set(seeds)) == len(seeds)
+
+
+def test_a_requests_seed_is_the_same_in_every_process_and_release():
+    assert request_seed([1, 2], SamplingParams(temperature=1, seed=1)) == 6765351965625244492

@@ -6,7 +6,7 @@ from unittest import mock
 import attrs
 
 from phases import Load, Pick, VerifyPlan, loop, stages
-from phases.host.text import TextStream
+from phases.host.text import TextStream, _WindowReader
 from phases.kv.ledger import Ledger
 from phases.kv.prefix_cache import PrefixCache
 from phases.loop import Loop
@@ -288,7 +288,7 @@ def a_run_takes_its_logprobs_from_the_root(pick, self, entry, tokens, path, feat
     return pick(self, entry, tokens, path, [features[0]] * len(features))
 
 
-@bug(9, "same-text same-ending", TextStream, "_characters")
+@bug(9, "same-text same-ending", _WindowReader, "read")
 def tokens_are_decoded_one_by_one(_, self, token):
     self._window, self._taken = [], 0
     return self._decode([token])

@@ -81,3 +81,14 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(tmp_path, text, message):
     with pytest.raises(InvalidInputError, match=message) as caught:
         load_case(tmp_path / "case.json")
     assert "\n" not in str(caught.value)
+
+
+def test_a_stored_filter_stays_greedy_and_a_stored_seed_of_minus_1_stays_a_seed():
+    options = [{"top_p": 0.4}, {"temperature": 0.8, "seed": -1}]
+    case = from_data(
+        {"setup": {}, "actions": [{"do": "submit", "prompt": [1], "params": p} for p in options]}
+    )
+    assert [(action.params.greedy, action.params.seed) for action in case.actions] == [
+        (True, None),
+        (False, 2**64 - 1),
+    ]

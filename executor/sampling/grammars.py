@@ -1,0 +1,97 @@
+"""Writes a request's constraint as an llguidance grammar, and refuses what that would only approximate."""
+
+import json
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+from llguidance import regex_to_lark
+
+MAX_OPTIONAL_PROPERTIES = 1000  # In one object. The parser follows all of them at once.
+
+# To force one spelling of a fixed text, llguidance would first read all of it, in time that has no limit.
+_HEADER = '%llguidance {"no_forcing": true}\nstart: '
+_JSON_DEFAULTS = {
+    # Unbounded white space would let a model spend all its tokens between two values.
+    "whitespace_pattern": r"[\x20\x0A\x09]{0,16}",
+    # With \u escapes, a listed property could be spelled so that it passes for an additional one.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
+_NO_APPROXIMATION = {"lenient": False, "coerce_one_of": False}
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+_EXACT_BELOW = 2**53  # llguidance holds every number as a float64.
+
+
+def regex_grammar(regex: str) -> str:
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:
+        raise ValueError("it ends with a lone backslash")
+    if re.search(r"(?<!\\)\(\?[a-zA-Z]*x", regex) and re.search(r"[\n\r\t]", regex):
+        raise ValueError("the x flag would not skip its line breaks and tabs; write it on one line")
+    return f"{_HEADER}/{regex_to_lark(regex, '')}/"
+
+
+def schema_grammar(text: str) -> str:
+    schema = json.loads(text.removeprefix("\ufeff"))
+    if not isinstance(schema, dict) or not isinstance(options := schema.pop("x-guidance", {}), dict):
+        raise ValueError("the schema, and its x-guidance if it has one, must be JSON objects")
+    schema = _enforceable(schema) | {"x-guidance": _JSON_DEFAULTS | options | _NO_APPROXIMATION}
+    return f"{_HEADER}%json {json.dumps(schema, allow_nan=False)}"
+
+
+def _enforceable(schema: Any) -> Any:
+    """A schema that admits nothing that this one does not, even as llguidance reads it."""
+    if isinstance(schema, list):
+        return [_enforceable(member) for member in schema]
+    if not isinstance(schema, dict):
+        return schema
+    _check_keywords(schema)
+    result = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            result[keyword] = {name: _enforceable(member) for name, member in value.items()}
+        elif keyword in _INWARDS and isinstance(value, int | float):
+            result[keyword] = _safe_bound(value, _INWARDS[keyword])
+        elif keyword in ("const", "enum"):
+            _check_constants(value)
+        elif keyword not in ("default", "examples"):
+            result[keyword] = _enforceable(value)
+    return result
+
+
+def _check_keywords(schema: dict[str, Any]) -> None:
+    required = set(map(str, names)) if isinstance(names := schema.get("required"), list) else set()
+    listed = properties.keys() if isinstance(properties := schema.get("properties"), dict) else set()
+    if (optional := len(listed - required)) > MAX_OPTIONAL_PROPERTIES:
+        limit = MAX_OPTIONAL_PROPERTIES
+        raise ValueError(f"an object has {optional} optional properties; the limit is {limit}")
+    if isinstance(least := schema.get("minProperties"), int) and least > len(required) + 1:
+        raise ValueError("minProperties could be met by repeating a name; list the names in required")
+    if "prefixItems" in schema and "additionalItems" in schema:
+        raise ValueError("prefixItems goes with items, not with additionalItems")
+
+
+def _check_constants(value: Any) -> None:
+    if isinstance(value, list | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            _check_constants(member)
+    elif isinstance(value, int | float) and not _is_exact(value):
+        raise ValueError(f"the number {value!r:.40} has too many digits to be matched exactly")
+
+
+def _safe_bound(bound: float, inwards: int) -> float:
+    """A bound that llguidance may round is moved inwards by more than that rounding."""
+    if _is_exact(bound):
+        return bound
+    if not -math.inf < inwards * bound < _EXACT_BELOW:
+        raise ValueError(f"the bound {bound!r:.40} admits only numbers too large to be matched exactly")
+    return bound + inwards * 8 * math.ulp(bound)
+
+
+def _is_exact(number: float) -> bool:
+    """llguidance's JSON parser scales the digits by a power of ten, and both must be exact as floats."""
+    if not abs(number) < _EXACT_BELOW:
+        return False
+    _, digits, exponent = Decimal(repr(number + 0)).as_tuple()
+    return int("".join(map(str, digits))) < _EXACT_BELOW and int(exponent) >= -22
