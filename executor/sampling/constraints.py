@@ -19,7 +19,7 @@ from phases.host.text import Vocabulary
 TRIAL_TOKENS = 64  # How far a new constraint is followed, to refuse one that soon outgrows the limits.
 RECENT_CONSTRAINTS = 16  # How many stay compiled once their requests are gone.
 # The limits cap the work for one mask, and so the time for which a row holds up its batch.
-_LIMITS = LLParserLimits(max_items_in_row=8 * MAX_OPTIONAL_PROPERTIES, verbose_errors=False)
+_LIMITS = LLParserLimits(max_items_in_row=16 * MAX_OPTIONAL_PROPERTIES, verbose_errors=False)
 
 Mask = NDArray[np.bool_]  # [vocab]: the tokens that may follow.
 
@@ -37,7 +37,7 @@ class Constraints:
 
     def __init__(self, vocabulary: Vocabulary | None, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         self.vocabulary, self._vocab_size = vocabulary, vocab_size
-        self._eos_token_ids = sorted(token for token in eos_token_ids if token < vocab_size)
+        self._eos_token_ids = sorted(eos_token_ids)
         self._tokenizer: LLTokenizer | None = None
         self._recent = functools.lru_cache(RECENT_CONSTRAINTS)(_compile)
         # By the identity of a `SamplingParams`, for as long as it lives: a waiting request keeps its matcher.

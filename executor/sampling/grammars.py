@@ -8,7 +8,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-MAX_OPTIONAL_PROPERTIES = 1000  # In one object. The parser follows all of them at once.
+MAX_OPTIONAL_PROPERTIES = 500  # In one object. The parser follows all of them at once.
 
 # To force one spelling of a fixed text, llguidance would first read all of it, in time that has no limit.
 _HEADER = '%llguidance {"no_forcing": true}\nstart: '
@@ -93,5 +93,5 @@ def _is_exact(number: float) -> bool:
     """llguidance's JSON parser scales the digits by a power of ten, and both must be exact as floats."""
     if not abs(number) < _EXACT_BELOW:
         return False
-    _, digits, exponent = Decimal(repr(number + 0)).as_tuple()
+    _, digits, exponent = Decimal(repr(number).removesuffix(".0")).as_tuple()
     return int("".join(map(str, digits))) < _EXACT_BELOW and int(exponent) >= -22

@@ -66,8 +66,7 @@ def _hold_endings(logits: Tensor, rows: Rows, eos_token_ids: frozenset[int]) -> 
     owed = [entry.params.min_tokens - (len(entry.tokens) - entry.prompt_len) for entry in rows.entries]
     if max(owed) <= 0:
         return logits
-    eos = {token for token in eos_token_ids if token < logits.shape[1]}  # A tokenizer may have more ids.
-    endings = _table(rows, logits, [eos.union(e.params.stop_token_ids) for e in rows.entries])
+    endings = _table(rows, logits, [eos_token_ids.union(e.params.stop_token_ids) for e in rows.entries])
     too_early = rows.depths < rows.spread(owed)
     return logits.masked_fill((endings > 0) & too_early[:, None], -torch.inf)
 

@@ -1,5 +1,7 @@
 """A request's options. Meanings follow vLLM's parameters of the same names."""
 
+import contextlib
+import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -17,6 +19,7 @@ MAX_CONSTRAINT_CHARS = 32_768
 MAX_PREDICTION_TOKENS = 65_536
 MAX_SALT_CHARS = 1024
 MAX_COUNT = 2**63 - 1  # A count must fit in a tensor.
+WIDE_SCHEMA = 128  # With more properties in one object, a mask for each draft row would stall the batch.
 GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature would overflow.
 
 # A processor maps the prompt's ids, the output's ids so far and the [vocab] logits to new logits.
@@ -185,6 +188,9 @@ class SamplingParams:
         """Such a processor must see each token once, so its request gets no pick that may go unused."""
         return not all(isinstance(processor, PureProcessor) for processor in self.logits_processors)
 
-    @property
+    @functools.cached_property
     def may_speculate(self) -> bool:
-        return self.speculate and not self.has_stateful_processor
+        widths = [0]
+        with contextlib.suppress(ValueError, RecursionError):  # The executor refuses a malformed schema.
+            json.loads(self.json_schema or "{}", object_hook=lambda members: widths.append(len(members)))
+        return self.speculate and not self.has_stateful_processor and max(widths) <= WIDE_SCHEMA

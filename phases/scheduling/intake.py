@@ -30,8 +30,7 @@ def check_request(
             )
     for name in ("stop_token_ids", "logit_bias", "prediction"):
         token_ids(name, getattr(params, name), vocab_size)
-    endings = {token for token in (*config.eos_token_ids, *params.stop_token_ids) if token < vocab_size}
-    if params.min_tokens and len(endings) == vocab_size:
+    if params.min_tokens and len(config.eos_token_ids.union(params.stop_token_ids)) >= vocab_size:
         raise InvalidInputError("min_tokens cannot be met: every token is a stop token")
     return token_ids("the prompt", prompt, vocab_size)
 

@@ -130,3 +130,9 @@ def test_only_pure_processors_allow_speculation():
     assert not SamplingParams(speculate=False).may_speculate
     with pytest.raises(InvalidInputError, match="takes a function"):
         PureProcessor(3)
+
+
+@pytest.mark.parametrize(("properties", "may_speculate"), [(128, True), (129, False)])
+def test_a_very_wide_schema_does_not_speculate(properties, may_speculate):
+    params = SamplingParams(json_schema={"items": {"properties": dict.fromkeys(range(properties), True)}})
+    assert params.may_speculate == pickle.loads(pickle.dumps(params)).may_speculate == may_speculate

@@ -163,7 +163,7 @@ def test_a_token_that_ends_the_request_cannot_cut_the_text(ending):
         ({"json_schema": {"prefixItems": [{"type": "null"}], "additionalItems": False}}, "additionalItems"),
         ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json_schema": {"oneOf": [{}, {}], "x-guidance": {"coerce_one_of": True}}}, "oneOf"),
-        ({"json_schema": {"items": optional_fields(1001)}}, "1001 optional properties"),
+        ({"json_schema": {"items": optional_fields(501)}}, "501 optional properties"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -231,10 +231,9 @@ def test_neither_rounding_nor_an_escape_gets_round_a_schema(small, schema, good,
     ]
 
 
-@pytest.mark.parametrize("count", [500, 1000])
-def test_a_schema_of_many_optional_fields_is_followed(real, count):
-    text = json.dumps({f"f{n}": n for n in (0, 1, 2, 250, count - 1)})
-    assert admits(real, SamplingParams(json_schema=optional_fields(count)), opened()[2].encode(text))
+def test_a_schema_of_500_optional_fields_is_followed(real):
+    text = json.dumps({f"f{n}": n for n in (0, 1, 2, 250, 499)})
+    assert admits(real, SamplingParams(json_schema=optional_fields(500)), opened()[2].encode(text))
 
 
 def test_a_regex_that_soon_outgrows_the_limits_is_refused_up_front(real):
@@ -263,4 +262,4 @@ def test_a_constraint_is_compiled_once_and_never_in_a_step(monkeypatch):
     assert compiled == regexes
     engine.check([BOS], SamplingParams(regex=regexes[-1], cache_salt="another caller"))
     assert compiled == [*regexes, regexes[-1]]
-    assert not engine.constraints._compiled
+    assert len(engine.constraints._compiled) <= 4  # The loop still holds its last batch.

@@ -100,7 +100,7 @@ def test_penalties_read_each_token_once_and_are_forgotten_on_release():
     assert read == list(range(VOCAB - 1))
     sampler.release(0)
     best = LOGITS.argmax().item()
-    assert sampler.choose(LOGITS[None], [entry(params, [best - 1])], [1]).item() == best
+    assert sampler.choose(LOGITS[None], [entry(params, [(best + 1) % VOCAB])], [1]).item() == best
 
 
 def test_an_engine_keeps_no_counts_of_requests_that_have_ended():

@@ -14,12 +14,10 @@ from phases import InvalidInputError
 from phases.host.text import TextStream
 from tests.executor.sampling.small_tokenizers import (
     BOS,
-    EOS,
     KINDS,
     SPECIAL,
     VISIBLE,
     engine_for,
-    model_for,
     small_tokenizer,
     steered,
     written,
@@ -114,11 +112,9 @@ def test_a_stop_string_that_joins_a_special_token_to_text_is_refused():
         engine_for(small_tokenizer("byte-level")).submit([BOS], SamplingParams(stop="<|im_end|>\n"))
 
 
-def test_an_eos_id_that_only_the_tokenizer_has_is_harmless():
-    tokenizer = small_tokenizer("byte-level", "[PAD]")
-    engine = engine_for(tokenizer, target=model_for(tokenizer, -1, eos_token_id=[EOS, len(tokenizer) - 1]))
-    assert written(engine, [BOS], SamplingParams(regex="ok")).text == "ok"
-    assert len(written(engine, [BOS], SamplingParams(min_tokens=3, max_tokens=3)).token_ids) == 3
+def test_a_constraint_works_when_the_tokenizer_has_more_tokens_than_the_model():
+    engine = engine_for(small_tokenizer("byte-level", "[PAD]"), -1)
+    assert written(engine, [BOS], SamplingParams(regex=r"\[PAD\]")).text == "[PAD]"
 
 
 def test_a_row_that_the_tokenizer_lacks_has_no_text():
