@@ -93,5 +93,5 @@ def _is_exact(number: float) -> bool:
     """llguidance's JSON parser scales the digits by a power of ten, and both must be exact as floats."""
     if not abs(number) < _EXACT_BELOW:
         return False
-    _, digits, exponent = Decimal(repr(number).removesuffix(".0")).as_tuple()
+    _, digits, exponent = Decimal(repr(float(number)).removesuffix(".0")).as_tuple()
     return int("".join(map(str, digits))) < _EXACT_BELOW and int(exponent) >= -22
