@@ -46,6 +46,7 @@ def derive_facts(scheduler: Scheduler, extra_facts: Mapping[str, Callable[[Sched
         can_overlap=scheduler.config.overlap and scheduler.capabilities.supports_overlap,
         drafter_overlaps=drafter is not None and drafter.supports_overlap,
         features_needed=scheduler.feature_size > 0 and any(map(scheduler.draft_room, running)),
+        tokens_needed=any(request.params.has_stateful_processor for request in running),
         out_of_room=_out_of_room(scheduler),
         decode_in_flight=isinstance(scheduler.in_flight, DecodePlan),
         verify_in_flight=isinstance(scheduler.in_flight, VerifyPlan),

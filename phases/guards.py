@@ -15,6 +15,7 @@ can_mix = Fact("can_mix")
 can_overlap = Fact("can_overlap")
 drafter_overlaps = Fact("drafter_overlaps")
 features_needed = Fact("features_needed")
+tokens_needed = Fact("tokens_needed")
 out_of_room = Fact("out_of_room")
 decode_in_flight = Fact("decode_in_flight")
 verify_in_flight = Fact("verify_in_flight")
@@ -40,7 +41,7 @@ mixed_due = Guard("mixed_due", no_draft_due & chunk_rides)
 
 # A step may stay in flight where the next one can be planned without guessing a length.
 picks_needed = Guard(
-    "picks_needed", speculating | features_needed | out_of_room | (prompt_admitted & can_mix)
+    "picks_needed", speculating | features_needed | tokens_needed | out_of_room | (prompt_admitted & can_mix)
 )
 decode_overlaps = Guard("decode_overlaps", can_overlap & ~picks_needed)
 verify_overlaps = Guard("verify_overlaps", can_overlap & drafter_overlaps)

@@ -116,7 +116,7 @@ class Runner:
         return DraftExtendOutcome(report=Report(_shapes(tokens=backlog.tokens, features=features), forwards))
 
     def release(self, request: int) -> None:
-        self.constraints.release(request)
+        self._sampler.release(request)
         try:
             if self._drafter is not None:
                 self._drafter.release(request)

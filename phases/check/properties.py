@@ -56,5 +56,5 @@ def must_overlap(phase: str, facts: Facts) -> bool:
     if phase == Phase.VERIFY:
         return facts.can_overlap and facts.drafter_overlaps
     will_mix = facts.can_mix and facts.prompt_admitted
-    next_needs_picks = will_mix or facts.speculating or facts.features_needed or facts.out_of_room
-    return phase == Phase.DECODE and facts.can_overlap and not next_needs_picks
+    reasons = (will_mix, facts.speculating, facts.features_needed, facts.tokens_needed, facts.out_of_room)
+    return phase == Phase.DECODE and facts.can_overlap and not any(reasons)

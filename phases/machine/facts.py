@@ -23,6 +23,7 @@ class Facts:
     can_overlap: bool = False  # Overlap is on, and the executor supports it.
     drafter_overlaps: bool = False  # The drafter can take tokens that the host has not read.
     features_needed: bool = False  # The drafter takes the features of a running request.
+    tokens_needed: bool = False  # A running request has a logits processor that must not run ahead.
     out_of_room: bool = False  # After one more token, a running request has no token or no page left.
     decode_in_flight: bool = False  # A decode is launched, and the host has not read its picks.
     verify_in_flight: bool = False  # A verify is launched, and the host has not read its picks.

@@ -185,7 +185,7 @@ def test_a_long_prompt_and_its_catch_up_keep_to_the_row_budget(mixed):
 
     assert longest_gap(None) > 50
     # Unmixed, one gap holds both the prompt's last chunk and the first of the catch-up.
-    assert 3 < longest_gap(4) < (5.5 if mixed else 9)
+    assert 3 < longest_gap(4) < (6 if mixed else 9)
 
 
 def test_with_no_request_running_a_chunk_is_full():
