@@ -1,129 +1,215 @@
-"""`python -m benchmarks.soak`: many mixed requests into a small pool, with disconnects and bad requests."""
+"""`python -m benchmarks.soak` sends many mixed requests into a small pool, with hang-ups and bad requests.
+
+It does so over HTTP, and again through `AsyncEngine`, which alone takes logits processors. Every answer must
+equal that of the request run alone, no page may stay held, and memory must stay flat.
+"""
 
 import argparse
 import asyncio
+import collections
+import contextlib
 import json
 import random
 import sys
-from collections import Counter
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
+import attrs
 import openai
 
-from benchmarks.server import Server, serving
+from benchmarks.server import serving
+from benchmarks.soak_requests import Case, bad_cases, good_cases
+from benchmarks.tiny_model import write_tiny_model
+from executor import AsyncEngine, Engine, PredictionDrafter, SamplingParams
+from executor.serve.metrics import Metrics
+from phases import Chain, InvalidInputError
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOPICS = ("rain", "bread", "the moon", "a red fox", "chess", "rivers", "7 and 8", "old maps")
-MIXES: tuple[dict[str, Any], ...] = (
-    {"temperature": 0},
-    {"temperature": 0.8, "top_p": 0.9},
-    {"temperature": 1.0, "frequency_penalty": 0.5, "stop": ["."]},
-    {"temperature": 0, "logprobs": True, "top_logprobs": 2},
-    {"temperature": 0.7, "response_format": {"type": "json_object"}},
-    {"temperature": 0, "prediction": {"type": "content", "content": "The moon is a natural satellite"}},
-)
-BAD: tuple[dict[str, Any], ...] = (
-    {"temperature": 9},
-    {"n": 99},
-    {"stop": [""]},
-    {"logit_bias": {"999999": 1}},
-)
-MAX_GROWTH = 0.03  # Of resident memory, from the first quarter of the run to its end.
+BAD_SHARE, TIMEOUT_SHARE, HANG_UP_SHARE = 0.1, 0.05, 0.1
+MAX_GROWTH = 0.03  # Resident memory may grow by this share from the first quarter of the run to its end.
+MAX_MESSAGE_CHARS = 400
+KV_TOKENS, MAX_BATCH = 640, 64
 
 
-def _cases(generator: random.Random) -> list[dict[str, Any]]:
-    def case(topic: str, mix: dict[str, Any]) -> dict[str, Any]:
-        message = {"role": "user", "content": f"{generator.choice(('Describe', 'Write about'))} {topic}."}
-        lengths = {"max_tokens": generator.randint(2, 20), "seed": generator.randrange(1000)}
-        return {"model": MODEL, "messages": [message], **lengths, **mix}
-
-    return [case(topic, mix) for topic in TOPICS for mix in MIXES]
+@attrs.frozen
+class Answer:
+    ending: str  # This is a finish reason, or "refusal".
+    text: str  # After a refusal or an error, this is its message.
+    logprobs: list[Any] = attrs.field(factory=list)
 
 
-async def _ask(
-    client: openai.AsyncOpenAI, case: dict[str, Any], stream: bool, chunks: int | None = None
-) -> Any:
-    """The text, the logprobs and the reason; None after hanging up at `chunks`."""
-    if not stream:
-        (whole,) = (await client.chat.completions.create(**case)).choices
-        return whole.message.content, whole.logprobs.content if whole.logprobs else [], whole.finish_reason
-    text, logprobs, seen = "", list[Any](), 0
-    async with await client.chat.completions.create(**case, stream=True) as events:
-        async for event in events:
-            if (seen := seen + 1) == chunks:
-                return None
-            (choice,) = event.choices
-            text += choice.delta.content
-            logprobs += choice.logprobs.content if choice.logprobs else []
-    return text, logprobs, choice.finish_reason
+@attrs.frozen
+class Route:
+    # It takes a case, whether to stream, and the chunk at which to hang up, which gives None.
+    ask: Callable[[Case, bool, int | None], Awaitable[Answer | None]]
+    metrics: Callable[[], dict[str, float]]
 
 
-async def soak(server: Server, alone: Server, requests: int, concurrency: int, seed: int) -> dict[str, Any]:
-    generator = random.Random(seed)
-    cases, outcomes, memory = _cases(generator), Counter[str](), []
-    async with openai.AsyncOpenAI(base_url=alone.url, api_key=alone.api_key) as reference:
-        expected = [await _ask(reference, case, stream=False) for case in cases]
-    client = openai.AsyncOpenAI(base_url=server.url, api_key=server.api_key, max_retries=0)
+@contextlib.asynccontextmanager
+async def over_http(model: str, *, crowded: bool) -> AsyncIterator[Route]:
+    async def send(case: Case, stream: bool) -> Any:
+        body = dict(case.options)
+        if schema := body.pop("json_schema", None):
+            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+        if "logprobs" in body:
+            body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
+        if "prediction" in body:
+            body["prediction"] = {"type": "content", "content": body["prediction"]}
+        common: dict[str, Any] = {"model": model, "stream": stream}
+        if case.prompt and isinstance(case.prompt[0], dict):
+            return await client.chat.completions.create(messages=case.prompt, extra_body=body, **common)
+        # The client would walk a long `prompt` item by item, but passes `extra_body` on as it is.
+        return await client.completions.create(prompt="", extra_body=body | {"prompt": case.prompt}, **common)
 
-    async def one(number: int) -> str:
-        own = random.Random(f"{seed} {number}")
-        index, fate = own.randrange(len(cases)), own.random()
+    async def ask(case: Case, stream: bool, hang_up_at: int | None) -> Answer | None:
+        text, logprobs, count = "", list[Any](), 0
         try:
-            if fate < 0.05:
-                await _ask(client, cases[index] | own.choice(BAD), stream=own.random() < 0.5)
-                return "wrongly taken"
-            async with asyncio.timeout(own.uniform(0.01, 1) if fate < 0.1 else None):
-                answer = await _ask(client, cases[index], own.random() < 0.5, 2 if fate > 0.9 else None)
-        except openai.BadRequestError:
-            return "refused" if fate < 0.05 else "wrongly refused"
+            if not stream:
+                (choice,) = (await send(case, False)).choices
+                logprobs += choice.logprobs.content if choice.logprobs else []
+                return Answer(choice.finish_reason, choice.message.content, logprobs)
+            async with await send(case, True) as chunks:
+                async for chunk in chunks:
+                    if (count := count + 1) == hang_up_at:
+                        return None
+                    (choice,) = chunk.choices
+                    text += choice.delta.content or ""
+                    logprobs += choice.logprobs.content if choice.logprobs else []
+        except openai.APIConnectionError:
+            raise
+        except openai.APIError as error:
+            return Answer("refusal" if isinstance(error, openai.BadRequestError) else "error", error.message)
+        return Answer(choice.finish_reason, text, logprobs)
+
+    drafting = ["--draft", f"{model},lookup", "--shape", "chain:2"]
+    pool = ["--kv-tokens", str(KV_TOKENS), "--max-batch", str(MAX_BATCH)]
+    options = [*drafting, *pool] if crowded else ["--draft", "none", "--no-prefix-cache"]
+    with serving("--model", model, *options) as server:
+        async with openai.AsyncOpenAI(base_url=server.url, api_key=server.api_key, max_retries=0) as client:
+            yield Route(ask, server.metrics)
+
+
+@contextlib.asynccontextmanager
+async def in_python(model: str, *, crowded: bool) -> AsyncIterator[Route]:
+    async def ask(case: Case, stream: bool, hang_up_at: int | None) -> Answer | None:
+        options, count = case.options | {"logits_processors": case.processors()}, 0
+        if "prediction" in options:
+            options["prediction"] = engine.check(options["prediction"])
+        try:
+            events = await stepping.submit([(case.prompt, SamplingParams(**options))])
+        except InvalidInputError as error:
+            return Answer("refusal", str(error))
+        async with events:
+            async for _, event in events:
+                if result := event.result:
+                    metrics.note_result(result)
+                    return Answer(result.finish_reason, result.error or result.text, result.logprobs or [])
+                if (count := count + 1) == hang_up_at:
+                    break
+        return None
+
+    def read_metrics() -> dict[str, float]:
+        samples = (sample for family in metrics.registry.collect() for sample in family.samples)
+        return {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
+
+    crowding: dict[str, Any] = {"shape": Chain(2), "kv_tokens": KV_TOKENS, "max_batch": MAX_BATCH}
+    engine = (
+        Engine.from_pretrained(model, draft=[model, "lookup", PredictionDrafter()], **crowding)
+        if crowded
+        else Engine.from_pretrained(model, prefix_cache=False)
+    )
+    async with AsyncEngine(engine) as stepping:
+        metrics = Metrics(stepping)
+        yield Route(ask, read_metrics)
+
+
+def verdict(case: Case, answer: Answer, alone: Answer | None) -> str:
+    """Anything but "same", "refused" and "failed alone" is a fault."""
+    if answer.ending in ("refusal", "error"):
+        if case.expected not in (answer.ending, "any"):
+            return f"unexpected {answer.ending}"
+        if len(answer.text) > MAX_MESSAGE_CHARS:
+            return "long message"
+        if alone and alone.ending not in ("refusal", "error"):
+            return "failed only in a crowd"
+        return "refused" if answer.ending == "refusal" else "failed alone"
+    if case.expected in ("refusal", "error"):
+        return f"no {case.expected}"
+    if answer.ending == "stop" and not case.holds(answer.text):
+        return "broke its constraint"
+    return "same" if answer == alone else "different"
+
+
+async def soak(opening: Any, model: str, requests: int, concurrency: int, seed: int) -> dict[str, Any]:
+    good, bad = (
+        [case for case in cases if opening is in_python or not case.processors()]
+        for cases in (good_cases(random.Random(seed)), bad_cases())
+    )
+    async with opening(model, crowded=False) as route:
+        alone = {id(case): await route.ask(case, False, None) for case in good + bad}
+    outcomes, faults, memory = collections.Counter[str](), collections.Counter[str](), list[float]()
+
+    async def one(number: int) -> None:
+        own = random.Random(f"{seed} {number}")
+        # The bad cases take turns, so that a short run meets them all.
+        turn, offset = divmod(number, round(1 / BAD_SHARE))
+        case, fate = own.choice(good) if offset else bad[turn % len(bad)], own.random()
+        try:
+            async with asyncio.timeout(own.uniform(0.001, 0.5) if fate < TIMEOUT_SHARE else None):
+                answer = await route.ask(case, own.random() < 0.5, 2 if fate > 1 - HANG_UP_SHARE else None)
         except TimeoutError:
             answer = None
-        return "hung up" if answer is None else "same" if answer == expected[index] else "different"
+        outcome = "hung up" if answer is None else verdict(case, answer, alone[id(case)])
+        if outcome in ("same", "hung up", "refused", "failed alone"):
+            outcomes[outcome] += 1
+        else:
+            faults[f"{case.name}: {outcome}"] += 1
 
     async def worker() -> None:
         for number in numbers:
-            outcome = await one(number)
-            outcomes[outcome] += 1
-            if number % max(1, requests // 4) == 0 and number:
-                memory.append((await asyncio.to_thread(server.metrics))["process_resident_memory_bytes"])
+            await one(number)
+            if number and number % max(1, requests // 4) == 0:
+                memory.append((await asyncio.to_thread(route.metrics))["process_resident_memory_bytes"])
 
     numbers = iter(range(requests))
-    async with client:
+    async with opening(model, crowded=True) as route:
         await asyncio.gather(*(worker() for _ in range(concurrency)))
-    for _ in range(100):
-        if not (metrics := server.metrics())["specphase_kv_pages held"]:
-            break
-        await asyncio.sleep(0.1)
+        for _ in range(100):
+            if not (metrics := route.metrics())["specphase_kv_pages held"]:
+                break
+            await asyncio.sleep(0.1)
     memory.append(metrics["process_resident_memory_bytes"])
-    leaked, preemptions = metrics["specphase_kv_pages held"], metrics["specphase_preemptions_total"]
-    as_expected = outcomes.keys() <= {"same", "hung up", "refused"}
+    held, preemptions = metrics["specphase_kv_pages held"], metrics["specphase_preemptions_total"]
+    accepted, is_flat = metrics["specphase_accepted_tokens_total"], memory[-1] < memory[0] * (1 + MAX_GROWTH)
     return {
-        "passed": as_expected
-        and not leaked
-        and preemptions > 0
-        and memory[-1] < memory[0] * (1 + MAX_GROWTH),
+        "passed": not faults and not held and preemptions > 0 and accepted > 0 and is_flat,
         "outcomes": outcomes,
+        "faults": faults,
         "preemptions": preemptions,
-        "pages_held_at_the_end": leaked,
-        "accepted_drafts": metrics["specphase_accepted_tokens_total"],
+        "pages_held_at_the_end": held,
+        "accepted_drafts": accepted,
         "resident_mib_by_quarter": [round(size / 2**20) for size in memory],
     }
 
 
 def main() -> int:
+    routes = {"http": over_http, "python": in_python}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--model", help="A hub id or a directory. The default is a tiny random model.")
+    parser.add_argument("--route", choices=routes, action="append", help="The default is both.")
+    parser.add_argument("--requests", type=int, default=20_000, help="So many are sent on each route.")
     parser.add_argument("--concurrency", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    crowded = ("--draft", "lookup", "--shape", "chain:2", "--kv-tokens", "640", "--max-batch", "64")
-    with (
-        serving("--model", MODEL, *crowded) as server,
-        serving("--model", MODEL, "--draft", "none", "--no-prefix-cache") as alone,
-    ):
-        report = asyncio.run(soak(server, alone, arguments.requests, arguments.concurrency, arguments.seed))
-    print(json.dumps(report))
-    return 0 if report["passed"] else 1
+    arguments, passed = parser.parse_args(), True
+    with tempfile.TemporaryDirectory() as directory:
+        model = arguments.model or str(write_tiny_model(Path(directory)))
+        for name in arguments.route or routes:
+            sizes = arguments.requests, arguments.concurrency, arguments.seed
+            report = asyncio.run(soak(routes[name], model, *sizes))
+            print(json.dumps({"route": name, **report}), flush=True)
+            passed &= report["passed"]
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import attrs
@@ -36,6 +35,7 @@ class Workload:
     modes: Sequence[Mode]
     params: SamplingParams
     prompts: Prompts = ()
+    prompt_params: Sequence[SamplingParams] = ()  # With one for each prompt, these replace `params`.
     tasks: Sequence[str] = ()  # One for each prompt. Without any, the prompts serve only the batches.
     batches: Sequence[int] = ()
     contexts: Prompts = ()
@@ -47,7 +47,7 @@ class _Case:
     """Requests that are submitted together."""
 
     prompts: Prompts
-    params: SamplingParams
+    params: Sequence[SamplingParams]
     modes: Sequence[Mode]
     runs: dict[str, list[Run]] = attrs.field(factory=lambda: collections.defaultdict(list))  # By mode.
 
@@ -64,14 +64,16 @@ def measure(
 ) -> Report:
     """`report`, with its figures filled in."""
     prompts, params, modes = workload.prompts, workload.params, workload.modes
-    singles = [_Case([prompt], params, modes) for prompt in prompts] if workload.tasks else []
-    batches = {
-        size: _Case(list(itertools.islice(itertools.cycle(prompts), size)), params, modes)
-        for size in workload.batches
-    }
+    each = workload.prompt_params or [params] * len(prompts)
+
+    def case_of(numbers: Sequence[int]) -> _Case:
+        return _Case([prompts[n] for n in numbers], [each[n] for n in numbers], modes)
+
+    singles = [case_of([number]) for number in range(len(prompts))] if workload.tasks else []
+    batches = {size: case_of([n % len(prompts) for n in range(size)]) for size in workload.batches}
     # These prompts are filler, so acceptance after them would say nothing.
     endless = attrs.evolve(params, ignore_eos=True)
-    contexts = {len(prompt): _Case([prompt], endless, [Mode(PLAIN)]) for prompt in workload.contexts}
+    contexts = {len(prompt): _Case([prompt], [endless], [Mode(PLAIN)]) for prompt in workload.contexts}
     _take_turns(engine, [*singles, *batches.values(), *contexts.values()], workload.repeats, progress)
 
     by_task: dict[str, list[_Case]] = {}
@@ -91,12 +93,12 @@ def _take_turns(
 ) -> None:
     scheduler = engine.loop.scheduler
     for case in cases:  # A refusal must not come after minutes of measuring.
-        for prompt in case.prompts:
-            check_request(prompt, case.params, scheduler.config, scheduler.capabilities.vocab_size)
+        for prompt, params in zip(case.prompts, case.params, strict=True):
+            check_request(prompt, params, scheduler.config, scheduler.capabilities.vocab_size)
     first_cases = {mode: case for case in reversed(cases) for mode in case.modes}
     for mode, case in first_cases.items():
-        brief = attrs.evolve(case.params, max_tokens=WARM_UP_TOKENS)
-        _run(engine, mode, [case.prompts[0][:WARM_UP_TOKENS]], brief)
+        brief = attrs.evolve(case.params[0], max_tokens=WARM_UP_TOKENS, min_tokens=0)
+        _run(engine, mode, [case.prompts[0][:WARM_UP_TOKENS]], [brief])
 
     # Each mode goes first in its turn.
     turns = [
@@ -109,9 +111,10 @@ def _take_turns(
         case.runs[mode.name].append(_run(engine, mode, case.prompts, case.params))
 
 
-def _run(engine: Engine, mode: Mode, prompts: Prompts, params: SamplingParams) -> Run:
+def _run(engine: Engine, mode: Mode, prompts: Prompts, params: Sequence[SamplingParams]) -> Run:
+    params = [attrs.evolve(own, speculate=own.speculate and mode.speculates) for own in params]
     with contextlib.nullcontext() if mode.shape is None else engine.with_shape(mode.shape):
-        return timed_run(engine, prompts, attrs.evolve(params, speculate=mode.speculates))
+        return timed_run(engine, prompts, params)
 
 
 def _summary(cases: Sequence[_Case], traffic: Traffic | None) -> ByMode:

@@ -81,7 +81,7 @@ def _native_calls(engine: Engine) -> list[tuple[type, str]]:
 def timed_run(
     engine: Engine,
     prompts: Sequence[Sequence[int]],
-    params: SamplingParams,
+    params: SamplingParams | Sequence[SamplingParams],
     clock: Callable[[], float] = time.perf_counter,
 ) -> Run:
     recorder, observers = _Recorder(clock), engine.loop.observers

@@ -1,4 +1,4 @@
-"""`specphase bench`."""
+"""`specphase bench` times an engine, and shows saved reports."""
 
 import functools
 import sys
@@ -9,10 +9,11 @@ import attrs
 import typer
 
 from executor.cli import engine_options as options
-from executor.cli.prompts_file import PromptLine, read_prompts
+from executor.cli.prompts_file import PromptLine, located, read_prompts
 from phases import InvalidInputError, SamplingParams
 from phases.cli.backend_options import BackendOption
 from phases.cli.shape_option import parse_shape
+from phases.host.files import check_output, write_text
 from phases.host.validation import whole_number
 
 if TYPE_CHECKING:
@@ -43,9 +44,11 @@ def bench(
     backend: BackendOption = "auto",
     quantize: options.QuantizeOption = "none",
     draft_quantize: options.DraftQuantizeOption = "auto",
-    kv_tokens: Annotated[int | None, typer.Option(help="The size of the KV pool, for large batches.")] = None,
-    max_tokens: options.MaxTokensOption = 64,
-    temperature: options.TemperatureOption = 0.0,
+    max_batch: options.MaxBatchOption = None,
+    max_context: options.MaxContextOption = None,
+    kv_tokens: options.KvTokensOption = None,
+    max_tokens: Annotated[int, typer.Option(help="The most new tokens for each prompt.")] = 64,
+    temperature: options.TemperatureOption = None,
     seed: Annotated[int, typer.Option(help="The seed of every request.")] = 0,
     name: Annotated[str | None, typer.Option(help="This run's name in tables and charts.")] = None,
     report: Annotated[list[Path] | None, typer.Option(help="Show a saved report too. Repeatable.")] = None,
@@ -58,12 +61,13 @@ def bench(
     from executor.bench.peers import read_peer
     from executor.bench.report import PLAIN, Report, Setup, read_report, to_json
 
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    flags = options.sampling_flags(max_tokens, temperature, seed)
     whole_number("--repeats", repeats, 1, MAX_REPEATS)
     batches = sorted({whole_number("--batch", size, 1, MAX_BATCH) for size in batch or ()})
     lengths = sorted({whole_number("--context", size, 1, MAX_CONTEXT) for size in context or ()})
     lines = read_prompts(prompts) if prompts else []
     lines = lines[: limit if limit is None else whole_number("--limit", limit, 1)]
+    params = [line.params(flags) for line in lines]
     shapes = {"".join(text.lower().split()): parse_shape(text) for text in shape or ["auto"]}
     drafting = options.keyword(draft) is not None
     reports = [*map(read_report, report or ()), *map(read_peer, peer or ())]
@@ -77,10 +81,11 @@ def bench(
         ),
         (not drafting and (shape or not plain), "--shape and --no-plain need a drafter, but --draft is none"),
         (chart and chart.suffix.lower() != ".svg", f"--chart takes an .svg file, not {chart}"),
-        (chart and not chart.parent.is_dir(), f"cannot write {chart}: no such directory"),
     ]:
         if is_wrong:
             raise InvalidInputError(message)
+    if chart:
+        check_output(chart, [prompts, *(report or ()), *(peer or ())])
 
     if runs:
         from executor.bench.measure import Mode, Workload
@@ -91,16 +96,17 @@ def bench(
         modes = [Mode(PLAIN)] if plain else []
         for text, parsed in shapes.items() if drafting else ():
             modes.append(Mode(text if shape else "speculative", None if parsed is own_shape else parsed))
-        filler = [PromptLine(f"--context {size}", [at % 50 for at in range(size)]) for size in lengths]
+        filler = [PromptLine(where=f"--context {n}", content=[at % 50 for at in range(n)]) for n in lengths]
         weights = options.keyword(quantize)
-        engine, encoded = options.open_engine(
+        engine, resolved = options.open_engine(
             model,
             draft if drafting else "none",
             backend,
             [*lines, *filler],
             raw=raw,
             shape=own_shape,
-            max_batch=max(batches, default=None),
+            max_batch=max(batches, default=None) if max_batch is None else max_batch,
+            max_context=max_context,
             kv_tokens=kv_tokens,
             distributed=False,
             prefix_cache=False,  # Every mode must read its prompt.
@@ -109,11 +115,12 @@ def bench(
         )
         workload = Workload(
             modes=modes,
-            params=params,
-            prompts=encoded[: len(lines)],
+            params=SamplingParams(**flags),
+            prompts=resolved.prompts[: len(lines)],
+            prompt_params=params,
             tasks=[line.task for line in lines] if single else [],
             batches=batches,
-            contexts=encoded[len(lines) :],
+            contexts=resolved.prompts[len(lines) :],
             repeats=repeats,
         )
         setup = Setup(
@@ -121,24 +128,26 @@ def bench(
             prompts=prompts.name if prompts else None,
             prompt_count=len(lines),
             max_tokens=max_tokens,
-            temperature=temperature,
+            temperature=temperature or 0.0,
             threads=getattr(engine.backend, "threads", None),
             repeats=repeats,
-            draft=draft if drafting else None,
+            draft=resolved.draft or None,
             backend=engine.backend.name,
         )
         blank = Report(name=name or f"specphase {weights or ''}".strip(), setup=setup)
         with engine:
+            for line, ids in zip([*lines, *filler], resolved.prompts, strict=True):
+                with located(line.where):
+                    engine.check(ids, line.params(flags))
             reports.insert(0, _measured(engine, workload, blank, weights, bandwidth))
 
-    print(to_json(reports[0])) if as_json else tables.show(reports)
-    if chart:
-        from executor.bench.chart import chart as draw
+    try:
+        print(to_json(reports[0]), flush=True) if as_json else tables.show(reports)
+    finally:  # Either output is worth having without the other.
+        if chart:
+            from executor.bench.chart import chart as draw
 
-        try:
-            chart.write_text(draw(reports), encoding="utf-8")
-        except OSError as error:
-            raise InvalidInputError(f"cannot write {chart}: {error.strerror}") from None
+            write_text(chart, draw(reports))
 
 
 def _measured(

@@ -1,4 +1,4 @@
-"""The options that choose an engine, shared by the commands that run one."""
+"""These options choose an engine, and the commands that run one share them."""
 
 import contextlib
 import gc
@@ -6,11 +6,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
+import attrs
 import typer
 
-from executor.cli.prompts_file import PromptLine
+from executor.cli.prompts_file import PromptLine, located
 from executor.ranks.place import Place
 from phases import Config, InvalidInputError, SamplingParams
+from phases.cli.flags import naming_flags
 from phases.scheduling.intake import check_request
 
 if TYPE_CHECKING:
@@ -19,24 +21,46 @@ if TYPE_CHECKING:
     from executor.engine.engine import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_DRAFT = "auto"
+# Every command that opens an engine has these as flags, so the engine's advice may name them.
+ENGINE_FLAGS = (
+    "model", "draft", "shape", "backend", "quantize", "draft_quantize", "max_batch", "max_context",
+    "kv_tokens",
+)  # fmt: skip
 
 ModelOption = Annotated[str, typer.Option(help="The target: a hub id or a directory.")]
 DraftOption = Annotated[
     str,
-    typer.Option(help="The drafter: a hub id, a directory, lookup or none. Separate several with commas."),
+    typer.Option(help="The drafter: auto, a hub id, a directory, lookup or none. Join several with commas."),
 ]
 QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8 or int4.")]
 DraftQuantizeOption = Annotated[str, typer.Option(help="The drafter's weights: auto, none, int8 or int4.")]
 RankTimeoutOption = Annotated[float, typer.Option(help="Under torchrun: seconds to wait for another rank.")]
 RawOption = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")]
-MaxTokensOption = Annotated[int, typer.Option(help="The most new tokens for each prompt.")]
-TemperatureOption = Annotated[float, typer.Option(help="0 is greedy.")]
+MaxBatchOption = Annotated[int | None, typer.Option(help="Requests that run at once.")]
+MaxContextOption = Annotated[int | None, typer.Option(help="The most tokens of a request, prompt included.")]
+KvTokensOption = Annotated[int | None, typer.Option(help="The size of the KV pool.")]
+TemperatureOption = Annotated[float | None, typer.Option(help="0 is greedy.", show_default="0")]
+
+
+@attrs.frozen
+class Resolved:
+    prompts: list[list[int]]
+    draft: str  # This names the drafters that `auto` stood for.
 
 
 def keyword(value: str) -> str | None:
     word = value.strip().lower()
     return None if word == "none" else word
+
+
+def sampling_flags(max_tokens: int | None, temperature: float | None, seed: int | None) -> dict[str, Any]:
+    """Check the flags, and leave out a temperature that was not given, since a line's filter then sets it."""
+    flags: dict[str, Any] = {"max_tokens": max_tokens, "seed": seed}
+    flags |= {} if temperature is None else {"temperature": temperature}
+    with naming_flags(flags):
+        SamplingParams(**flags)
+    return flags
 
 
 def open_engine(
@@ -48,8 +72,8 @@ def open_engine(
     raw: bool = False,
     more_drafters: Sequence["Drafter"] = (),
     **options: Unpack["Options"],
-) -> tuple["Engine", list[list[int]]]:
-    """The engine, and the prompts as token ids. They are checked before any weights load."""
+) -> tuple["Engine", Resolved]:
+    """The prompts are checked before any weights load. Under torchrun, a command joins the other ranks."""
     # These imports make millions of objects that live on, and the collector would spend a second on them.
     gc.disable()
     import huggingface_hub.utils
@@ -63,27 +87,34 @@ def open_engine(
     gc.enable()
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
-    place = Place.from_options(options)
-    opened = open_backend(backend.strip().lower(), place)
-    drafts = ["lookup" if keyword(name) == "lookup" else name for name in draft.split(",")]
-    target, drafter, tokenizer = open_pretrained(
-        model, [*(drafts if keyword(draft) else ()), *more_drafters] or None
-    )
+    place = Place.from_environment() if options.setdefault("distributed", True) else Place()
+    flags = {*ENGINE_FLAGS, *options} - {"distributed"}
+    names = [name.strip() for name in draft.split(",")] if keyword(draft) is not None else []
+    wanted = [name.lower() if name.lower() in ("auto", "lookup") else name for name in names]
+    with naming_flags(flags):
+        opened = open_backend(backend.strip().lower(), place)
+        target, drafters, tokenizer = open_pretrained(model, [*wanted, *more_drafters] or None)
     context, vocab_size = target.description.max_context, target.description.vocab_size
-    encoded = []
+    config, encoded = Config(max_context=context, pages=context), []
     for line in prompts:
-        chat: Any = [{"role": "user", "content": line.content}]
-        try:
-            ids = encode(
-                chat if isinstance(line.content, str) and not raw else line.content, tokenizer, context
-            )
-            encoded.append(
-                check_request(ids, SamplingParams(), Config(max_context=context, pages=context), vocab_size)
-            )
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{line.where}: {error}" if line.where else str(error)) from None
-    with _loading_bars(shown=sys.stderr.isatty() and place.rank == 0) as options["progress"]:
-        return Engine(target, draft=drafter, backend=opened, tokenizer=tokenizer, **options), encoded
+        with located(line.where), _advising_raw(isinstance(line.content, str) and line.system is None):
+            ids = encode(line.prompt(raw=raw), tokenizer, context)
+            encoded.append(check_request(ids, SamplingParams(), config, vocab_size))
+    shown = sys.stderr.isatty() and place.rank == 0
+    with naming_flags(flags), _loading_bars(shown=shown) as options["progress"]:
+        engine = Engine(target, draft=drafters, backend=opened, tokenizer=tokenizer, **options)
+    listed = drafters if isinstance(drafters, list) else []
+    return engine, Resolved(encoded, ",".join(str(getattr(each, "name", each)) for each in listed))
+
+
+@contextlib.contextmanager
+def _advising_raw(is_plain_text: bool) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInputError as error:
+        if is_plain_text and "chat template" in str(error):
+            error.args = (f"{error} (--raw leaves the template out)",)
+        raise
 
 
 @contextlib.contextmanager
@@ -99,7 +130,7 @@ def _loading_bars(*, shown: bool) -> Iterator["Progress"]:
 
     def report(name: str, done: int, total: int) -> None:
         if name not in tasks:
-            bars.start()  # Not sooner: downloads draw their own bars.
+            bars.start()  # It starts no sooner, since downloads draw their own bars.
             tasks[name] = bars.add_task(f"Loading {rich.markup.escape(name)}", total=total)
         bars.update(tasks[name], completed=done)
 

@@ -1,21 +1,24 @@
-"""`specphase generate`."""
+"""`specphase generate` answers one prompt, or a file of them."""
 
 import contextlib
 import json
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import attrs
 import typer
 
 from executor.cli import engine_options as options
-from executor.cli.prompts_file import MAX_LINE_CHARS, PromptLine, read_prompts
+from executor.cli.prompts_file import PromptLine, located, read_prompts, sampling_params
+from executor.cli.standard_input import STDIN, has_unread_input, prompt_from
 from executor.ranks.place import DEFAULT_TIMEOUT, Place
-from phases import Event, InvalidInputError, Result, SamplingParams
+from phases import Config, Event, InvalidInputError, Result
 from phases.cli.backend_options import BackendOption, KernelsOption, kernel_names
 from phases.cli.shape_option import ShapeOption, parse_shape
+from phases.cli.trace_option import check_trace_output
+from phases.host.files import replacing
 
 if TYPE_CHECKING:
     from executor.engine.engine import Engine
@@ -25,7 +28,10 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n")
 
 
 def generate(
-    prompt: Annotated[str | None, typer.Argument(help="Read from standard input if left out.")] = None,
+    prompt: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PROMPT] [-]", help="Standard input is read in its place, or appended by -."),
+    ] = None,
     prompts: Annotated[Path | None, typer.Option(help="A JSON Lines file of prompts.")] = None,
     raw: options.RawOption = False,
     model: options.ModelOption = options.DEFAULT_MODEL,
@@ -36,8 +42,13 @@ def generate(
     draft_quantize: options.DraftQuantizeOption = "auto",
     kernels: KernelsOption = None,
     rank_timeout: options.RankTimeoutOption = DEFAULT_TIMEOUT,
-    max_tokens: options.MaxTokensOption = 256,
-    temperature: options.TemperatureOption = 0.0,
+    max_batch: options.MaxBatchOption = None,
+    max_context: options.MaxContextOption = None,
+    kv_tokens: options.KvTokensOption = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The most new tokens for each prompt.", show_default="to the end")
+    ] = None,
+    temperature: options.TemperatureOption = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a trace of every step to this file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one result per line.")] = False,
@@ -46,70 +57,94 @@ def generate(
 
     Under torchrun, rank 0 reads the prompts, shares them out and prints the results.
     """
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    flags = options.sampling_flags(max_tokens, temperature, seed)
     draft_shape, place = parse_shape(shape), Place.from_environment()
-    lines = _prompt_lines(prompt, prompts) if place.rank == 0 else []
+    lines = _prompt_lines(prompt or [], prompts) if place.rank == 0 else []
+    params = [line.params(flags) for line in lines]
     if trace and place.ranks > 1:
         trace = trace.parent / f"{trace.stem}.rank{place.rank}{trace.suffix}"
-    with contextlib.ExitStack() as stack:
-        try:
-            trace_file = trace and stack.enter_context(trace.open("w", encoding="utf-8"))
-        except OSError as error:
-            raise InvalidInputError(f"cannot write {trace}: {error.strerror}") from None
-        engine, encoded = options.open_engine(
-            model,
-            draft,
-            backend,
-            lines,
-            raw=raw,
-            shape=draft_shape,
-            quantize=options.keyword(quantize),
-            draft_quantize=options.keyword(draft_quantize),
-            kernels=kernel_names(kernels),
-            rank_timeout=rank_timeout,
-        )
-        stack.enter_context(engine)
-        if trace_file:
-            from phases.check.trace import TraceWriter
+    if trace:
+        check_trace_output(trace)
+    engine, resolved = options.open_engine(
+        model,
+        draft,
+        backend,
+        lines,
+        raw=raw,
+        shape=draft_shape,
+        quantize=options.keyword(quantize),
+        draft_quantize=options.keyword(draft_quantize),
+        kernels=kernel_names(kernels),
+        rank_timeout=rank_timeout,
+        max_batch=max_batch,
+        max_context=max_context,
+        kv_tokens=kv_tokens,
+    )
+    config = engine.loop.scheduler.config
+    ignores_input = place.rank == 0 and bool(prompts or (prompt and STDIN not in prompt))
+    with contextlib.ExitStack() as tracing:
+        with engine:
+            for line, ids, own in zip(lines, resolved.prompts, params, strict=True):
+                with located(line.where):
+                    engine.check(ids, own)
+            if trace:
+                from phases.check.trace import TraceWriter
 
-            TraceWriter(trace_file, ranks=place.ranks).attach(engine.loop)
-        if engine.peers:
-            engine.peers.check_same(
-                {"--max-tokens": max_tokens, "--temperature": temperature, "--seed": seed}
-            )
-            encoded = _share_of(engine.peers.share(encoded)[0], place)
-        results = []
-        for event in _in_order(engine, [engine.submit(ids, params) for ids in encoded]):
-            if place.rank == 0:
-                _show(event, as_json)
-            results += [event.result] if event.result else []
-        for result in _other_ranks_results(engine, results):
-            _show(Event(0, (), result.text, (False,), (result.text,), None, result), as_json)
-            results.append(result)
-    if place.rank:
-        return
-    print(_summary(results, engine.backend.name), file=sys.stderr)
-    if errors := [result.error for result in results if result.error]:
-        print(f"specphase: {len(errors)} request(s) failed: {errors[0]}", file=sys.stderr)
-        raise typer.Exit(1)
+                file = tracing.enter_context(replacing(trace, keep_partial=True))
+                TraceWriter(file, ranks=place.ranks).attach(engine.loop)
+            has_said_so = ignores_input and _note_unread_input(prompts)
+            results = _answer(engine, lines, resolved.prompts, flags, as_json)
+        if ignores_input and not has_said_so:
+            _note_unread_input(prompts)  # A slow writer may have begun by now.
+        if place.rank == 0:
+            _note_early_endings(lines, results, max_tokens, config)
+            print(_summary(results, engine.backend.name), file=sys.stderr)
+        if any(result.finish_reason == "error" for result in results):
+            # This spares an earlier trace. Were another rank to fail, torchrun would kill rank 0 too soon.
+            raise typer.Exit(0 if place.rank else 1)
 
 
-def _prompt_lines(prompt: str | None, prompts: Path | None) -> list[PromptLine]:
+def _prompt_lines(arguments: Sequence[str], prompts: Path | None) -> list[PromptLine]:
     if prompts is not None:
-        if prompt is not None:
+        if arguments:
             raise InvalidInputError("give a prompt or --prompts, not both")
         return read_prompts(prompts)
-    if prompt is None:
-        if sys.stdin.isatty():
-            raise InvalidInputError("give a prompt as an argument, on standard input or with --prompts")
-        try:
-            with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stdin:
-                prompt = stdin.read(MAX_LINE_CHARS).removesuffix("\n")
-        except UnicodeDecodeError as error:
-            raise InvalidInputError(f"standard input is not UTF-8 text: {error.reason}") from None
-    if not prompt.strip():
+    if not (prompt := prompt_from(arguments)).strip():
         raise InvalidInputError("the prompt is empty")
-    return [PromptLine("", prompt)]
+    return [PromptLine(content=prompt)]
+
+
+def _answer(
+    engine: "Engine",
+    lines: Sequence[PromptLine],
+    prompts: Sequence[list[int]],
+    flags: dict[str, Any],
+    as_json: bool,
+) -> list[Result]:
+    """Only rank 0 has the lines and prints the answers, but every rank returns all results."""
+    requests = [(ids, line.sampling) for ids, line in zip(prompts, lines, strict=True)]
+    if engine.peers:
+        engine.peers.check_same({f"--{name.replace('_', '-')}": value for name, value in flags.items()})
+        requests = engine.peers.share(requests)[0]
+        # The shares are consecutive, so that rank 0 has the first prompts and can stream them.
+        start, end = (-(-len(requests) * rank // engine.ranks) for rank in (engine.rank, engine.rank + 1))
+        requests = requests[start:end]
+    submitted = [engine.submit(ids, sampling_params(flags | own)) for ids, own in requests]
+    results: list[Result] = []
+    for event in _in_order(engine, submitted):
+        if engine.rank == 0:
+            _show(event, len(results), lines[len(results)], as_json)
+        results += [event.result] if event.result else []
+    if engine.peers is None:
+        return results
+    import cattrs
+
+    shares = engine.peers.share([attrs.asdict(result) for result in results])
+    everyone = [cattrs.structure(result, Result) for share in shares for result in share]
+    for index in range(len(results), len(lines)):
+        text = everyone[index].text
+        _show(Event(0, (), text, (False,), (text,), None, everyone[index]), index, lines[index], as_json)
+    return everyone
 
 
 def _in_order(engine: "Engine", requests: Sequence[int]) -> Iterator[Event]:
@@ -125,37 +160,54 @@ def _in_order(engine: "Engine", requests: Sequence[int]) -> Iterator[Event]:
                 del held[request]
             yield from events
     if not requests:
-        engine.step()  # To hear of the other ranks' work.
+        engine.step()  # Only a step tells of the other ranks' work.
     while engine.busy:
         engine.step()
 
 
-def _share_of(prompts: list[list[int]], place: Place) -> list[list[int]]:
-    """Consecutive ones, so that rank 0 has the first and can stream them."""
-    start, end = (-(-len(prompts) * rank // place.ranks) for rank in (place.rank, place.rank + 1))
-    return prompts[start:end]
-
-
-def _other_ranks_results(engine: "Engine", own: Sequence[Result]) -> list[Result]:
-    """In order, on rank 0 alone."""
-    if engine.peers is None:
-        return []
-    import cattrs
-
-    _, *others = engine.peers.share([attrs.asdict(result) for result in own] if engine.rank else [])
-    return (
-        [] if engine.rank else [cattrs.structure(result, Result) for results in others for result in results]
-    )
-
-
-def _show(event: Event, as_json: bool) -> None:
+def _show(event: Event, index: int, line: PromptLine, as_json: bool) -> None:
     if not as_json and not sys.stdout.isatty():
         print(event.text, end="", flush=True)
     elif not as_json:
         for piece, drafted in zip(event.pieces, event.drafted, strict=True):
             typer.secho(piece.translate(_CONTROLS), fg="green" if drafted else None, nl=False)
     if event.result is not None:
-        print(json.dumps(attrs.asdict(event.result)) if as_json else "", flush=True)
+        record = {"index": index, "id": line.id, **attrs.asdict(event.result)}
+        print(json.dumps(record) if as_json else "", flush=True)
+
+
+def _note(text: str) -> None:
+    print(f"specphase: {text}", file=sys.stderr)
+
+
+def _note_unread_input(prompts: Path | None) -> bool:
+    if is_unread := has_unread_input(prompts):
+        advice = "--prompts /dev/stdin reads it" if prompts else "put - after the prompt to append it"
+        _note(f"standard input was not read: {advice}")
+    return is_unread
+
+
+def _note_early_endings(
+    lines: Sequence[PromptLine], results: Sequence[Result], max_tokens: int | None, config: Config
+) -> None:
+    """Each cause gets one note, however many prompts met it."""
+    places: dict[str, list[str]] = {}
+    for line, result in zip(lines, results, strict=True):
+        if result.finish_reason == "error":
+            cause = f"the request failed: {result.error}"
+        elif result.finish_reason != "length":
+            continue
+        elif len(result.token_ids) == line.sampling.get("max_tokens", max_tokens):
+            limit = 'its "max_tokens"' if "max_tokens" in line.sampling else f"--max-tokens {max_tokens}"
+            cause = f"the answer was cut by {limit}"
+        elif config.kv_tokens < config.max_context:
+            cause = f"the answer was cut when the KV pool of {config.kv_tokens} tokens was full (--kv-tokens)"
+        else:
+            cause = f"the answer was cut at the end of the context of {config.max_context} tokens"
+        places.setdefault(cause, []).append(line.where)
+    for cause, (first, *others) in places.items():
+        where = f"{first} and {len(others)} more" if others else first
+        _note(f"{where}: {cause}" if where else cause)
 
 
 def _summary(results: Sequence[Result], backend: str) -> str:

@@ -1,4 +1,4 @@
-"""`specphase check --model`: the kernel that each phase would run, from the model's configs alone."""
+"""`specphase check --model` shows the kernel that each phase would run, from the model's configs alone."""
 
 import re
 

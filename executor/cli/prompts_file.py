@@ -1,21 +1,72 @@
-"""Reads prompts from JSON Lines: on each line a string, or an object with `prompt` or `messages`."""
+"""A prompts file is JSON Lines. Each line is a string, or an object with `prompt` or `messages`."""
 
+import contextlib
+import difflib
 import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from phases.errors import InvalidInputError
+from phases import InvalidInputError, SamplingParams
 
 MAX_LINE_CHARS = 16 << 20
 
+# JSON cannot hold a function, and these commands have no drafter that reads a prediction.
+_SAMPLING_FIELDS = {field.alias for field in attrs.fields(SamplingParams) if field.init}
+_SAMPLING_FIELDS -= {"logits_processors", "prediction"}
+_OWN_FIELDS = {
+    "prompt": (str | list, "text or token ids"),
+    "messages": (str | list, "a list of chat messages"),
+    "system": (str, "text"),
+    "id": (str | int, "text or a whole number"),
+    "task": (str | int, "text or a whole number"),
+}
+_IGNORED_FIELD = "metadata"
 
-@attrs.frozen
+
+@attrs.frozen(kw_only=True)
 class PromptLine:
-    where: str  # For messages.
-    content: str | list[Any]  # Text, token ids or chat messages.
+    where: str = ""  # Messages about the prompt begin with this.
+    content: str | list[Any]  # This is text, token ids or chat messages.
+    system: str | None = None
+    id: str | int | None = None
     task: str = "all"
+    sampling: dict[str, Any] = attrs.field(factory=dict)  # These override the command's flags.
+
+    def prompt(self, *, raw: bool) -> str | list[Any]:
+        """Text becomes a user's message, unless it is `raw`."""
+        prompt = self.content
+        if isinstance(prompt, str) and not raw:
+            prompt = [{"role": "user", "content": prompt}]
+        if self.system is None:
+            return prompt
+        if not prompt or not isinstance(prompt[0], dict):
+            raise InvalidInputError('"system" needs the chat template, which --raw and token ids leave out')
+        if prompt[0].get("role") == "system":
+            raise InvalidInputError('give "system" or a system message, not both')
+        return [{"role": "system", "content": self.system}, *prompt]
+
+    def params(self, flags: Mapping[str, Any]) -> SamplingParams:
+        with located(self.where):
+            return sampling_params({**flags, **self.sampling})
+
+
+def sampling_params(options: Mapping[str, Any]) -> SamplingParams:
+    if isinstance(bias := options.get("logit_bias"), dict):  # JSON spells the token ids as strings.
+        bias = {int(key) if key.isdecimal() and len(key) < 20 else key: value for key, value in bias.items()}
+        options = {**options, "logit_bias": bias}
+    return SamplingParams(**options)
+
+
+@contextlib.contextmanager
+def located(where: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInputError as error:
+        error.args = (f"{where}: {error}" if where else str(error),)
+        raise
 
 
 def read_prompts(path: Path) -> list[PromptLine]:
@@ -33,16 +84,46 @@ def read_prompts(path: Path) -> list[PromptLine]:
 
 
 def _parse(line: str, where: str) -> PromptLine:
+    with located(where):
+        fields = _fields(line)
+        contents = [fields[name] for name in ("prompt", "messages") if name in fields]
+        if len(contents) != 1:
+            raise InvalidInputError('expected either "prompt", with text or token ids, or "messages"')
+        for name, value in fields.items():
+            _check_field(name, value)
+    return PromptLine(
+        where=where,
+        content=contents[0],
+        system=fields.get("system") or None,
+        id=fields.get("id"),
+        task=str(fields.get("task", "")).strip().lower() or "all",
+        sampling={name: value for name, value in fields.items() if name in _SAMPLING_FIELDS},
+    )
+
+
+def _fields(line: str) -> dict[str, Any]:
+    """A null counts as left out, which is how a table's empty cell is exported."""
     if len(line) == MAX_LINE_CHARS:
-        raise InvalidInputError(f"{where}: longer than {MAX_LINE_CHARS} characters")
+        raise InvalidInputError(f"longer than {MAX_LINE_CHARS} characters")
     try:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise InvalidInputError(f"{where}: not valid JSON ({getattr(error, 'msg', error)})") from None
-    fields = (
-        {k.strip().lower(): v for k, v in value.items()} if isinstance(value, dict) else {"prompt": value}
-    )
-    given = [fields[name] for name in ("prompt", "messages") if fields.get(name) is not None]
-    if len(given) != 1 or not isinstance(given[0], str | list):
-        raise InvalidInputError(f'{where}: expected either "prompt", with text or token ids, or "messages"')
-    return PromptLine(where, given[0], str(fields.get("task") or "all").strip().lower())
+        raise InvalidInputError(f"not valid JSON ({getattr(error, 'msg', error)})") from None
+    fields: dict[str, Any] = {}
+    for key, item in value.items() if isinstance(value, dict) else [("prompt", value)]:
+        if (name := key.strip().lower()) in fields:
+            raise InvalidInputError(f"{name!r:.40} is given twice")
+        fields[name] = item
+    return {name: item for name, item in fields.items() if item is not None and name != _IGNORED_FIELD}
+
+
+def _check_field(name: str, value: object) -> None:
+    """`SamplingParams` checks the values of its own fields."""
+    if name in _OWN_FIELDS:
+        kind, expected = _OWN_FIELDS[name]
+        if isinstance(value, bool) or not isinstance(value, kind):
+            raise InvalidInputError(f'expected {expected} as "{name}", not {value!r:.40}')
+    elif name not in _SAMPLING_FIELDS:
+        similar = difflib.get_close_matches(name[:40], [*_OWN_FIELDS, *_SAMPLING_FIELDS], 1, 0.75)
+        advice = f'did you mean "{similar[0]}"?' if similar else f'put your own data under "{_IGNORED_FIELD}"'
+        raise InvalidInputError(f"unknown field {name!r:.40}: {advice}")

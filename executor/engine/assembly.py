@@ -50,7 +50,7 @@ class Options(TypedDict, total=False):
     quantize: str | None
     draft_quantize: str | None
     kernels: Sequence[str] | None
-    distributed: bool
+    distributed: bool | None
     rank_timeout: float
     progress: Progress | None
 

@@ -54,7 +54,7 @@ class Engine:
         if not isinstance(target, Checkpoint):
             raise InvalidInputError("Engine takes a Checkpoint; for a hub id use Engine.from_pretrained")
         self.description, self.tokenizer = target.description, tokenizer
-        place = Place.from_options(options)
+        place = Place.for_engine(options.get("distributed"), has_experts=bool(target.description.mixtures))
         timeout = real_number("rank_timeout", options.get("rank_timeout", DEFAULT_TIMEOUT), 0.1, 1e6)
         self.rank, self.ranks = place.rank, place.ranks
         self.peers: Peers | None = None

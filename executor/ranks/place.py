@@ -1,7 +1,7 @@
-"""Where `torchrun` has put this process."""
+"""`torchrun` tells each process its place through the environment."""
 
+import logging
 import os
-from collections.abc import Mapping
 
 import attrs
 
@@ -9,7 +9,7 @@ from phases.errors import InvalidInputError
 from phases.host.validation import whole_number
 
 MAX_RANKS = 4096
-DEFAULT_TIMEOUT = 60.0  # Seconds that a rank waits for another.
+DEFAULT_TIMEOUT = 60.0  # A rank waits this many seconds for another.
 
 
 @attrs.frozen
@@ -18,13 +18,24 @@ class Place:
 
     rank: int = 0
     ranks: int = 1
-    local_rank: int = 0  # Among the ranks on this machine.
+    local_rank: int = 0  # This counts only the ranks on this machine.
     local_ranks: int = 1
 
     @classmethod
-    def from_options(cls, options: Mapping[str, object]) -> "Place":
-        """The place of an engine with these options."""
-        return cls.from_environment() if options.get("distributed", True) else cls()
+    def for_engine(cls, distributed: object, *, has_experts: bool) -> "Place":
+        """Unless told, an engine joins only to divide its experts, since the job may be the user's own."""
+        if not isinstance(distributed, bool | None):
+            raise InvalidInputError(f"distributed must be True, False or None, not {distributed!r:.40}")
+        place = cls.from_environment() if (has_experts if distributed is None else distributed) else cls()
+        if place.ranks > 1:
+            # This is a warning so that it shows in a program that has not set up logging.
+            logging.getLogger("specphase").warning(
+                "rank %d waits for all %d ranks to build this engine%s",
+                place.rank,
+                place.ranks,
+                "" if distributed else ", to divide its experts; distributed=False builds it here alone",
+            )
+        return place
 
     @classmethod
     def from_environment(cls) -> "Place":

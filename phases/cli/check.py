@@ -1,4 +1,4 @@
-"""`specphase check`: prove a table, hold traces to the rules, or show a model's kernels."""
+"""`specphase check` proves a table, holds traces to the rules, or shows a model's kernels."""
 
 import gc
 from pathlib import Path
@@ -8,9 +8,12 @@ import typer
 
 from phases.check import Bounds, check_table
 from phases.cli.backend_options import BackendOption, KernelsOption, kernel_names
+from phases.cli.flags import naming_flags
 from phases.cli.shape_option import parse_shape
 from phases.cli.table_option import TableOption, load_table
+from phases.cli.trace_option import check_trace_output
 from phases.errors import InvalidInputError
+from phases.host.files import replacing
 from phases.host.validation import whole_number
 
 _DEFAULT = Bounds()
@@ -68,35 +71,39 @@ def check(
         )
         describe_kernels = context.obj  # The executor supplies this, since reading a model needs torch.
         count = whole_number("--ranks", ranks, 1) if "ranks" in given else 1
-        print(describe_kernels(model, backend.strip().lower(), gpu, kernel_names(kernels), count))
+        with naming_flags(_FOR_A_MODEL):
+            print(describe_kernels(model, backend.strip().lower(), gpu, kernel_names(kernels), count))
         return
     _refuse({name: flag for name, flag in given.items() if name in _FOR_A_MODEL}, "the model checker")
 
     if (draft := _DEFAULT.shape if shape is None else parse_shape(shape)) is None:
         raise InvalidInputError("the checker needs a fixed --shape, such as chain:2")
-    bounds = Bounds(
-        requests=requests,
-        ranks=ranks,
-        shape=draft,
-        prompt_tokens=prompt_tokens,
-        max_tokens=max_tokens,
-        chunk_tokens=chunk_tokens,
-        pages=pages,
-        page_size=page_size,
-        drafters=tuple(name.lower() for name in drafter) if drafter else _DEFAULT.drafters,
-        overlap=_DEFAULT.overlap if overlap is None else (overlap,),
-        prefix_cache=prefix_cache,
-        max_states=max_states,
-    )
+    if trace:
+        check_trace_output(trace)
+    checked = load_table(table)
     gc.set_threshold(100_000)  # Nearly every state lives on, so collecting often would find nothing.
-    report = check_table(load_table(table), bounds, priority=priority, every_row=every_row)
-    print(report)
-    if trace and report.counterexample:
-        try:
-            with trace.open("w", encoding="utf-8") as output:
+    with naming_flags(context.params):
+        bounds = Bounds(
+            requests=requests,
+            ranks=ranks,
+            shape=draft,
+            prompt_tokens=prompt_tokens,
+            max_tokens=max_tokens,
+            chunk_tokens=chunk_tokens,
+            pages=pages,
+            page_size=page_size,
+            drafters=tuple(name.lower() for name in drafter) if drafter else _DEFAULT.drafters,
+            overlap=_DEFAULT.overlap if overlap is None else (overlap,),
+            prefix_cache=prefix_cache,
+            max_states=max_states,
+        )
+        report = check_table(checked, bounds, priority=priority, every_row=every_row)
+    try:
+        print(report)
+    finally:  # Either output is worth having without the other.
+        if trace and report.counterexample:
+            with replacing(trace) as output:
                 report.counterexample.write_trace(output)
-        except OSError as error:
-            raise InvalidInputError(f"cannot write {trace}: {error.strerror}") from None
     raise typer.Exit(0 if report.ok else 1)
 
 

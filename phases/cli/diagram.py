@@ -1,5 +1,6 @@
-"""`specphase diagram`."""
+"""`specphase diagram` draws the machine, a draft tree or a trace."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from phases.cli.shape_option import parse_shape
-from phases.cli.table_option import TableOption, load_table
+from phases.cli.table_option import TableOption, load_table, source_of
 from phases.errors import InvalidInputError
+from phases.host.files import check_output, write_text, writing_to
 
 if TYPE_CHECKING:
     from phases.diagram import Drawing
@@ -35,7 +37,7 @@ class DrafterKind(StrEnum):
 
 
 _EXTENSIONS = {".mmd": Format.MERMAID, ".dot": Format.DOT, ".gv": Format.DOT, ".svg": Format.SVG}
-# The options that mean something to each kind of output.
+# Each kind of output takes only these options.
 _TAKES = {
     "a trace": {"TRACE", "--output"},
     "--all": {"--all", "--table"},
@@ -88,7 +90,7 @@ def diagram(
         from phases.diagram.gallery import gallery
 
         for name, text in gallery(load_table(table)).items():
-            _write(directory / name, text)
+            _write(directory / name, text, [source_of(table)])
     else:
         from phases.diagram import to_dot, to_mermaid, to_svg
 
@@ -98,7 +100,7 @@ def diagram(
         render = {Format.MERMAID: to_mermaid, Format.DOT: to_dot, Format.SVG: to_svg}[form]
         text = render(_drawing(view, table, drafter, overlap, shape))
         if output:
-            _write(output, text)
+            _write(output, text, [source_of(table)])
         else:
             print(text, end="")
 
@@ -130,12 +132,11 @@ def _draw_trace(traces: list[Path], output: Path | None) -> None:
 
     if output is None or output.suffix.lower() not in (".html", ".htm"):
         raise InvalidInputError("a trace is drawn as a page: name it, as in -o run.html")
-    _write(output, trace_page(*traces))
+    _write(output, trace_page(*traces), traces)
 
 
-def _write(path: Path, text: str) -> None:
-    try:
+def _write(path: Path, text: str, inputs: Sequence[Path | None]) -> None:
+    with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", newline="\n")
-    except OSError as error:
-        raise InvalidInputError(f"cannot write {path}: {error.strerror}") from None
+    check_output(path, inputs)
+    write_text(path, text)

@@ -1,4 +1,4 @@
-"""`specphase fuzz`."""
+"""`specphase fuzz` searches for a failing case, or replays one."""
 
 import logging
 import math
@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from phases.cli.flags import naming_flags
 from phases.cli.table_option import TableOption, load_object, load_table
 from phases.errors import InvalidInputError
+from phases.host.files import check_output, create_unused
 from phases.host.validation import real_number, whole_number
 
 if TYPE_CHECKING:
@@ -27,7 +29,9 @@ def fuzz(
         str | None, typer.Option(metavar="MODULE:FACTORY", help="A phases.fuzz.Target, in place of the toy.")
     ] = None,
     table: TableOption = None,
-    save: Annotated[Path, typer.Option(help="Where a failing case goes.")] = Path("fuzz-case.json"),
+    save: Annotated[
+        Path, typer.Option(help="Where a failing case goes. A name that is taken gets a number.")
+    ] = Path("fuzz-case.json"),
     replay: Annotated[Path | None, typer.Option(help="Play a saved case, and search for nothing.")] = None,
 ) -> None:
     """Fuzz the production loop, and shrink and save the first failure."""
@@ -38,8 +42,8 @@ def fuzz(
         whole_number("--examples", examples, 1)
     if target and table:
         raise InvalidInputError("--table is for the toy; a --target names its table itself")
-    if not replay and (save.is_dir() or not save.parent.is_dir()):
-        raise InvalidInputError(f"--save needs a file name in a directory that exists, not {save}")
+    if not replay:
+        check_output(save)
     subject = _load_target(target) if target else kit.ToyTarget(table=load_table(table))
     logging.getLogger("specphase").setLevel(logging.ERROR)  # Injected faults would each give a warning.
 
@@ -51,10 +55,15 @@ def fuzz(
             raise typer.Exit(1) from None
         print(f"{replay} passes on {target or table or 'the toy'}")
     elif found := _search(subject, seed, examples, seconds, ranks):
-        kit.save_case(found.case, save)  # Now, in case shrinking is interrupted.
-        print(f"{found.name} broken; shrinking {found.steps} steps", flush=True)
-        found = kit.shrink(subject, found)
-        kit.save_case(found.case, save)
+        try:
+            save = create_unused(save)
+            kit.save_case(found.case, save)  # It is saved at once, in case shrinking is interrupted.
+            print(f"{found.name} broken; shrinking {found.steps} steps, saved as {save}", flush=True)
+            found = kit.shrink(subject, found)
+            kit.save_case(found.case, save)
+        except InvalidInputError:
+            _show(found)  # With no room on the disk, this is the only copy.
+            raise
         _show(found)
         options = ["--target", target] if target else ["--table", table] if table else []
         print("Replay it with:", shlex.join(["specphase", "fuzz", "--replay", str(save), *options]))
@@ -95,7 +104,8 @@ def _search(
             progress.update(task, completed=done, description=_summary(tally, elapsed))
             return tally.examples > 0 and elapsed >= seconds
 
-        findings = search(target, seed=seed, examples=examples, ranks=ranks, stop=stop)
+        with naming_flags(["seed", "ranks"]):
+            findings = search(target, seed=seed, examples=examples, ranks=ranks, stop=stop)
     print(_summary(findings.tally, time.monotonic() - began))
     if findings.failure is None:
         for row in findings.tally.missed:

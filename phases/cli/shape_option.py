@@ -1,4 +1,4 @@
-"""The `--shape` option."""
+"""`--shape` spells a draft's shape as text."""
 
 import json
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The `--table` option, and other objects that are named as `module:name`."""
+"""`--table` and `--target` name an object as `module:name`."""
 
 import importlib
 import sys
@@ -32,8 +32,14 @@ def load_object(spec: str) -> object:
 
 
 def load_table(spec: str | None) -> Table:
-    """The table that `spec` names, or the shipped one for None."""
+    """Return the table that `spec` names, or the shipped one for None."""
     table = TABLE if spec is None else load_object(spec)
     if not isinstance(table, Table):
         raise InvalidInputError(f"{spec} is a {type(table).__name__}, not a phases.Table")
     return table
+
+
+def source_of(spec: str | None) -> Path | None:
+    """Return the file that a table was loaded from."""
+    name = spec and getattr(sys.modules.get(spec.strip().partition(":")[0]), "__file__", None)
+    return Path(name) if name else None

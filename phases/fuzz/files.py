@@ -11,6 +11,7 @@ from cattrs.v import format_exception
 
 from phases.errors import InvalidInputError
 from phases.fuzz.cases import MAX_SIZE, Action, Case
+from phases.host.files import write_text
 
 VERSION = 1
 MAX_BYTES = 2**20
@@ -52,10 +53,7 @@ def to_text(case: Case) -> str:
 
 
 def save_case(case: Case, path: str | Path) -> None:
-    try:
-        Path(path).write_text(to_text(case), encoding="utf-8")
-    except OSError as error:
-        raise InvalidInputError(f"cannot write {path}: {error.strerror}") from None
+    write_text(Path(path), to_text(case))
 
 
 def load_case(path: str | Path) -> Case:
