@@ -18,18 +18,19 @@ from typing import Any
 
 import attrs
 import openai
+import prometheus_client
 
 from benchmarks.server import serving
 from benchmarks.soak_requests import Case, bad_cases, good_cases
 from benchmarks.tiny_model import write_tiny_model
 from executor import AsyncEngine, Engine, PredictionDrafter, SamplingParams
-from executor.serve.metrics import Metrics
 from phases import Chain, InvalidInputError
 
 BAD_SHARE, TIMEOUT_SHARE, HANG_UP_SHARE = 0.1, 0.05, 0.1
 MAX_GROWTH = 0.03  # Resident memory may grow by this share from the first quarter of the run to its end.
 MAX_MESSAGE_CHARS = 400
 KV_TOKENS, MAX_BATCH = 640, 64
+MEMORY = "process_resident_memory_bytes"
 
 
 @attrs.frozen
@@ -103,16 +104,18 @@ async def in_python(model: str, *, crowded: bool) -> AsyncIterator[Route]:
         async with events:
             async for _, event in events:
                 if result := event.result:
-                    metrics.note_result(result)
+                    totals["specphase_preemptions_total"] += result.stats.preemptions
+                    totals["specphase_accepted_tokens_total"] += result.stats.accepted
                     return Answer(result.finish_reason, result.error or result.text, result.logprobs or [])
                 if (count := count + 1) == hang_up_at:
                     break
         return None
 
-    def read_metrics() -> dict[str, float]:
-        samples = (sample for family in metrics.registry.collect() for sample in family.samples)
-        return {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
+    def metrics() -> dict[str, float]:
+        resident = prometheus_client.REGISTRY.get_sample_value(MEMORY) or 0
+        return {**totals, MEMORY: resident, "specphase_kv_pages held": engine.pool.held}
 
+    totals = collections.Counter[str]()
     crowding: dict[str, Any] = {"shape": Chain(2), "kv_tokens": KV_TOKENS, "max_batch": MAX_BATCH}
     engine = (
         Engine.from_pretrained(model, draft=[model, "lookup", PredictionDrafter()], **crowding)
@@ -120,8 +123,7 @@ async def in_python(model: str, *, crowded: bool) -> AsyncIterator[Route]:
         else Engine.from_pretrained(model, prefix_cache=False)
     )
     async with AsyncEngine(engine) as stepping:
-        metrics = Metrics(stepping)
-        yield Route(ask, read_metrics)
+        yield Route(ask, metrics)
 
 
 def verdict(case: Case, answer: Answer, alone: Answer | None) -> str:
@@ -170,7 +172,7 @@ async def soak(opening: Any, model: str, requests: int, concurrency: int, seed: 
         for number in numbers:
             await one(number)
             if number and number % max(1, requests // 4) == 0:
-                memory.append((await asyncio.to_thread(route.metrics))["process_resident_memory_bytes"])
+                memory.append((await asyncio.to_thread(route.metrics))[MEMORY])
 
     numbers = iter(range(requests))
     async with opening(model, crowded=True) as route:
@@ -179,7 +181,7 @@ async def soak(opening: Any, model: str, requests: int, concurrency: int, seed: 
             if not (metrics := route.metrics())["specphase_kv_pages held"]:
                 break
             await asyncio.sleep(0.1)
-    memory.append(metrics["process_resident_memory_bytes"])
+    memory.append(metrics[MEMORY])
     held, preemptions = metrics["specphase_kv_pages held"], metrics["specphase_preemptions_total"]
     accepted, is_flat = metrics["specphase_accepted_tokens_total"], memory[-1] < memory[0] * (1 + MAX_GROWTH)
     return {

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from executor.cli import main
+from executor import Engine
 from tests.executor.test_real_model import MODEL
 
 SMALL = ["--model", MODEL, "--draft", "lookup", "--backend", "cpu", "--raw"]
@@ -22,18 +22,10 @@ PEER = {
 
 
 @pytest.fixture
-def bench(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
+def bench(run):
     Path("p.jsonl").write_text('{"prompt": "a b a b a b", "task": "[b]"}\n"1, 2, 3,"\n')
     Path("peer.json").write_text(json.dumps(PEER))
-
-    def bench(*arguments):
-        monkeypatch.setattr(sys, "argv", ["specphase", "bench", *map(str, arguments)])
-        with pytest.raises(SystemExit) as caught:
-            main()
-        return caught.value.code, *capsys.readouterr()
-
-    return bench
+    return lambda *arguments: run("bench", *arguments)
 
 
 def rows(out):
@@ -61,6 +53,29 @@ def test_the_sweeps_and_the_bandwidth_run_without_the_single_requests(bench, mon
     assert (code, report["overall"], list(report["per_batch"]["3"])) == (0, {}, ["plain", "speculative"])
     assert report["per_batch"]["3"]["plain"]["mean_batch"] == 3
     assert min(report["per_context"]["9"]["plain"]["read_gb_s"], report["bandwidth_gb_s"]) > 0
+
+
+def test_a_lines_options_apply_in_every_mode(tiny, monkeypatch):
+    Path("p.jsonl").write_text('{"prompt": "a", "max_tokens": 11, "min_tokens": 11}\n"b"\n')
+    seen, generate = [], Engine.generate
+
+    def spy(engine, prompts, params):
+        seen.append([(own.max_tokens, own.speculate) for own in params])
+        return generate(engine, prompts, params)
+
+    monkeypatch.setattr(Engine, "generate", spy)
+    flags = ["--draft", "lookup", "--prompts", "p.jsonl", "--max-tokens", 3, "--batch", 3]
+    assert tiny("bench", *flags)[0] == 0
+    for speculate in (False, True):
+        first, second = (11, speculate), (3, speculate)
+        assert all(case in seen for case in ([first], [second], [first, second, first]))
+
+
+def test_a_chart_never_overwrites_an_input(bench):
+    Path("chart.svg").symlink_to("peer.json")
+    code, _, err = bench("--peer", "peer.json", "--chart", "chart.svg")
+    assert (code, json.loads(Path("peer.json").read_text())) == (2, PEER)
+    assert "it is an input" in err
 
 
 def test_a_version_1_report_is_shown_beside_peers(bench):

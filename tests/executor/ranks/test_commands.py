@@ -1,4 +1,4 @@
-"""`generate` and `serve` as several ranks."""
+"""These tests run `generate` and `serve` as several ranks."""
 
 import contextlib
 import json
@@ -41,8 +41,10 @@ def options(model):
     return ["--model", str(model), "--draft", str(model), "--shape", "chain:3", "--backend", "cpu"]
 
 
+@pytest.mark.slow
 def test_generate_under_torchrun_prints_every_result_once_and_in_order(model, expected, tmp_path):
-    (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, PROMPTS)))
+    own = {"id": "last", "prompt": "x", "logit_bias": {"7": 100}, "max_tokens": 4}
+    (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, [*PROMPTS, own])))
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     sampling = ["--raw", "--max-tokens=12", "--temperature=0.8", "--seed=4", "--json"]
     files = ["--prompts", prompts, "--trace", tmp_path / "run.jsonl"]
@@ -52,10 +54,13 @@ def test_generate_under_torchrun_prints_every_result_once_and_in_order(model, ex
         env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=SECONDS,
     )  # fmt: skip
     assert done.returncode == 0, done.stderr
-    printed = [json.loads(line) for line in done.stdout.splitlines()]
+    *printed, last = [json.loads(line) for line in done.stdout.splitlines()]
+    assert (last["index"], last["id"], last["token_ids"]) == (5, "last", [7] * 4)
     assert [(r["token_ids"], r["text"]) for r in printed] == [(r.token_ids, r.text) for r in expected]
     assert all(result["stats"]["accepted"] for result in printed)
-    assert done.stderr.count("60 tokens on cpu") == 1
+    assert (
+        done.stderr.count("64 tokens on cpu") == done.stderr.count("specphase: rank 1 waits for all 2") == 1
+    )
 
     traces = sorted(tmp_path.glob("run.*"))
     assert [path.name for path in traces] == ["run.rank0.jsonl", "run.rank1.jsonl"]
@@ -71,6 +76,7 @@ def two_free_ports():
             return port
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["drained", "killed"])
 def test_serve_has_a_port_for_each_rank(model, expected, ending):
     port, meeting = two_free_ports(), free_port()
@@ -106,6 +112,6 @@ def test_serve_has_a_port_for_each_rank(model, expected, ending):
             servers[1].send_signal(signal.SIGTERM)
             with pytest.raises(subprocess.TimeoutExpired):
                 servers[1].wait(1)
-            assert answer(0) == expected[0].text  # With the experts of a rank that has closed its port.
+            assert answer(0) == expected[0].text  # A rank that has closed its port lends its experts.
             servers[0].send_signal(signal.SIGTERM)
             assert [server.wait(SECONDS) for server in servers] == [0, 0]

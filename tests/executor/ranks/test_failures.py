@@ -29,7 +29,9 @@ def start_with(rank, differences):
     said = []
     for options in differences:
         with pytest.raises(InvalidInputError) as caught:
-            tiny_engine(**{"target": MIXTURE} | (options if rank else {}), progress=pytest.fail)
+            tiny_engine(
+                **{"target": MIXTURE} | (options if rank else {}), distributed=True, progress=pytest.fail
+            )
         said.append(str(caught.value))
     return said
 
@@ -117,7 +119,7 @@ def test_a_forward_that_fails_ends_every_rank_and_says_why():
 
 
 def wait_for_nobody(rank):
-    return None if rank else tiny_engine(rank_timeout=0.1)
+    return None if rank else tiny_engine(distributed=True, rank_timeout=0.1)
 
 
 def test_a_rank_that_never_comes_is_an_error():
@@ -151,4 +153,4 @@ def test_a_wrong_environment_is_named(monkeypatch, changes, message):
     for name, value in (environment(0, 2, free_port()) | changes).items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InvalidInputError, match=message):
-        tiny_engine()
+        tiny_engine(distributed=True)

@@ -132,7 +132,7 @@ def generate_twice(rank, dense):
     """Rank 1 first has no prompts, and then closes while rank 0 has just begun."""
     outputs = []
     for _ in range(2):
-        with tiny_engine("cpu", TARGET if dense else MIXTURE, draft="lookup") as engine:
+        with tiny_engine("cpu", TARGET if dense else MIXTURE, draft="lookup", distributed=True) as engine:
             outputs += tokens(engine.generate([] if rank else PROMPTS, GREEDY))
             outputs += [] if rank else tokens(engine.generate(PROMPTS[:1], GREEDY))
     return outputs, engine.rank, engine.ranks, torch.distributed.is_initialized()

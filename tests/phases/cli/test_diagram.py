@@ -84,6 +84,21 @@ def test_bad_input_writes_nothing(tmp_path, arguments, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "arguments"),
+    [
+        ("run.html", TRACE.read_text(), "run.html"),
+        ("own_table.py", "from phases import TABLE", "--table own_table:TABLE --format dot"),
+    ],
+    ids=["trace", "table"],
+)
+def test_it_never_overwrites_an_input(name, content, arguments):
+    Path(name).write_text(content)
+    with pytest.raises(InvalidInputError, match="it is an input"):
+        run(*arguments.split(), "-o", name)
+    assert Path(name).read_text() == content
+
+
 def test_it_never_imports_torch(tmp_path):
     code = (
         "import sys, pathlib; from phases.cli.diagram import diagram; diagram();"

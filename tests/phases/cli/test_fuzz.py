@@ -52,6 +52,16 @@ def test_a_failure_is_shrunk_and_saved_and_the_printed_command_replays_it(run):
     assert run("--replay", "my case.json").stdout == "my case.json passes on the toy\n"
 
 
+def test_an_earlier_case_is_kept(run, monkeypatch):
+    monkeypatch.setattr("phases.fuzz.shrink", lambda target, found: found)
+    for name in ("fuzz-case.json", "fuzz-case-2.json"):
+        Path(name).write_text("earlier")
+    result = run("--target", f"{HERE}:faulty", "--seconds", 600)
+    assert "--replay fuzz-case-3.json" in result.stdout
+    assert load_case("fuzz-case-3.json").actions
+    assert Path("fuzz-case.json").read_text() == Path("fuzz-case-2.json").read_text() == "earlier"
+
+
 def test_a_table_is_fuzzed_over_the_toy(run):
     assert run("--table", "phases:TABLE", "--replay", SAMPLE).exit_code == 0
 
@@ -65,7 +75,8 @@ def test_a_table_is_fuzzed_over_the_toy(run):
         ("--target phases:TABLE", "gives a Table"),
         ("--target phases:Loop", "no arguments"),
         ("--target a:b --table a:b", "names its table itself"),
-        ("--save missing/case.json", "directory that exists"),
+        ("--save missing/case.json", "no such directory"),
+        ("--ranks 0", "--ranks must be"),
         ("--replay missing.json", "cannot read"),
     ],
 )
