@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from executor.models.files import find
@@ -73,5 +72,5 @@ def _render(messages: Sequence[Any], tokenizer: Tokenizer) -> str:
     try:
         chat = [dict(message) for message in messages]
         return str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
-    except jinja2.TemplateError as error:
+    except Exception as error:  # A template is a program, and can raise anything.
         raise InvalidInputError(f"the chat template refused the messages: {error}") from error
