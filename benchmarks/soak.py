@@ -94,7 +94,8 @@ async def over_http(model: str, *, crowded: bool) -> AsyncIterator[Route]:
 @contextlib.asynccontextmanager
 async def in_python(model: str, *, crowded: bool) -> AsyncIterator[Route]:
     async def ask(case: Case, stream: bool, hang_up_at: int | None) -> Answer | None:
-        options, count = case.options | {"logits_processors": case.processors()}, 0
+        options: dict[str, Any] = {**case.options, "logits_processors": case.processors()}
+        count = 0
         if "prediction" in options:
             options["prediction"] = engine.check(options["prediction"])
         try:

@@ -14,7 +14,7 @@ from phases import InvalidInputError, SamplingParams
 MAX_LINE_CHARS = 16 << 20
 
 # JSON cannot hold a function, and these commands have no drafter that reads a prediction.
-_SAMPLING_FIELDS = {field.alias for field in attrs.fields(SamplingParams) if field.init}
+_SAMPLING_FIELDS = {field.alias or field.name for field in attrs.fields(SamplingParams) if field.init}
 _SAMPLING_FIELDS -= {"logits_processors", "prediction"}
 _OWN_FIELDS = {
     "prompt": (str | list, "text or token ids"),
@@ -91,6 +91,10 @@ def _parse(line: str, where: str) -> PromptLine:
             raise InvalidInputError('expected either "prompt", with text or token ids, or "messages"')
         for name, value in fields.items():
             _check_field(name, value)
+    for message in contents[0] if isinstance(contents[0], list) else ():
+        # A template would take "User" for another role than "user".
+        if isinstance(message, dict) and isinstance(message.get("role"), str):
+            message["role"] = message["role"].strip().lower()
     return PromptLine(
         where=where,
         content=contents[0],
@@ -108,7 +112,9 @@ def _fields(line: str) -> dict[str, Any]:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise InvalidInputError(f"not valid JSON ({getattr(error, 'msg', error)})") from None
+        raise InvalidInputError(
+            f"not valid JSON ({getattr(error, 'msg', error)}); each line holds one prompt"
+        ) from None
     fields: dict[str, Any] = {}
     for key, item in value.items() if isinstance(value, dict) else [("prompt", value)]:
         if (name := key.strip().lower()) in fields:

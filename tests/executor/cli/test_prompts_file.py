@@ -7,10 +7,12 @@ from phases import InvalidInputError
 def test_a_prompts_file_as_people_save_it(tmp_path):
     path = tmp_path / "p.jsonl"
     first = '\ufeff{"Prompt": "é\u2028x", "TASK": "t", " Top_P": 0.5, "seed": null, "metadata": {"a": 1}}'
-    path.write_bytes(f'{first}\r\n\r\n  \r\n{{"messages": [{{}}], "system": ""}}\r\n[1, 2]'.encode())
+    path.write_bytes(
+        f'{first}\r\n\r\n  \r\n{{"messages": [{{"role": "User "}}], "system": ""}}\r\n[1, 2]'.encode()
+    )
     assert [(p.content, p.task, p.system, p.sampling) for p in read_prompts(path)] == [
         ("é\u2028x", "t", None, {"top_p": 0.5}),
-        ([{}], "all", None, {}),
+        ([{"role": "user"}], "all", None, {}),
         ([1, 2], "all", None, {}),
     ]
 
