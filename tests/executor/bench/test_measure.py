@@ -44,7 +44,7 @@ def test_modes_take_turns_and_nothing_runs_twice_for_another_table():
     generate = engine.generate
 
     def noted(prompts, params):
-        depth = engine.loop.scheduler.config.shape.max_draft_len if params.speculate else 0
+        depth = engine.loop.scheduler.config.shape.max_draft_len if params[0].speculate else 0
         calls.append((prompts[0][0], depth))
         return generate(prompts, params)
 
@@ -60,7 +60,7 @@ def test_a_different_output_is_reported():
     engine = tiny_engine(draft="lookup")
     generate = engine.generate
     engine.generate = lambda prompts, params: generate(
-        prompts, attrs.evolve(params, logit_bias={3: 100} if params.speculate else {})
+        prompts, attrs.evolve(params[0], logit_bias={3: 100} if params[0].speculate else {})
     )
     report = measure(engine, Workload(modes=MODES, params=PARAMS, prompts=PROMPTS[:1], tasks="a"), BLANK)
     assert report.overall["own"].same_output is False

@@ -71,6 +71,12 @@ def test_a_lines_options_apply_in_every_mode(tiny, monkeypatch):
         assert all(case in seen for case in ([first], [second], [first, second, first]))
 
 
+def test_a_report_names_the_drafter_that_auto_chose(tiny):
+    Path("p.jsonl").write_text('"a"')
+    code, out, _ = tiny("bench", "--prompts", "p.jsonl", "--max-tokens", 2, "--json")
+    assert (code, json.loads(out)["setup"]["draft"]) == (0, "lookup")
+
+
 def test_a_chart_never_overwrites_an_input(bench):
     Path("chart.svg").symlink_to("peer.json")
     code, _, err = bench("--peer", "peer.json", "--chart", "chart.svg")

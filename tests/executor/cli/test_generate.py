@@ -111,6 +111,18 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
+@pytest.mark.parametrize("draft", [[], ["--draft", " Auto"]])
+def test_the_default_drafter_suits_any_model_and_is_named(run, tiny_model, draft):
+    write_prompts({"prompt": "a" * 20, "logit_bias": {"64": 100}, "max_tokens": 20})
+    code, out, err = run(
+        "generate", "--model", tiny_model, *draft, "--raw", "--prompts", "p.jsonl", "--shape", "chain:3"
+    )
+    assert (code, out) == (0, "a" * 20 + "\n")
+    assert err.count("specphase: drafting with lookup") == 1
+    assert "the cpu back end" in err
+    assert "100% of drafts accepted" in err
+
+
 def test_a_lines_id_system_and_options_are_honoured(answers, alone):
     system = [{"role": "system", "content": "Be brief."}]
     sampled = {"temperature": 0.9, "top_k": 20, "seed": 5, "max_tokens": 9}
