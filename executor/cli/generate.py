@@ -30,7 +30,7 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n")
 def generate(
     prompt: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PROMPT] [-]", help="Standard input is read in its place, or appended by -."),
+        typer.Argument(help="Read from standard input if left out. A - beside it adds standard input."),
     ] = None,
     prompts: Annotated[Path | None, typer.Option(help="A JSON Lines file of prompts.")] = None,
     raw: options.RawOption = False,

@@ -32,6 +32,7 @@ def rows(out):
     return [re.split(r"\s{2,}", line.strip()) for line in out.splitlines()]
 
 
+@pytest.mark.slow
 def test_bench_compares_each_task(bench):
     shapes = ["--shape", "chain:5", "--shape", "Chain:1"]
     code, out, _ = bench(*SMALL, *shapes, "--prompts", "p.jsonl", "--max-tokens", 8, "--json")

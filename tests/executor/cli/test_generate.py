@@ -36,6 +36,7 @@ def test_results_come_in_order_and_the_trace_passes(run, prompts, tmp_path):
     assert check_trace(trace).ok
 
 
+@pytest.mark.slow
 def test_piped_output_is_plain():
     done = subprocess.run(
         [*COMMAND, "--raw", "--max-tokens", "6"], input=b"a b a b a b\r\n", capture_output=True
@@ -46,6 +47,7 @@ def test_piped_output_is_plain():
     )
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_drafts_in_colour_and_ctrl_c_exits_cleanly():
     screen, terminal = pty.openpty()
     arguments = [*COMMAND, "--raw", "--max-tokens", "4000", "a b " * 8]
