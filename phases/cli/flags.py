@@ -16,8 +16,9 @@ def as_flags(message: str, names: Collection[str]) -> str:
     def spell(match: re.Match[str]) -> str:
         backtick, name, _, value = match.groups()
         # A name such as `backend` or `draft` is an ordinary word too.
-        is_argument = "_" in name or backtick or value or message.startswith(" must ", match.end())
-        if name not in names or not is_argument:
+        is_advised = message.endswith(("set ", "lower ", "raise "), 0, match.start())
+        is_refused = message.startswith(" must ", match.end())
+        if name not in names or not ("_" in name or backtick or value or is_advised or is_refused):
             return match[0]
         return f"--{name.replace('_', '-')}" + (f" {value.lower()}" if value else "")
 

@@ -13,6 +13,7 @@ NAMES = ("kv_tokens", "max_batch", "quantize", "draft_quantize", "backend", "dra
         ('try quantize="int8", or draft=None', "try --quantize int8, or --draft none"),
         ("draft_quantize must be 'int8'", "--draft-quantize must be 'int8'"),
         ("quantize must be 'int8'", "--quantize must be 'int8'"),
+        ("set quantize to int8", "set --quantize to int8"),
         ("give its path as `draft`", "give its path as --draft"),
         ("a draft head is no whole model", None),
         ("--kv-tokens and --draft must stay", None),
