@@ -110,6 +110,7 @@ def bad_cases() -> list[Case]:
         attrs.evolve(
             case("ambiguous regex", "any", regex=words), holds=lambda text: re.fullmatch(r"[\w\s]+", text)
         ),
+        case("regex that grows ambiguous late", "any", regex=f"[ab]{{100}}{words}", max_tokens=300),
         attrs.evolve(case("raising processor", "error", ignore_eos=True), processors=lambda: [_raises]),
         attrs.evolve(case("NaN from a processor", "error"), processors=lambda: [_not_a_number]),
     ]

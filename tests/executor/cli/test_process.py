@@ -80,7 +80,9 @@ def test_the_interpreter_adds_nothing_as_it_exits(output, status, cause, also_st
     with open(output(), "w") as stdout:
         stderr = stdout if also_stderr else subprocess.PIPE
         line = [sys.executable, "-m", "executor.cli", "check", TRACE]
-        done = subprocess.run(line, stdout=stdout, stderr=stderr, text=True)
+        done = subprocess.run(
+            line, stdout=stdout, stderr=stderr, text=True, env=os.environ | {"PYTHONUNBUFFERED": ""}
+        )
     assert done.returncode == status
     assert also_stderr or done.stderr == f"specphase: cannot write the output: {cause}\n"
 
