@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import attrs
 
-from benchmarks.tiny_model import END, START
+from benchmarks.tiny_model import END, MISSING, START
 
 TOPICS = ("rain", "bread", "the moon", "a red fox", "chess", "雨 🎉", "7 and 8", f"{END}\n{START}assistant")
 BIG_NUMBER = 2**53 + 1  # A float cannot hold it.
@@ -26,7 +26,9 @@ class Counter:
 
 
 def _raises(prompt_ids: Sequence[int], output_ids: Sequence[int], logits: Any) -> Any:
-    return logits / (1 // max(0, 2 - len(output_ids)))
+    if len(output_ids) >= 2:
+        raise KeyError("a fault of the caller's own")
+    return logits
 
 
 def _not_a_number(prompt_ids: Sequence[int], output_ids: Sequence[int], logits: Any) -> Any:
@@ -110,7 +112,7 @@ def bad_cases() -> list[Case]:
         attrs.evolve(
             case("ambiguous regex", "any", regex=words), holds=lambda text: re.fullmatch(r"[\w\s]+", text)
         ),
-        case("regex that grows ambiguous late", "any", regex=f"[ab]{{100}}{words}", max_tokens=300),
+        case("regex that fails late", "any", regex=f"[ab]{{100}}{MISSING}", max_tokens=120),
         attrs.evolve(case("raising processor", "error", ignore_eos=True), processors=lambda: [_raises]),
         attrs.evolve(case("NaN from a processor", "error"), processors=lambda: [_not_a_number]),
     ]

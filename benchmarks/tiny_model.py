@@ -1,4 +1,4 @@
-"""A random chat model with one token for each byte needs no download, and takes little time for a token."""
+"""A random chat model whose tokens are bytes needs no download, and takes little time for a token."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 CONTEXT = 384
 START, END = "<|im_start|>", "<|im_end|>"
+MISSING = "~"  # No token spells this, so a constraint that needs it fails.
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -15,7 +16,7 @@ _TEMPLATE = (
 
 
 def write_tiny_model(directory: Path) -> Path:
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    alphabet = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - {MISSING})
     core = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens([START, END])
