@@ -55,7 +55,7 @@ class Options(TypedDict, total=False):
     draft_quantize: str | None
     kernels: Sequence[str] | None
     table: Table
-    distributed: bool
+    distributed: bool | None
     rank_timeout: float
     progress: Progress | None
 
