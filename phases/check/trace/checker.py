@@ -1,4 +1,4 @@
-"""Holds a trace to the rules, a line at a time."""
+"""This module holds a trace to the rules, a line at a time."""
 
 import os
 from collections import Counter
@@ -25,7 +25,7 @@ class Finding:
     rank: int
     phase: str
     detail: str
-    path: str = ""  # Given when there are several files.
+    path: str = ""  # This is given when there are several files.
 
     def __str__(self) -> str:
         where = f"{self.phase:.60} on rank {self.rank}"
@@ -39,10 +39,10 @@ class TraceReport:
     path: str
     steps: int
     ranks: int
-    findings: tuple[Finding, ...]  # The first few for each rule.
-    broken: Mapping[str, int]  # How many findings each rule has in all.
-    checked: tuple[str, ...]  # The rules of which some part was checked.
-    not_checked: Mapping[str, str]  # The rules, or parts of rules, that were not, and what each needs.
+    findings: tuple[Finding, ...]  # Only the first few are kept for each rule.
+    broken: Mapping[str, int]  # This counts all of each rule's findings.
+    checked: tuple[str, ...]  # Some part of each of these rules was checked.
+    not_checked: Mapping[str, str]  # This says what each unchecked rule, or part of a rule, needs.
     notes: tuple[str, ...]
 
     @property
@@ -66,11 +66,11 @@ class TraceReport:
 
 
 class TraceChecker:
-    """Iterates once over (line number, step, the step's findings); `report` then sums up."""
+    """A checker yields (line number, step, the step's findings) once, and `report` then sums up."""
 
     def __init__(self, *paths: str | os.PathLike[str]) -> None:
         self._traces = MergedTraces(paths)
-        self._paths: dict[int, str] = {}  # By rank, when there are several files.
+        self._paths: dict[int, str] = {}  # With several files, this holds each rank's path.
         self.dialect = self._traces.dialect
         self._history = History(self.dialect)
         self._made: set[Check] = set()

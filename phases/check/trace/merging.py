@@ -1,4 +1,4 @@
-"""Reads the traces of one run's ranks as one."""
+"""This module reads the traces of one run's ranks as one."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ MAX_FILES = 512  # All are open at once.
 
 
 class MergedTraces:
-    """Iterates once over (path, line number, step), taking a step from each file in turn."""
+    """This yields (path, line number, step) once, taking a step from each file in turn."""
 
     def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
         if not 1 <= len(paths) <= MAX_FILES:

@@ -1,4 +1,4 @@
-"""Reads a trace a line at a time, and refuses what the schema refuses."""
+"""This module reads a trace a line at a time, and refuses what the schema refuses."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from phases.check.trace.dialect import Dialect
-from phases.check.trace.schema import PER_REQUEST, VERSION, VERSION_FIELD, Record, validator
+from phases.check.trace.schema import PER_REQUEST, VERSION, VERSION_FIELD, Record, schema_error
 from phases.errors import InvalidInputError
 
 MAX_LINE_BYTES = 16 * 2**20
@@ -20,11 +20,11 @@ def printable(text: str) -> str:
 
 
 class TraceReader:
-    """Iterates once over (line number, step), with each phase under the table's name for it."""
+    """A reader yields (line number, step) once, with each phase under the table's name for it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
-        self.truncated_line: int | None = None  # Known once the steps run out.
+        self.truncated_line: int | None = None  # This is known once the steps run out.
         self._records = self._read()
         line, header = next(self._records, (0, None))
         if header is None:
@@ -58,8 +58,8 @@ class TraceReader:
         raise InvalidInputError(printable(f"{self.path}, line {line}: {problem}")) from None
 
     def _validate(self, definition: str, line: int, record: Record) -> None:
-        if problem := validator(definition)(record):
-            self.refuse(line, problem.removeprefix("."))
+        if problem := schema_error(definition, record):
+            self.refuse(line, problem)
 
     def _read(self) -> Iterator[tuple[int, Record]]:
         try:
@@ -90,7 +90,7 @@ class TraceReader:
 
 
 def _ran_out(error: ValueError) -> bool:
-    """Whether more bytes might have completed the line: the fault is in its last token."""
+    """Tells whether the fault is in the line's last token, which more bytes might have completed."""
     if isinstance(error, json.JSONDecodeError):
         at_the_end = error.msg != "Extra data" and not any(mark in error.doc[error.pos :] for mark in ",]}")
         return at_the_end or error.msg.startswith("Unterminated")

@@ -9,10 +9,10 @@ import pytest
 
 from phases import InvalidInputError, Rule
 from phases.check.trace import check_trace, history, reader
-from phases.check.trace.schema import schema, validator
+from phases.check.trace.schema import schema, schema_error
 from tests.phases.check.trace.runs import read_lines, write_trace
 
-# Written by the first release. Never regenerate it.
+# The first release wrote this file. Never regenerate it.
 VERSION_1 = Path(__file__).with_name("version-1.jsonl")
 HEADER = b'{"specphase_trace": 1}\n'
 
@@ -65,16 +65,25 @@ def test_a_last_line_cut_at_any_byte_is_a_note(tmp_path):
         (b'{"phase": "IDLE"}\n', "line 1: no header"),
         (b'{"specphase_trace": 2}\n', "unknown trace version 2; this release reads version 1"),
         (b'{"specphase_trace": true}\n', "the version must be a whole number such as 1, not True"),
-        (b'{"specphase_trace": 1, "ranks": 99999}\n', "ranks must be at most 4096"),
+        (b'{"specphase_trace": 1, "ranks": 99999}\n', "ranks: 99999 is greater than the maximum of 4096"),
         (HEADER.decode().encode("utf-16"), "line 1: not UTF-8"),
         (HEADER + b'{"phase": "ID\n{"phase": "IDLE"}\n', "line 2: not one JSON object"),
         (HEADER + b'{"phase": "IDLE"} and more', "line 2: not one JSON object: Extra data, at column 19"),
         (HEADER + b"{'phase': 'IDLE'}", "line 2: not one JSON object"),
         (HEADER + b"\n[1]\n", "line 3: not a JSON object"),
-        (HEADER + b"{}\n", "line 2: phase is missing"),
-        (HEADER + b'{"phase": 3}\n', "phase must be of type string, not 3"),
-        (HEADER + b'{"phase": "IDLE", "rows": [1, -1]}\n', r"rows\[1\] must be at least 0, not -1"),
-        (HEADER + b'{"phase": "IDLE", "forwards": [{"ran": {"rows": 2}}]}\n', r"forwards\[0\].ran.rows must"),
+        (HEADER + b"{}\n", 'line 2: "phase" is a required property'),
+        (HEADER + b'{"phase": 3}\n', 'phase: 3 is not of type "string"'),
+        (HEADER + b'{"phase": "IDLE", "rows": [1, -1]}\n', r"rows\[1\]: -1 is less than the minimum of 0"),
+        (HEADER + b'{"phase": "IDLE", "rows": [true]}\n', r'rows\[0\]: true is not of type "integer"'),
+        (HEADER + b'{"phase": "IDLE", "rows": [1.0]}\n', r'rows\[0\]: 1.0 is not of type "integer"'),
+        (HEADER + b'{"phase": "IDLE", "model": "\\ud800"}\n', "line 2: a name or a value is not valid"),
+        pytest.param(
+            HEADER + b'{"phase": "IDLE", "rows": "%s"}\n' % (b"x" * 9999),
+            'rows: .{,120} is not of type "array"',
+            id="long value",
+        ),
+        pytest.param(HEADER + b'{"phase": %s}\n' % (b"[" * 400 + b"]" * 400), "too deeply", id="deep value"),
+        (HEADER + b'{"phase": "IDLE", "forwards": [{"ran": {"rows": 2}}]}\n', r"forwards\[0\].ran.rows: 2 "),
         (HEADER + b'{"phase": "IDLE", "rows": [1], "starts": []}\n', "one item per request"),
         (HEADER + b'{"phase": "IDLE", "time": NaN}\n', "NaN is not a finite number"),
         (HEADER + b'{"phase": "IDLE", "x": 1e999}\n', "1e999 is not a finite number"),
@@ -108,7 +117,7 @@ def places(value):
         yield from places(value[key])
 
 
-def test_our_validator_agrees_with_jsonschema_and_what_it_accepts_can_be_checked(tmp_path):
+def test_the_reader_agrees_with_the_schemas_own_draft_and_what_it_accepts_can_be_checked(tmp_path):
     rng, lines, verdicts = random.Random(0), read_lines(VERSION_1), []
     for _ in range(600):
         index = rng.choice([0, rng.randrange(len(lines))])
@@ -119,7 +128,7 @@ def test_our_validator_agrees_with_jsonschema_and_what_it_accepts_can_be_checked
             del parent[key]
         oracle = jsonschema.Draft202012Validator({"$defs": schema()["$defs"], "$ref": f"#/$defs/{name}"})
         verdicts.append(oracle.is_valid(line))
-        assert (validator(name)(line) is None) == verdicts[-1], line
+        assert (schema_error(name, line) is None) == verdicts[-1], line
         if verdicts[-1]:
             near = [lines[0], *lines[max(1, index - 2) : index], line] if index else [line, *lines[1:9]]
             try:
