@@ -1,1 +1,1 @@
-"""What `specphase bench` measures, stores and shows. Showing saved reports does not load torch."""
+"""This package measures, stores and shows benchmarks. Showing saved reports does not load torch."""

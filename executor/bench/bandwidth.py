@@ -1,4 +1,4 @@
-"""The bytes that plain decoding reads on the cpu back end, and how fast this machine can read any."""
+"""This module counts the bytes that plain decoding reads on `cpu`, and probes memory's read speed."""
 
 import math
 import time
@@ -12,10 +12,10 @@ from executor.models.description import Description, Precision
 from executor.models.operations import Linear
 from executor.models.weights import Weight
 
-PROBE_BYTES = 1 << 30  # Far more than any cache.
+PROBE_BYTES = 1 << 30  # This is far more than any cache.
 PASSES = 5
-BITS_PER_WEIGHT = {None: 16, "int8": 8.5, "int4": 4.5}  # With a 16-bit scale for each block of 32.
-NVFP4_BITS = 5  # With one for each block of 16.
+BITS_PER_WEIGHT = {None: 16, "int8": 8.5, "int4": 4.5}  # A block of 32 has a 16-bit scale.
+NVFP4_BITS = 5  # A block of 16 has a 16-bit scale.
 
 
 @attrs.frozen
@@ -34,7 +34,7 @@ def traffic_of(engine: Engine, quantize: str | None) -> Traffic:
 
 
 def _weight_bytes(description: Description, bits: float) -> int:
-    """For one row, which reads only the experts that it is routed to."""
+    """Counts the bytes for one row, which reads only the experts that it is routed to."""
 
     def count(*weights: Weight) -> int:
         return sum(math.prod(weight.shape) for weight in weights)
@@ -47,7 +47,7 @@ def _weight_bytes(description: Description, bits: float) -> int:
 
 
 def read_bandwidth(backend: CpuBackend) -> float:
-    """Bytes per second in the best pass, with 1 to 8 prefetched streams on each of the back end's threads."""
+    """Returns the best pass's bytes per second, with 1 to 8 prefetched streams on each back-end thread."""
     words = np.ones(PROBE_BYTES // 8, np.uint64)  # numpy asks for huge pages for an array of this size.
     best = math.inf
     for streams in (1, 2, 4, 8) * PASSES:

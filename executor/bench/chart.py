@@ -1,4 +1,4 @@
-"""A horizontal bar chart, as SVG. It brings its own background, so it reads on a page of any colour."""
+"""This module draws a bar chart as SVG, with its own background so that it reads on any page."""
 
 from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
@@ -7,7 +7,7 @@ from executor.bench.report import PLAIN, Report, Row, grouped, printable
 from phases.errors import InvalidInputError
 
 MARGIN, LINE, BAR_HEIGHT, BAR_WIDTH, VALUE_WIDTH = 20, 26, 18, 380, 60
-CHARACTER_WIDTH = 7.4  # Generous for the font below; the viewer's own font cannot be measured here.
+CHARACTER_WIDTH = 7.4  # This is generous, since the viewer's own font cannot be measured here.
 MAX_LABEL_CHARS = 70
 
 _STYLE = """

@@ -1,4 +1,4 @@
-"""From timed runs to figures. A rate is total tokens over total seconds."""
+"""This module turns timed runs into figures. A rate is total tokens over total seconds."""
 
 import statistics
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def figures_of(runs: Sequence[Run], traffic: Traffic | None = None) -> Figures:
 
 
 def medians(repeats: Sequence[Figures]) -> Figures:
-    """Each figure's own median, over the repeats that have it."""
+    """Takes each figure's own median, over the repeats that have it."""
     fields: dict[str, Any] = {}
     for name in attrs.fields_dict(Figures):
         values = [getattr(figures, name) for figures in repeats]

@@ -1,4 +1,4 @@
-"""Runs the workloads. Modes take turns over one engine, so that a machine's drift touches them alike."""
+"""This module runs the workloads. Modes take turns on one engine, so that drift touches them alike."""
 
 import collections
 import contextlib
@@ -36,7 +36,7 @@ class Workload:
     modes: Sequence[Mode]
     params: SamplingParams
     prompts: Prompts = ()
-    tasks: Sequence[str] = ()  # One for each prompt. Without any, the prompts serve only the batches.
+    tasks: Sequence[str] = ()  # Each prompt has one. Without any, the prompts serve only the batches.
     batches: Sequence[int] = ()
     contexts: Prompts = ()
     repeats: int = 1
@@ -44,12 +44,13 @@ class Workload:
 
 @attrs.frozen(eq=False)
 class _Case:
-    """Requests that are submitted together."""
+    """These requests are submitted together."""
 
     prompts: Prompts
     params: SamplingParams
     modes: Sequence[Mode]
-    runs: dict[str, list[Run]] = attrs.field(factory=lambda: collections.defaultdict(list))  # By mode.
+    # The key is the mode's name.
+    runs: dict[str, list[Run]] = attrs.field(factory=lambda: collections.defaultdict(list))
 
 
 Turn = tuple[_Case, Mode]
@@ -62,7 +63,7 @@ def measure(
     traffic: Traffic | None = None,
     progress: Callable[[Sequence[Turn]], Iterable[Turn]] = iter,
 ) -> Report:
-    """`report`, with its figures filled in."""
+    """Returns `report`, with its figures filled in."""
     prompts, params, modes = workload.prompts, workload.params, workload.modes
     singles = [_Case([prompt], params, modes) for prompt in prompts] if workload.tasks else []
     batches = {

@@ -1,4 +1,4 @@
-"""Reads another engine's figures, so that they can stand in the same tables."""
+"""This module reads another engine's figures, so that they can stand in the same tables."""
 
 from pathlib import Path
 

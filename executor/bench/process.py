@@ -1,4 +1,4 @@
-"""What the operating system knows of this process."""
+"""This module asks what the operating system knows of this process."""
 
 import os
 import resource
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def seconds_since_start() -> float | None:
-    """With the interpreter's start and the imports. Only Linux tells."""
+    """This includes the interpreter's start and the imports. Only Linux tells it."""
     if sys.platform != "linux":
         return None
     # Field 22 is the start, in ticks since boot. Field 2 is a name in brackets, which may hold anything.

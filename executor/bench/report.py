@@ -1,4 +1,4 @@
-"""A benchmark's results, and their stored form. Later releases may add fields, each with a default."""
+"""This module holds and stores a benchmark's results. Later releases may add fields with defaults."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ Parsed = TypeVar("Parsed")
 
 @attrs.frozen(kw_only=True)
 class Figures:
-    """One mode on one workload. None stands for what was not measured, or does not apply."""
+    """These describe one mode on one workload. None stands for what was not measured, or does not apply."""
 
     decode_tok_s: float | None = None
     prefill_tok_s: float | None = None
@@ -40,7 +40,7 @@ ByMode = dict[str, Figures]
 
 @attrs.frozen(kw_only=True)
 class Setup:
-    """Shown beside the figures, so that a comparison of unlike runs is plain to see."""
+    """These are shown beside the figures, so that a comparison of unlike runs is plain to see."""
 
     model: str
     prompts: str | None = None
@@ -83,7 +83,7 @@ Key = TypeVar("Key", str, int)
 
 
 def grouped(reports: Sequence[Report], part: Callable[[Report], dict[Key, ByMode]]) -> dict[Key, list[Row]]:
-    """Every report's rows for each task, batch size or context length."""
+    """Gathers every report's rows for each task, batch size or context length."""
     groups: dict[Key, list[Row]] = {}
     for report in reports:
         for key, modes in part(report).items():

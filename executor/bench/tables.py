@@ -1,4 +1,4 @@
-"""Reports side by side, as tables for a terminal. A column that no row fills is left out."""
+"""This module sets reports side by side in tables. A column that no row fills is left out."""
 
 import sys
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Times one call of `Engine.generate` from outside: an observer on the loop, wrappers on the native calls."""
+"""This module times `Engine.generate` from outside, by observing the loop and wrapping native calls."""
 
 import collections
 import contextlib
@@ -25,10 +25,10 @@ class Run:
     seconds: float = 0.0
     phase_seconds: dict[str, float] = attrs.field(factory=lambda: collections.defaultdict(float))
     rounds: int = 0
-    round_requests: int = 0  # The sum of the rounds' batch sizes.
-    round_kv_tokens: int = 0  # The sum of the contexts that the rounds attended to.
-    round_seconds: float = 0.0  # With the loop's work between steps.
-    round_kernel_seconds: float = 0.0  # 0 unless the kernels were timed.
+    round_requests: int = 0  # This sums the rounds' batch sizes.
+    round_kv_tokens: int = 0  # This sums the contexts that the rounds attended to.
+    round_seconds: float = 0.0  # This includes the loop's work between steps.
+    round_kernel_seconds: float = 0.0  # This is 0 unless the kernels were timed.
 
 
 @attrs.define
@@ -36,7 +36,7 @@ class _Recorder:
     clock: Callable[[], float]
     run: Run = attrs.field(factory=Run)
     last_step_at: float = 0.0
-    kernel_seconds: float = 0.0  # Since the last step.
+    kernel_seconds: float = 0.0  # This counts from the last step.
 
     def observe(self, step: Step) -> None:
         run, phase, now = self.run, step.row.target, self.clock()
