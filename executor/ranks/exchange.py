@@ -1,4 +1,4 @@
-"""Takes rows to the ranks that hold their experts, and brings each expert's output back by itself.
+"""This module takes rows to the ranks that hold their experts, and brings back each expert's own output.
 
 The row's owner then sums them as one process would, so sharding changes no bit.
 """
@@ -11,12 +11,12 @@ from torch import Tensor
 from executor.models.description import Description
 from executor.ranks.group import Group
 
-# Takes a mixture's number, x [picks, hidden] and each pick's expert. Gives [picks, hidden].
+# It takes a mixture's number, x [picks, hidden] and each pick's expert, and gives [picks, hidden].
 RunHeld = Callable[[int, Tensor, Tensor], Tensor]
 
 
 class Exchange:
-    """For back ends that can read their tensors on the host. `capacity` is the most rows of any rank."""
+    """This serves back ends that can read tensors on the host. `capacity` is the most rows of any rank."""
 
     def __init__(self, group: Group, description: Description, run_held: RunHeld) -> None:
         self._group, self._description, self._run_held = group, description, run_held
@@ -42,7 +42,7 @@ class Exchange:
         return received[holders.argsort(stable=True).argsort()].view(*experts.shape, hidden)
 
     def serve(self, capacity: int) -> None:
-        """A whole forward's exchanges, for a rank with no rows."""
+        """Runs a whole forward's exchanges, for a rank with no rows."""
         for number, mixture in enumerate(self._description.mixtures):
             x = torch.empty(0, self._description.hidden_size, dtype=torch.float32)
             self.run(capacity, number, x, torch.empty(0, mixture.top_k, dtype=torch.int64))

@@ -1,7 +1,10 @@
-"""The two collectives that ranks use, over gloo or NCCL, with none of torch's process-wide groups."""
+"""This module connects ranks over gloo or NCCL, with none of torch's process-wide groups."""
 
+import contextlib
 import datetime
+import os
 import re
+import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +13,31 @@ from torch import Tensor
 
 from executor.ranks.place import Place
 from phases.errors import RankError
+from phases.host.validation import whole_number
+
+LOOPBACK = "127.0.0.1"
+
+
+def open_store(place: Place, seconds: float) -> Any:
+    """Returns the store at which the ranks meet. Torchrun hosts it, or else rank 0 does."""
+    timeout = datetime.timedelta(seconds=seconds)
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or not _all_on_this_machine(place):
+        return next(dist.rendezvous("env://", timeout=timeout))[0]
+    port, listener = whole_number("MASTER_PORT", int(os.environ["MASTER_PORT"]), 1, 65535), None
+    if place.rank == 0:
+        # A socket of torch's own would listen on every interface. If the port is taken, torch either shares
+        # the store that this process already has there, or reports the clash.
+        with contextlib.suppress(OSError):
+            listener = socket.create_server((LOOPBACK, port)).detach()
+    return dist.TCPStore(
+        LOOPBACK, port, place.ranks, place.rank == 0, timeout, multi_tenant=True, master_listen_fd=listener
+    )
+
+
+def _all_on_this_machine(place: Place) -> bool:
+    if os.environ.get("LOCAL_WORLD_SIZE"):
+        return place.local_ranks == place.ranks
+    return os.environ.get("MASTER_ADDR", "").lower() in ("localhost", LOOPBACK, "::1")
 
 
 class Group:
@@ -17,14 +45,19 @@ class Group:
 
     def __init__(self, backend: Any, place: Place, seconds: float) -> None:
         self.rank, self.size = place.rank, place.ranks
-        self.seconds = seconds  # How long an operation may take.
+        self.seconds = seconds  # An operation may take this long.
         self._backend = backend
         self._failure = "this rank has left the others"
 
     @classmethod
     def gloo(cls, store: Any, place: Place, seconds: float) -> "Group":
         timeout = datetime.timedelta(seconds=seconds)
-        return cls(dist.ProcessGroupGloo(store, place.rank, place.ranks, timeout), place, seconds)
+        gloo: Any = dist.ProcessGroupGloo
+        if not _all_on_this_machine(place):
+            return cls(gloo(store, place.rank, place.ranks, timeout), place, seconds)
+        options = gloo._Options()
+        options._timeout, options._devices = timeout, [gloo.create_device(hostname=LOOPBACK)]
+        return cls(gloo(store, place.rank, place.ranks, options), place, seconds)
 
     @classmethod
     def nccl(cls, store: Any, place: Place, seconds: float) -> "Group":
@@ -47,7 +80,7 @@ class Group:
         self._run(options, lambda backend: backend.alltoall_base(received, sent, from_each, to_each, options))
 
     def close(self, failure: str | None = None) -> None:
-        """Drop the connections, so that the other ranks need not wait for their timeout."""
+        """Drops the connections, so that the other ranks need not wait for their timeout."""
         backend, self._backend = self._backend, None
         if backend is not None:
             self._failure = failure or self._failure
@@ -65,7 +98,7 @@ class Group:
             return
         except RuntimeError as error:
             failure = describe_loss(self.rank, self.seconds, error)
-        # Outside the handler, whose traceback would keep the connections alive.
+        # This is outside the handler, whose traceback would keep the connections alive.
         self.close(failure)
         raise RankError(failure)
 

@@ -1,6 +1,5 @@
 """One rank's dealings with the others: meeting them, comparing settings, voting and parting."""
 
-import datetime
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from executor.ranks.group import Group, describe_loss
+from executor.ranks.group import Group, describe_loss, open_store
 from executor.ranks.place import Place
 from phases import Facts, InvalidInputError, Load, Phase, RankError
 from phases.contract.lockstep import Terms, Vote
@@ -32,7 +31,7 @@ class Peers:
         self.all_leaving = False  # As of the last vote.
         seconds = START_UP_FACTOR * timeout
         try:
-            store, _, _ = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=seconds)))
+            store = open_store(place, seconds)
             # The launcher's store outlives an engine, and a restart of the ranks too.
             prefix = f"specphase/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             self.store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/engines/{place.rank}', 1)}", store)

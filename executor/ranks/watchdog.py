@@ -1,4 +1,4 @@
-"""Ends a wait for the GPU that a lost rank would make endless: NCCL cannot time out inside a graph."""
+"""This module ends a GPU wait that a lost rank would make endless, as NCCL cannot time out in a graph."""
 
 import contextlib
 import threading
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from executor.ranks.group import Group
 
-LOOKS = 10  # In each timeout.
+CHECKS_PER_TIMEOUT = 10
 
 
 class Watchdog:
@@ -35,7 +35,7 @@ class Watchdog:
         self._thread.join()
 
     def _watch(self) -> None:
-        while not self._closed.wait(self._seconds / LOOKS):
+        while not self._closed.wait(self._seconds / CHECKS_PER_TIMEOUT):
             if (began := self._began) is not None and time.monotonic() - began > self._seconds:
                 reason = f"a step on rank {self._group.rank} took over {self._seconds:g} s"
                 self._has_fired = True
