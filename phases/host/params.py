@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from phases.errors import InvalidInputError
-from phases.host.validation import real_number, whole_number
+from phases.host.validation import real_number, whole_number, whole_numbers
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
@@ -68,7 +68,7 @@ def _prediction(ids: Sequence[int] | None) -> tuple[int, ...]:
     ids = () if ids is None else ids
     if not isinstance(ids, list | tuple) or len(ids) > MAX_PREDICTION_TOKENS:
         raise InvalidInputError(f"prediction must be a list of at most {MAX_PREDICTION_TOKENS} token ids")
-    return tuple(whole_number("a token id in prediction", token, 0) for token in ids)
+    return tuple(whole_numbers("a token id in prediction", ids, 0))
 
 
 @attrs.frozen(kw_only=True)

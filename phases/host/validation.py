@@ -1,6 +1,7 @@
 """Checks of users' numbers, each with a message that names the argument."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 
 from phases.errors import InvalidInputError
@@ -13,6 +14,13 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
             return number
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise InvalidInputError(f"{name} must be a whole number {bounds}, not {value!r:.40}")
+
+
+def whole_numbers(name: str, values: Sequence[int], low: int, high: int | None = None) -> list[int]:
+    """Plain integers are checked with no Python loop, since other requests may be waiting for this thread."""
+    if set(map(type, values)) == {int} and low <= min(values) and (high is None or max(values) <= high):
+        return list(values)
+    return [whole_number(name, value, low, high) for value in values]
 
 
 def real_number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:

@@ -7,7 +7,7 @@ from phases.errors import InvalidInputError
 from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.text import Decode, TextStream
-from phases.host.validation import whole_number
+from phases.host.validation import whole_number, whole_numbers
 from phases.requests import Request
 
 
@@ -27,11 +27,10 @@ def check_request(
                 f"the prompt has {len(prompt)} tokens, but the {name} holds {room}, output included"
             )
     for name in ("stop_token_ids", "logit_bias", "prediction"):
-        for token in getattr(params, name):
-            whole_number(f"a token id in {name}", token, 0, vocab_size - 1)
+        whole_number(f"a token id in {name}", max(getattr(params, name), default=0), 0, vocab_size - 1)
     if params.min_tokens and len(config.eos_token_ids.union(params.stop_token_ids)) >= vocab_size:
         raise InvalidInputError("min_tokens cannot be met: every token is a stop token")
-    return [whole_number("a token id in the prompt", token, 0, vocab_size - 1) for token in prompt]
+    return whole_numbers("a token id in the prompt", prompt, 0, vocab_size - 1)
 
 
 def new_request(

@@ -42,3 +42,13 @@ def test_the_callers_prompt_is_left_alone():
     loop.submit(prompt, PLAIN)
     assert loop.step()[0].token_ids
     assert prompt == [1, 2]
+
+
+@pytest.mark.parametrize("wrong", [True, 1.0, "1", None, -1, 12])
+@pytest.mark.parametrize("place", [0, 5, 9])
+def test_one_wrong_id_among_right_ones_is_named(wrong, place):
+    ids, loop = [*[1] * place, wrong, *[1] * (9 - place)], Loop(ToyExecutor(CONFIG), CONFIG)
+    with pytest.raises(InvalidInputError, match=f"in prediction .* not {wrong!r}"):
+        loop.submit([1], SamplingParams(prediction=ids))
+    with pytest.raises(InvalidInputError, match=f"in the prompt .* not {wrong!r}"):
+        loop.submit(ids[max(0, place - 1) : place + 2], PLAIN)

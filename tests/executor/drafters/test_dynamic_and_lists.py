@@ -5,7 +5,8 @@ import pytest
 
 from executor import Drafter, Drafts, SamplingParams
 from executor.sampling.sampler import RIVALS
-from phases import Chain, DynamicTree, InvalidInputError, Order, Phase, shapes
+from phases import Chain, DynamicTree, InvalidInputError, Order, Phase
+from phases.host import shapes
 from phases.planner import Prices
 from tests.executor.test_conformance import GREEDY, SAMPLED, alone, assert_same_output
 from tests.executor.tiny import PROMPTS, STRANGER, TARGET, TREE, every_backend, tiny_engine, tokens

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor import SamplingParams
+from executor import PredictionDrafter, SamplingParams
 from executor.drafters.lookup import LookupDrafter
-from executor.drafters.suffix_index import KEY_SIZES
+from executor.drafters.suffix_search import SUFFIX_SIZES
 from phases import Chain, DraftPlan, Entry, InvalidInputError
 from phases.plans import Prefix
 from tests.executor.tiny import PROMPTS, tiny_engine, tokens
@@ -16,8 +16,8 @@ from tests.executor.tiny import PROMPTS, tiny_engine, tokens
 PARAMS = SamplingParams(max_tokens=24)
 
 
-def draft(drafter, text, rows=3, request=0):
-    entry = Entry(request, len(text), rows, (), Prefix(text, len(text)), 1, PARAMS, 0)
+def draft(drafter, text, rows=3, request=0, params=PARAMS):
+    entry = Entry(request, len(text), rows, (), Prefix(text, len(text)), 1, params, 0)
     return drafter.propose(DraftPlan(entries=(entry,), shape=Chain(rows))).tokens[0]
 
 
@@ -51,7 +51,7 @@ def test_a_growing_text_gets_what_a_search_from_scratch_finds(pieces):
         text += piece
         found = [
             text[end]
-            for size in KEY_SIZES
+            for size in reversed(SUFFIX_SIZES)
             for end in reversed(range(size, len(text)))
             if text[end - size : end] == text[-size:]
         ]
@@ -89,8 +89,8 @@ def test_text_older_than_the_window_is_forgotten():
 
 def test_memory_stays_within_the_stated_limit():
     drafter, texts = (
-        LookupDrafter(window=500, history=1000),
-        [list(range(n, n + 900)) for n in range(0, 9000, 900)],
+        LookupDrafter(window=5000, history=10_000),
+        [list(range(n, n + 9000)) for n in range(0, 90_000, 9000)],
     )
     tracemalloc.start()
     try:
@@ -100,7 +100,7 @@ def test_memory_stays_within_the_stated_limit():
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert 100 * 1000 < held < 600 * 1500
+    assert 4 * 10_000 < held < 4 * 15_000 + 8000
 
 
 class Counting(list):
@@ -112,33 +112,55 @@ class Counting(list):
         return found
 
 
+def lines_run(function):
+    lines = 0
+
+    def count(frame, event, argument):
+        nonlocal lines
+        lines += 1
+        return count
+
+    before = sys.gettrace()
+    sys.settrace(count)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return lines
+
+
 @pytest.mark.parametrize("vocabulary", [1, 4, 1000])
-def test_the_work_per_token_does_not_grow_with_the_context(vocabulary):
-    def work(context):
-        """Lines of Python run, and tokens read, while the text grows by 200 tokens."""
-        generator, drafter, lines = random.Random(0), LookupDrafter(window=1 << 16), 0
-        text = Counting(generator.choices(range(vocabulary), k=context))
+def test_each_token_is_read_once(vocabulary):
+    generator, drafter = random.Random(0), LookupDrafter(window=1 << 16)
+    text = Counting(generator.choices(range(vocabulary), k=20_000))
+    for token in generator.choices(range(vocabulary), k=200):
+        text.append(token)
         draft(drafter, text)
-        text.reads = 0
+    assert text.reads == 20_200
 
-        def count(frame, event, argument):
-            nonlocal lines
-            lines += 1
-            return count
 
-        before = sys.gettrace()
-        sys.settrace(count)
-        try:
-            for token in generator.choices(range(vocabulary), k=200):
-                text.append(token)
-                draft(drafter, text)
-        finally:
-            sys.settrace(before)
-        return lines, text.reads
+@pytest.mark.parametrize("vocabulary", [1, 4, 1000])
+@pytest.mark.parametrize("kind", [LookupDrafter, PredictionDrafter])
+def test_a_first_draft_runs_no_python_for_each_token(kind, vocabulary):
+    """It runs inside a step, for which every other request waits."""
+    text = random.Random(0).choices(range(vocabulary), k=65_000)
+    params, drafts = SamplingParams(prediction=text), []
+    longer = [*text, vocabulary, *text[100:120]]
+    assert lines_run(lambda: drafts.extend(draft(kind(), [*longer, *longer[-20:]], params=params))) < 500
+    assert drafts
 
-    (short, short_reads), (long, long_reads) = work(200), work(20_000)
-    assert long < 1.25 * short
-    assert short_reads == long_reads == 200
+
+def test_the_end_of_an_earlier_request_does_not_hide_an_older_match():
+    drafter = LookupDrafter(history=100)
+    for request, text in enumerate([[1, 2, 3], [1, 2]]):
+        draft(drafter, text, request=request)
+        drafter.release(request)
+    assert draft(drafter, [1, 2], request=2) == [3]
+
+
+@pytest.mark.parametrize("first", [0, 250, 0xD7FE, 0xFFFE, 262_140])
+def test_any_token_id_is_found(first):
+    assert draft(LookupDrafter(), [*range(first, first + 9), first, first + 1])[0] == first + 2
 
 
 @pytest.mark.parametrize("options", [{"window": 1}, {"window": 1 << 30}, {"history": -1}, {"history": True}])
@@ -160,4 +182,4 @@ def test_nothing_is_held_once_the_requests_have_ended():
     drafter = LookupDrafter()
     results = tiny_engine(draft=drafter, shape=Chain(5), kv_tokens=48).generate(PROMPTS, PARAMS)
     assert any(result.stats.drafted for result in results)
-    assert drafter._indexes == {}
+    assert drafter._texts == {}
