@@ -1,4 +1,4 @@
-"""A `specphase serve` of one's own, on a free port of this machine."""
+"""This module starts `specphase serve` on a free loopback port."""
 
 import contextlib
 import subprocess
@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 class Server:
     process: subprocess.Popen[str]
     url: str  # It ends in /v1.
-    api_key: str
+    api_key: str | None
 
     def get(self, path: str) -> str:
         request = urllib.request.Request(self.url.removesuffix("/v1") + path)
@@ -23,7 +23,7 @@ class Server:
             return str(reply.read().decode())
 
     def metrics(self) -> dict[str, float]:
-        """By name and labels, such as `specphase_kv_pages held`."""
+        """The keys are names with their labels, such as `specphase_kv_pages held`."""
         samples = (
             s for family in text_string_to_metric_families(self.get("/metrics")) for s in family.samples
         )
@@ -31,8 +31,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*options: str, api_key: str = "secret") -> Iterator[Server]:
-    command = [sys.executable, "-m", "executor.cli", "serve", "--port", "0", "--api-key", api_key, *options]
+def serving(*options: str, api_key: str | None = "secret") -> Iterator[Server]:
+    key = [] if api_key is None else ["--api-key", api_key]
+    command = [sys.executable, "-m", "executor.cli", "serve", "--port", "0", *key, *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.serving_speed`: what a cache hit saves, and what HTTP costs."""
+"""`python -m benchmarks.serving_speed` measures what a cache hit saves, and what HTTP costs."""
 
 import argparse
 import json

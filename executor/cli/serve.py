@@ -1,5 +1,7 @@
-"""`specphase serve`."""
+"""This module is `specphase serve`."""
 
+import asyncio
+import os
 import signal
 import socket
 import sys
@@ -26,35 +28,47 @@ def serve(
     rank_timeout: options.RankTimeoutOption = DEFAULT_TIMEOUT,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free port. Each rank adds its number.")] = 8000,
-    api_key: Annotated[str | None, typer.Option(envvar="SPECPHASE_API_KEY", help="Require this key.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="Require this key. Or set SPECPHASE_API_KEY.")] = None,
+    allow_unauthenticated: Annotated[
+        bool, typer.Option("--allow-unauthenticated", help="With no key, serve beyond loopback too.")
+    ] = False,
     max_batch: Annotated[int | None, typer.Option(help="Requests that run at once.")] = None,
     max_requests: Annotated[int, typer.Option(help="Running and waiting; more get a 429.")] = 256,
     max_context: Annotated[int | None, typer.Option(help="The most tokens of a request.")] = None,
     kv_tokens: Annotated[int | None, typer.Option(help="The size of the KV pool.")] = None,
-    prefix_cache: Annotated[bool, typer.Option(help="Share KV between requests that begin alike.")] = True,
+    prefix_cache: Annotated[bool, typer.Option(help="Reuse KV when a caller's requests begin alike.")] = True,
+    share_prefix_cache: Annotated[
+        bool, typer.Option("--share-prefix-cache", help="Share it between callers who trust each other.")
+    ] = False,
     drain_seconds: Annotated[int, typer.Option(help="How long SIGTERM waits for requests.")] = 300,
 ) -> None:
     """Serve OpenAI's API."""
     draft_shape = parse_shape(shape)
     whole_number("--max-requests", max_requests, 1)
     whole_number("--drain-seconds", drain_seconds, 0)
-    if api_key == "":
-        raise InvalidInputError("the API key is empty")
     place = Place.from_environment()
     port = whole_number("--port", port, 0, 65536 - place.ranks) and port + place.rank
+    try:
+        import uvicorn
+
+        from executor.serve import create_app
+        from executor.serve.access import checked_key, is_loopback
+    except ModuleNotFoundError as error:
+        raise InvalidInputError(
+            f"serve needs {error.name}: install the extra, `pip install '.[serve]'`"
+        ) from None
+    # Typer would take an empty variable for one that is not set.
+    api_key = checked_key(os.environ.get("SPECPHASE_API_KEY") if api_key is None else api_key)
+    if not (api_key or allow_unauthenticated or is_loopback(host)):
+        raise InvalidInputError(
+            f"--host {host!r} may be reached from other machines, and there is no API key: "
+            "give --api-key or SPECPHASE_API_KEY, or else --allow-unauthenticated"
+        )
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise InvalidInputError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
-    try:
-        import uvicorn
-
-        from executor.serve import create_app
-    except ModuleNotFoundError as error:
-        raise InvalidInputError(
-            f"serve needs {error.name}: install the extra, `pip install '.[serve]'`"
-        ) from None
     from executor import AsyncEngine, PredictionDrafter
 
     engine, _ = options.open_engine(
@@ -73,19 +87,36 @@ def serve(
         prefix_cache=prefix_cache,
     )
     stepping = AsyncEngine(engine, max_requests=max_requests)
-    app = create_app(stepping, model, api_key)
+    app = create_app(
+        stepping,
+        model,
+        api_key,
+        allow_unauthenticated=allow_unauthenticated,
+        share_prefix_cache=share_prefix_cache,
+    )
     # Once it has drained, uvicorn raises the signal again.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     address = f"[{host}]" if ":" in host else host
     rank = f" as rank {place.rank} of {place.ranks}" * (place.ranks > 1)
     url = f"http://{address}:{listener.getsockname()[1]}/v1"
-    print(f"Serving {model} on {engine.backend.name}{rank} at {url}\n", end="", flush=True)  # As one write.
+    # One write keeps the ranks' lines apart.
+    print(f"Serving {model} on {engine.backend.name}{rank} at {url}\n", end="", flush=True)
 
     class Server(uvicorn.Server):
         async def on_tick(self, counter: int) -> bool:
-            """Whether to exit. Without a rank it can never serve again, and a supervisor should know."""
+            """Tells whether to exit. After losing a rank it cannot serve, and a supervisor should know."""
             return await super().on_tick(counter) or stepping.lost_rank is not None
 
-    Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain_seconds)).run([listener])
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            """Uvicorn does not wait for the requests that it cancels, which still have an error to send."""
+            await super().shutdown(sockets)
+            if self.server_state.tasks:
+                await asyncio.wait(self.server_state.tasks, timeout=1)
+
+    # With `proxy_headers`, a local client could take another's address, and with it that caller's cache.
+    config = uvicorn.Config(
+        app, log_level="warning", timeout_graceful_shutdown=drain_seconds, proxy_headers=False
+    )
+    Server(config).run([listener])
     if stepping.lost_rank:
         raise stepping.lost_rank

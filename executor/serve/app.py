@@ -1,42 +1,50 @@
-"""The routes."""
+"""This module holds the routes."""
 
 import asyncio
 import contextlib
-import json
-import secrets
 import time
 from collections.abc import AsyncIterator
-from typing import Any
 
 import prometheus_client
 import pydantic
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from executor import AsyncEngine, QueueFullError, Stream
+from executor import AsyncEngine, QueueFullError, SamplingParams, Stream
+from executor.serve.access import Access
 from executor.serve.bodies import MAX_CHOICES, MAX_PREDICTION_CHARS, ChatBody, Common, CompletionBody
 from executor.serve.errors import ApiError, as_api_error
 from executor.serve.metrics import Metrics
-from executor.serve.replies import Json, Reply
+from executor.serve.replies import EVENT_STREAM, LAST_EVENT, Json, Reply, server_sent
+from executor.serve.shutdown import AnswerAtShutdown
 from phases import InvalidInputError, RankError
 
 MAX_BODY_BYTES = 2 << 20
 BODY_SECONDS = 30
 
 
-def create_app(engine: AsyncEngine, model: str, api_key: str | None = None) -> FastAPI:
+def create_app(
+    engine: AsyncEngine,
+    model: str,
+    api_key: str | None = None,
+    *,
+    allow_unauthenticated: bool = False,
+    share_prefix_cache: bool = False,
+) -> FastAPI:
     """Serves `engine` under the name `model`, and closes it at shutdown."""
-    server = _Server(engine, model, api_key)
+    access = Access(api_key, allow_unauthenticated, share_prefix_cache)
+    server = _Server(engine, model, access)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with engine:
             yield
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-    guarded = APIRouter(dependencies=[Depends(server.authorise)])
+    app = FastAPI(lifespan=lifespan, openapi_url=None, dependencies=[Depends(access.refuse_web_pages)])
+    app.add_middleware(AnswerAtShutdown)
+    guarded = APIRouter(dependencies=[Depends(access.require_key)])
     guarded.add_api_route("/v1/chat/completions", server.chat, methods=["POST"])
     guarded.add_api_route("/v1/completions", server.complete, methods=["POST"])
     guarded.add_api_route("/v1/models", server.models)
@@ -58,30 +66,18 @@ def create_app(engine: AsyncEngine, model: str, api_key: str | None = None) -> F
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    refusal = (
-        ApiError(error.status_code, error.detail) if isinstance(error, HTTPException) else as_api_error(error)
-    )
-    return Response(json.dumps(refusal.body), refusal.status, media_type="application/json")
+    return as_api_error(error).response
 
 
 class _Server:
-    def __init__(self, engine: AsyncEngine, model: str, api_key: str | None) -> None:
+    def __init__(self, engine: AsyncEngine, model: str, access: Access) -> None:
         if engine.engine.tokenizer is None:
             raise InvalidInputError("a server needs a model with a tokenizer")
-        self._engine, self._tokenizer, self._api_key = engine, engine.engine.tokenizer, api_key
+        self._engine, self._tokenizer, self._access = engine, engine.engine.tokenizer, access
         self._card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "specphase"}
         self._metrics = Metrics(engine)
         self._watchers: set[asyncio.Task[None]] = set()
-        engine.engine.token_bytes(0)  # Builds a table, which would otherwise stall the first reply.
-
-    async def authorise(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if self._api_key is None:
-            return
-        if scheme.lower() != "bearer" or not secrets.compare_digest(
-            key.encode("latin-1"), self._api_key.encode()
-        ):
-            raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
+        engine.engine.token_bytes(0)  # This builds a table, which would otherwise stall the first reply.
 
     async def health(self) -> Json:
         if not self._engine.is_healthy:
@@ -102,26 +98,34 @@ class _Server:
         return self._card
 
     async def chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatBody.model_validate_json(await _read(request)))
+        return await self._answer(request, ChatBody)
 
     async def complete(self, request: Request) -> Response:
-        return await self._answer(request, CompletionBody.model_validate_json(await _read(request)))
+        return await self._answer(request, CompletionBody)
 
-    async def _answer(self, request: Request, body: Common) -> Response:
+    async def _answer(self, request: Request, kind: type[Common]) -> Response:
+        body = await asyncio.to_thread(kind.parse, await _read(request))
         await self.model(body.model)
-        if len(prompts := body.prompts) * body.n > MAX_CHOICES:
-            raise ApiError(400, f"n times the number of prompts is at most {MAX_CHOICES}", param="n")
-        prediction = await asyncio.to_thread(self._predicted, body.prediction.text) if body.prediction else []
-        each = [body.params(choice, prediction) for choice in range(body.n)]
-        stream = await self._engine.submit([(prompt, params) for prompt in prompts for params in each])
+        salt = self._access.cache_salt(request, body.user, body.cache_salt)
+        stream = await self._engine.submit(await asyncio.to_thread(self._choices, body, salt))
         watcher = asyncio.create_task(_abort_on_disconnect(request, stream))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
 
         reply = Reply(body, self._engine.engine.token_bytes, self._metrics.note_result)
         if body.stream:
-            return StreamingResponse(_server_sent(reply.chunks(stream)), media_type="text/event-stream")
-        return JSONResponse(await reply.whole(stream))
+            return StreamingResponse(_events(reply.chunks(stream)), media_type=EVENT_STREAM)
+        pieces = await reply.whole(stream)
+        length = {"content-length": str(sum(map(len, pieces)))}
+        return StreamingResponse(pieces, headers=length, media_type="application/json")
+
+    def _choices(self, body: Common, salt: str) -> list[tuple[list[int], SamplingParams]]:
+        """Each prompt is tokenized once, however many choices it has."""
+        if len(prompts := body.prompts) * body.n > MAX_CHOICES:
+            raise ApiError(400, f"n times the number of prompts is at most {MAX_CHOICES}", param="n")
+        each = body.params(self._predicted(body.prediction.text) if body.prediction else [], salt)
+        encoded = [self._engine.engine.check(prompt) for prompt in prompts]
+        return [(ids, params) for ids in encoded for params in each]
 
     def _predicted(self, text: str) -> list[int]:
         if len(text) > MAX_PREDICTION_CHARS:
@@ -152,10 +156,11 @@ async def _abort_on_disconnect(request: Request, stream: Stream) -> None:
     stream.abort()
 
 
-async def _server_sent(chunks: AsyncIterator[Any]) -> AsyncIterator[str]:
+async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[bytes]:
     try:
         async for chunk in chunks:
-            yield f"data: {json.dumps(chunk)}\n\n"
+            yield server_sent(chunk)
+            await asyncio.sleep(0)  # A reader that has fallen behind must not catch up all at once.
     except Exception as error:  # The status line has gone already.
-        yield f"data: {json.dumps(as_api_error(error).body)}\n\n"
-    yield "data: [DONE]\n\n"
+        yield server_sent(as_api_error(error).body)
+    yield LAST_EVENT

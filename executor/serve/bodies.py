@@ -1,18 +1,31 @@
-"""Request bodies. An option not declared here is refused: ignoring it could change the result."""
+"""This module reads request bodies. It refuses an unknown option, since ignoring one could change the result.
 
-from typing import Annotated, Any, Literal
+Parsing holds the interpreter's lock, which the engine needs too. So the work is bounded whatever a body
+holds: fields are counted, and a list is refused at its first wrong item.
+"""
 
+import json
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import attrs
 import pydantic
 from pydantic import Field
 
 from executor import SamplingParams
+from executor.serve.errors import ApiError
 
-MAX_CHOICES = 16  # `n`, times the number of prompts.
+MAX_CHOICES = 16  # This bounds `n` times the number of prompts.
 MAX_PREDICTION_CHARS = 65_536
+MAX_FIELDS = 16_384  # This bounds the sum over all of a body's JSON objects.
+UNSEEDED = -1
+
+Item = TypeVar("Item")
+_List = Annotated[list[Item], Field(fail_fast=True)]
 
 
 class _Body(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", strict=True)
+    # With any bound on its length, pydantic also refuses a string that is not valid Unicode.
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, str_min_length=0)
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -30,7 +43,7 @@ class _TextPart(_Body):
 
 
 class _Content(_Body):
-    content: str | list[_TextPart]
+    content: str | _List[_TextPart]
 
     @property
     def text(self) -> str:
@@ -82,35 +95,57 @@ class Common(_Body):
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: float = 1.0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    stop: str | list[str] = []
+    stop: str | _List[str] = []
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = {}
     response_format: _Format = _Format()
     prediction: _Prediction | None = None
-    # Beyond OpenAI's.
+    # These are not in OpenAI's API.
     top_k: int = 0
     min_p: float = 0.0
     min_tokens: int = 0
     repetition_penalty: float = 1.0
-    stop_token_ids: list[int] = []
+    stop_token_ids: _List[int] = []
     ignore_eos: bool = False
     regex: str | None = None
     speculate: bool = True
     # These cannot change the result.
     user: str = ""
+    cache_salt: str | None = None
     metadata: dict[str, str] = {}
     store: Literal[False] = False
 
-    def params(self, choice: int, prediction: list[int]) -> SamplingParams:
-        """Each choice has a seed of its own."""
-        own: dict[str, Any] = {
-            "seed": None if self.seed is None else self.seed + choice,
-            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
-            "json_schema": self.response_format.constraint,
-            "prediction": prediction,
-        }
-        return SamplingParams(**self.model_dump(include=_SAME_NAMES) | own | self._lengths_and_logprobs())
+    @classmethod
+    def parse(cls, content: bytearray) -> Self:
+        fields = 0
+
+        def counted(one_object: dict[str, Any]) -> dict[str, Any]:
+            nonlocal fields
+            if (fields := fields + max(1, len(one_object))) > MAX_FIELDS:
+                raise ApiError(400, f"the body's JSON objects have more than {MAX_FIELDS} fields in all")
+            return one_object
+
+        try:
+            data = json.loads(content, object_hook=counted)
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, f"the body: Invalid JSON: {error!s:.200}") from None
+        return cls.model_validate(data)
+
+    def params(self, prediction: list[int], cache_salt: str) -> list[SamplingParams]:
+        """Returns each choice's options. They differ only in their seeds."""
+        shared = SamplingParams(
+            **{name: getattr(self, name) for name in _SAME_NAMES},
+            **self._lengths_and_logprobs(),
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            json_schema=self.response_format.constraint,
+            prediction=prediction,
+            cache_salt=cache_salt,
+        )
+        if self.seed is None or self.seed == UNSEEDED:
+            return [shared] * self.n
+        # Noise uses a seed's low 64 bits, and this way no choice of a negative seed lands on `UNSEEDED`.
+        return [attrs.evolve(shared, seed=(self.seed + choice) % 2**64) for choice in range(self.n)]
 
     def _lengths_and_logprobs(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -127,7 +162,7 @@ _SAME_NAMES = {
 
 
 class ChatBody(Common):
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[_List[_Message], Field(min_length=1)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
@@ -147,8 +182,15 @@ class ChatBody(Common):
         return [[{"role": m.role.replace("developer", "system"), "content": m.text} for m in self.messages]]
 
 
+def _as_batch(prompt: Any) -> Any:
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return prompt if is_batch else [prompt]
+
+
 class CompletionBody(Common):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: Annotated[
+        _List[str | _List[int]], Field(max_length=MAX_CHOICES), pydantic.BeforeValidator(_as_batch)
+    ]
     max_tokens: int | None = 16
     logprobs: int | None = None
     echo: Literal[False] = False
@@ -159,7 +201,4 @@ class CompletionBody(Common):
 
     @property
     def prompts(self) -> list[Any]:
-        prompt = self.prompt
-        return (
-            [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else list(prompt)
-        )
+        return self.prompt

@@ -1,8 +1,11 @@
-"""Errors in OpenAI's shape."""
+"""This module gives errors OpenAI's shape."""
 
+import json
 from typing import Any
 
 import pydantic
+from fastapi import Response
+from starlette.exceptions import HTTPException
 
 from executor import QueueFullError
 from phases import InvalidInputError, RankError
@@ -20,15 +23,23 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
+    @property
+    def response(self) -> Response:
+        return Response(json.dumps(self.body), self.status, media_type="application/json")
+
 
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case HTTPException():
+            return ApiError(error.status_code, error.detail)
         case pydantic.ValidationError():
-            first = error.errors()[0]
-            param = ".".join(map(str, first["loc"]))[:200] or None
-            reason = "this option is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+            # Each member of a union reports, under its own name, and the one that was meant gets furthest.
+            fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
+            path = [part for part in map(str, fault["loc"]) if not part.endswith(("]", "constrained-str"))]
+            param = ".".join(path)[:200] or None
+            reason = "this option is not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
             return ApiError(400, f"{param or 'the body'}: {reason}", param=param)
         case InvalidInputError():
             return ApiError(400, str(error))

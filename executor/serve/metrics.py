@@ -1,4 +1,4 @@
-"""Prometheus metrics, from an observer of the engine."""
+"""This module keeps Prometheus metrics by observing the engine."""
 
 import attrs
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
@@ -9,7 +9,7 @@ from phases import Step, VerifyPlan
 
 class Metrics:
     def __init__(self, engine: AsyncEngine) -> None:
-        self.registry = CollectorRegistry()  # Its own, so that two servers can share a process.
+        self.registry = CollectorRegistry()  # With one each, two servers can share a process.
         ProcessCollector(registry=self.registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:

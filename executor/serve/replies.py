@@ -1,9 +1,11 @@
-"""Turns one request's events into OpenAI's responses."""
+"""This module turns one request's events into OpenAI's responses."""
 
+import asyncio
 import itertools
+import json
 import time
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
@@ -13,6 +15,13 @@ from executor.serve.errors import ApiError
 from phases import TokenLogprob
 
 Json = dict[str, Any]
+
+EVENT_STREAM = "text/event-stream"
+LAST_EVENT = b"data: [DONE]\n\n"
+
+
+def server_sent(chunk: Json) -> bytes:
+    return f"data: {json.dumps(chunk)}\n\n".encode()
 
 
 class Reply:
@@ -29,15 +38,30 @@ class Reply:
         self._results: dict[int, Result] = {}
         self._shown: Counter[int] = Counter()  # Characters of tokens so far, by choice.
 
-    async def whole(self, stream: Stream) -> Json:
-        async for _ in self._events(stream):
-            pass
-        choices = [
-            self._choice(index, result.text, result.logprobs, result, "message")
-            for index, result in sorted(self._results.items())
-        ]
+    async def whole(self, stream: Stream) -> list[bytes]:
+        """Returns the reply's JSON in pieces.
+
+        Logprobs are encoded as they arrive. There can be millions, and encoding them at the end would stop
+        every other stream meanwhile.
+        """
+        choices: dict[int, Json] = {}
+        logprobs: dict[int, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        async for index, event in self._events(stream):
+            result = event.result
+            choices[index] = self._choice(
+                index, result.text if result else "", event.logprobs, result, "message"
+            )
+            for name, items in (choices[index].pop("logprobs") or {}).items():
+                logprobs[index][name].append(json.dumps(items)[1:-1])
+
         kind = "chat.completion" if self._is_chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
+        pieces = [_left_open({**self._head, "object": kind, "usage": self._usage()}, "choices") + b"["]
+        for index, choice in sorted(choices.items()):
+            arrays = ",".join(f'"{name}":[{",".join(runs)}]' for name, runs in logprobs[index].items())
+            own = f"{{{arrays}}}" if arrays else "null"
+            pieces.append(b"," * (index > 0) + _left_open(choice, "logprobs") + own.encode() + b"}")
+            await asyncio.sleep(0)
+        return [*pieces, b"]}"]
 
     async def chunks(self, stream: Stream) -> AsyncIterator[Json]:
         head = {**self._head, "object": "chat.completion.chunk" if self._is_chat else "text_completion"}
@@ -117,3 +141,8 @@ class Reply:
                 "rejected_prediction_tokens": sum(own.drafted - own.accepted for own in predicted),
             },
         }
+
+
+def _left_open(fields: Json, last: str) -> bytes:
+    """Encodes an object up to the value of one more field."""
+    return f'{json.dumps(fields)[:-1]}, "{last}": '.encode()

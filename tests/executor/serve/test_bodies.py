@@ -1,0 +1,109 @@
+"""These tests cover what a body's options mean, and how much work a hostile one can cause."""
+
+import json
+
+import pydantic
+import pytest
+
+from executor import Engine, SamplingParams
+from executor.serve.bodies import ChatBody, CompletionBody
+from executor.serve.errors import ApiError, as_api_error
+from tests.executor.drafters.test_lookup import lines_run
+
+MESSAGE = {"role": "user", "content": "a"}
+MANY = 20_000
+
+
+def parse(**options):
+    kind, plain = (ChatBody, {}) if "messages" in options else (CompletionBody, {"prompt": "a"})
+    return kind.parse(json.dumps({"model": "tiny"} | plain | options).encode())
+
+
+def texts(caller, **options):
+    return [choice["text"] for choice in caller.complete(max_tokens=6, n=3, **options).json()["choices"]]
+
+
+@pytest.mark.parametrize("seed", [0, 7, -2, -3, 2**63 - 1, -(2**63)])
+def test_seeded_choices_differ_and_repeat(caller_of, seed):
+    first, second = (texts(caller_of(), seed=seed, temperature=2) for _ in range(2))
+    assert (len(set(first)), first) == (3, second)
+
+
+@pytest.mark.parametrize("seed", [None, -1])
+def test_unseeded_choices_never_repeat(caller_of, seed):
+    assert len({text for _ in range(2) for text in texts(caller_of(), seed=seed, temperature=2)}) == 6
+
+
+def test_the_defaults_are_openais():
+    assert parse().params([], "") == [SamplingParams(max_tokens=16, temperature=1, cache_salt="")]
+    chat = parse(messages=[MESSAGE], temperature=None)
+    assert chat.params([], "") == [SamplingParams(max_tokens=None, temperature=1, cache_salt="")]
+    assert parse(temperature=0, top_p=0.5, top_k=3).params([], "")[0].greedy
+
+
+@pytest.mark.parametrize(
+    ("prompt", "prompts"),
+    [("a", ["a"]), ([1, 2], [[1, 2]]), (["a", "b"], ["a", "b"]), ([[1], [2]], [[1], [2]]), ([], [[]])],
+)
+def test_a_prompt_or_a_batch(prompt, prompts):
+    assert parse(prompt=prompt).prompts == prompts
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt": [1.0] * 400_000}, "prompt.0.0: Input should be a valid integer"),
+        ({"prompt": [[1.0] * MANY] * 16}, "prompt.0.0: Input should be a valid integer"),
+        ({"prompt": [[]] * MANY}, "prompt: .* at most 16 items"),
+        ({"stop": [1] * MANY}, "stop.0: Input should be a valid string"),
+        ({"stop_token_ids": ["a"] * MANY}, "stop_token_ids.0: "),
+        ({"messages": [1] * MANY}, "messages.0: "),
+        ({"messages": [MESSAGE | {"content": [1] * MANY}]}, "messages.0.content.0: "),
+        ({"prompt": "\ud800"}, "prompt.0: .* unicode"),
+        ({"messages": [MESSAGE | {"content": "\ud800"}]}, "messages.0.content: .* unicode"),
+    ],
+    ids=range(9),
+)
+def test_a_list_is_refused_at_its_first_wrong_item(options, message):
+    with pytest.raises(pydantic.ValidationError) as caught:
+        parse(**options)
+    assert caught.value.error_count() <= 2
+    with pytest.raises(ApiError, match=message):
+        raise as_api_error(caught.value)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {f"x{number}": 0 for number in range(MANY)},
+        {"logit_bias": dict.fromkeys(range(MANY), "")},
+        {"metadata": dict.fromkeys(range(MANY), 0)},
+        {"messages": [MESSAGE] * MANY},
+        {"messages": [{}] * MANY},
+        {"messages": [MESSAGE | {"content": [{"type": "text", "text": ""}] * 100}] * 100},
+    ],
+    ids=range(6),
+)
+def test_too_many_fields_are_refused_before_any_is_validated(options):
+    with pytest.raises(ApiError, match="more than 16384 fields"):
+        parse(**options)
+
+
+def test_the_largest_prediction_runs_no_python_for_each_token():
+    body = parse(n=16, seed=1)
+    assert lines_run(lambda: body.params([5] * 65_536, "")) < 65_536 / 4
+
+
+def test_a_prompt_is_tokenized_once_for_all_its_choices(caller_of, monkeypatch):
+    checked, check = [], Engine.check
+    monkeypatch.setattr(Engine, "check", lambda *given: checked.append(given[1]) or check(*given))
+    assert len(texts(caller_of(), prompt="one two")) == 3
+    assert checked.count("one two") == 1
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "1e999", "9" * 400, "9" * 5000])
+@pytest.mark.parametrize("name", ["temperature", "top_p", "min_p", "frequency_penalty", "seed"])
+def test_a_number_beyond_json_or_floats_is_refused(caller_of, name, number):
+    content = f'{{"model": "tiny", "prompt": "a", "{name}": {number}}}'
+    reply = caller_of().post("/v1/completions", content=content, headers={"content-type": "application/json"})
+    assert reply.status_code == 400
