@@ -59,18 +59,21 @@ def cases(prompt_tokens: int, new_tokens: int) -> dict[str, Case]:
         "a prompt of 1.9 MB": Case({"prompt": "word " * 380_000}),
         "a prompt of 500 kB, n=16": Case({"prompt": (noise * 8)[:500_000], "n": 16}),
         "a message of 1.9 MB": Case({"messages": [message | {"content": "word " * 380_000}]}),
-        "8,000 messages": Case({"messages": [message] * 8000, "n": 16}),
+        "5,000 messages": Case({"messages": [message] * 5000, "n": 16}),
         "60,000 messages": Case({"messages": [message] * 60_000}),
         "70,000 text parts": Case({"messages": [message | {"content": [part] * 70_000}]}),
         "16,000 unknown options": Case({f"x{number}": 0 for number in range(16_000)}),
         "150,000 unknown options": Case({f"x{number}": 0 for number in range(150_000)}),
         "16,000 wrong biases": Case({"logit_bias": {f"x{number}": "" for number in range(16_000)}}),
         "500,000 stop strings": Case({"stop": ["a"] * 500_000}),
+        "690,000 empty stop strings": Case({"stop": [""] * 690_000}),
         "1,000,000 stop ids": Case({"stop_token_ids": [1] * 1_000_000}),
         "a schema of 2 MB": Case(schema({"enum": [[]] * 690_000})),
         "a regex of 2 MB": Case({"regex": "a" * 2_000_000}),
         "a body of 3 MB": Case({"prompt": "a" * 3_000_000}, statuses=(413,)),
-        "a schema of 500 optional fields, n=16": Case(schema({"properties": fields}), many, (200, 400)),
+        "a schema of 500 optional fields, n=16": Case(
+            schema({"type": "object", "properties": fields}), many, (200, 400)
+        ),
         "a schema of 3,000 constants, n=16": Case(
             schema({"enum": [*map(str, range(3000))]}), many, (200, 400)
         ),
@@ -124,7 +127,7 @@ class Client:
     @contextlib.contextmanager
     def watching(self) -> Iterator[list[float]]:
         """Runs a stream meanwhile. The list holds the time at which each of its tokens came."""
-        endless = {"max_tokens": None, "ignore_eos": True, "speculate": False, "stream": True}
+        endless = {"max_tokens": 10**6, "ignore_eos": True, "speculate": False, "stream": True}
         times: list[float] = []
         is_over = threading.Event()
 
@@ -147,25 +150,25 @@ class Client:
                 is_over.set()
             reading.result()
 
-    def longest_gap(self, options: Json | None) -> tuple[float, int]:
-        """Returns the stream's longest gap beside a request, or on its own, and the request's status."""
-        send, status = None if options is None else self.prepare(options), 0
+    def longest_gap(self, options: Json | None) -> tuple[float, int, bytes]:
+        """Returns the stream's longest gap beside a request, or on its own, with the status and the reply."""
+        send, status, content = None if options is None else self.prepare(options), 0, b""
         with self.watching() as times:
             if send:
                 with send() as reply:
-                    status = reply.status
-                    reply.read()
-        return max(later - earlier for earlier, later in itertools.pairwise(times)), status
+                    status, content = reply.status, reply.read()
+        return max(later - earlier for earlier, later in itertools.pairwise(times)), status, content
 
 
 def measure(client: Client, case: Case) -> Json:
-    gap, status = client.longest_gap(case.twin | case.options)
-    needed, _ = client.longest_gap(case.twin | {"speculate": False} if status == 200 else None)
+    gap, status, content = client.longest_gap(case.twin | case.options)
+    needed, *_ = client.longest_gap(case.twin | {"speculate": False} if status == 200 else None)
     return {
-        "status": status,
-        "longest_gap_s": round(gap, 3),
         "extra_gap_s": round(gap - needed, 3),
+        "longest_gap_s": round(gap, 3),
         "passed": status in case.statuses and gap - needed <= MAX_EXTRA_SECONDS,
+        "status": status,
+        "error": None if status == 200 else json.loads(content)["error"]["message"][:80],
     }
 
 

@@ -113,10 +113,6 @@ def serve(
             if self.server_state.tasks:
                 await asyncio.wait(self.server_state.tasks, timeout=1)
 
-    # With `proxy_headers`, a local client could take another's address, and with it that caller's cache.
-    config = uvicorn.Config(
-        app, log_level="warning", timeout_graceful_shutdown=drain_seconds, proxy_headers=False
-    )
-    Server(config).run([listener])
+    Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain_seconds)).run([listener])
     if stepping.lost_rank:
         raise stepping.lost_rank

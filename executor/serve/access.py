@@ -69,7 +69,7 @@ class Access:
         caller = [
             request.headers.getlist("authorization"),
             request.client and request.client.host,
-            # Behind a proxy, only these tell addresses apart. A forger still has its own address above.
+            # Behind a proxy, only these tell addresses apart.
             request.headers.getlist("x-forwarded-for"),
             request.headers.getlist("forwarded"),
             user,

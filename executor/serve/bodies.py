@@ -1,7 +1,7 @@
 """This module reads request bodies. It refuses an unknown option, since ignoring one could change the result.
 
 Parsing holds the interpreter's lock, which the engine needs too. So the work is bounded whatever a body
-holds: fields are counted, and a list is refused at its first wrong item.
+holds: its structure is counted first, and a list is refused at its first wrong item.
 """
 
 import json
@@ -16,11 +16,18 @@ from executor.serve.errors import ApiError
 
 MAX_CHOICES = 16  # This bounds `n` times the number of prompts.
 MAX_PREDICTION_CHARS = 65_536
-MAX_FIELDS = 16_384  # This bounds the sum over all of a body's JSON objects.
+MAX_NODES = 16_384  # This bounds a body's arrays, objects and fields, which cost far more than numbers.
 UNSEEDED = -1
 
 Item = TypeVar("Item")
 _List = Annotated[list[Item], Field(fail_fast=True)]
+
+
+def _count_nodes(text: str) -> int:
+    """Counts JSON's arrays, objects and fields without building them."""
+    # With the escapes gone, each quote begins or ends a string.
+    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    return sum(map(outside_strings.count, "[{:"))
 
 
 class _Body(pydantic.BaseModel):
@@ -118,16 +125,11 @@ class Common(_Body):
 
     @classmethod
     def parse(cls, content: bytearray) -> Self:
-        fields = 0
-
-        def counted(one_object: dict[str, Any]) -> dict[str, Any]:
-            nonlocal fields
-            if (fields := fields + max(1, len(one_object))) > MAX_FIELDS:
-                raise ApiError(400, f"the body's JSON objects have more than {MAX_FIELDS} fields in all")
-            return one_object
-
         try:
-            data = json.loads(content, object_hook=counted)
+            text = content.decode("utf-8-sig")
+            if _count_nodes(text) > MAX_NODES:
+                raise ApiError(400, f"the body has more than {MAX_NODES} arrays, objects and fields in all")
+            data = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise ApiError(400, f"the body: Invalid JSON: {error!s:.200}") from None
         return cls.model_validate(data)

@@ -36,7 +36,7 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(error.status_code, error.detail)
         case pydantic.ValidationError():
             # Each member of a union reports, under its own name, and the one that was meant gets furthest.
-            fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
+            fault = max(error.errors(include_url=False), key=lambda fault: len(fault["loc"]))
             path = [part for part in map(str, fault["loc"]) if not part.endswith(("]", "constrained-str"))]
             param = ".".join(path)[:200] or None
             reason = "this option is not supported" if fault["type"] == "extra_forbidden" else fault["msg"]

@@ -4,9 +4,11 @@ import json
 
 import pydantic
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from executor import Engine, SamplingParams
-from executor.serve.bodies import ChatBody, CompletionBody
+from executor.serve.bodies import ChatBody, CompletionBody, _count_nodes
 from executor.serve.errors import ApiError, as_api_error
 from tests.executor.drafters.test_lookup import lines_run
 
@@ -54,7 +56,7 @@ def test_a_prompt_or_a_batch(prompt, prompts):
     [
         ({"prompt": [1.0] * 400_000}, "prompt.0.0: Input should be a valid integer"),
         ({"prompt": [[1.0] * MANY] * 16}, "prompt.0.0: Input should be a valid integer"),
-        ({"prompt": [[]] * MANY}, "prompt: .* at most 16 items"),
+        ({"prompt": ["a"] * MANY}, "prompt: .* at most 16 items"),
         ({"stop": [1] * MANY}, "stop.0: Input should be a valid string"),
         ({"stop_token_ids": ["a"] * MANY}, "stop_token_ids.0: "),
         ({"messages": [1] * MANY}, "messages.0: "),
@@ -80,13 +82,33 @@ def test_a_list_is_refused_at_its_first_wrong_item(options, message):
         {"metadata": dict.fromkeys(range(MANY), 0)},
         {"messages": [MESSAGE] * MANY},
         {"messages": [{}] * MANY},
+        {"user": "\\", "prompt": [[]] * MANY},
         {"messages": [MESSAGE | {"content": [{"type": "text", "text": ""}] * 100}] * 100},
     ],
-    ids=range(6),
+    ids=range(7),
 )
-def test_too_many_fields_are_refused_before_any_is_validated(options):
-    with pytest.raises(ApiError, match="more than 16384 fields"):
+def test_too_much_structure_is_refused_before_it_is_parsed(options):
+    with pytest.raises(ApiError, match="more than 16384 arrays, objects and fields"):
         parse(**options)
+
+
+_TEXTS = st.text('"\\[{:é')
+_VALUES = st.recursive(_TEXTS | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(_TEXTS, inner))
+
+
+@settings(derandomize=True, deadline=None)
+@given(_VALUES, st.booleans())
+def test_what_is_inside_a_string_is_no_structure(value, ensure_ascii):
+    def nodes(value):
+        if isinstance(value, dict):
+            return len(value) + nodes(list(value.values()))
+        return 1 + sum(map(nodes, value)) if isinstance(value, list) else 0
+
+    assert _count_nodes(json.dumps(value, ensure_ascii=ensure_ascii)) == nodes(value)
+
+
+def test_a_body_from_a_file_with_a_byte_order_mark_is_read():
+    assert CompletionBody.parse('{"model": "m",\r\n"prompt": "é"}\r\n'.encode("utf-8-sig")).prompts == ["é"]
 
 
 def test_the_largest_prediction_runs_no_python_for_each_token():
@@ -96,7 +118,7 @@ def test_the_largest_prediction_runs_no_python_for_each_token():
 
 def test_a_prompt_is_tokenized_once_for_all_its_choices(caller_of, monkeypatch):
     checked, check = [], Engine.check
-    monkeypatch.setattr(Engine, "check", lambda *given: checked.append(given[1]) or check(*given))
+    monkeypatch.setattr(Engine, "check", lambda *own: checked.append(own[1]) or check(*own))
     assert len(texts(caller_of(), prompt="one two")) == 3
     assert checked.count("one two") == 1
 

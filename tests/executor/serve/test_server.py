@@ -1,4 +1,4 @@
-"""The official client against a running `specphase serve`."""
+"""These tests run the official client against `specphase serve`."""
 
 import ast
 import json
@@ -15,7 +15,8 @@ import executor.serve
 from benchmarks.server import serving
 from tests.executor.test_real_model import MODEL
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
+# The client calls /v1/completions deprecated.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 ASK = [{"role": "user", "content": "What is the capital of France?"}]
 
 
@@ -63,7 +64,8 @@ def test_a_chat_and_its_second_turn(client):
     assert (choice.message.role, choice.finish_reason) == ("assistant", "stop")
     assert "Paris" in choice.message.content
     follow_up = {"role": "user", "content": [{"type": "text", "text": "And of Spain?"}]}
-    second = chat(client, messages=[*ASK, choice.message.model_dump(), follow_up], max_completion_tokens=2)
+    messages = [*ASK, choice.message.model_dump(), follow_up]
+    second = chat(client, messages=messages, max_completion_tokens=2, user="someone")
     assert second.usage.prompt_tokens_details.cached_tokens > reply.usage.total_tokens - 17
     assert (second.usage.completion_tokens, second.choices[0].finish_reason) == (2, "length")
 
@@ -192,7 +194,7 @@ def test_a_wrong_key_an_unknown_route_and_a_broken_body(client):
     with pytest.raises(openai.NotFoundError) as caught:
         client.embeddings.create(model=MODEL, input="x")
     assert caught.value.type == "invalid_request_error"
-    for content in (b"{", b"[" * 100_000, b"\xff"):
+    for content in (b"{", b"[" * 10_000, b"\xff"):
         with pytest.raises(openai.BadRequestError, match="Invalid JSON"):
             client.post("/chat/completions", cast_to=object, content=content)
 
