@@ -9,7 +9,7 @@ from phases.errors import InvalidInputError
 from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.text import Decode, TextStream
-from phases.host.validation import token_ids
+from phases.host.validation import token_ids, whole_number
 from phases.requests import Request
 
 
@@ -29,7 +29,7 @@ def check_request(
                 f"the prompt has {len(prompt)} tokens, but the {name} holds {room}, output included"
             )
     for name in ("stop_token_ids", "logit_bias", "prediction"):
-        token_ids(name, getattr(params, name), vocab_size)
+        whole_number(f"a token id in {name}", max(getattr(params, name), default=0), 0, vocab_size - 1)
     if params.min_tokens and len(config.eos_token_ids.union(params.stop_token_ids)) >= vocab_size:
         raise InvalidInputError("min_tokens cannot be met: every token is a stop token")
     return token_ids("the prompt", prompt, vocab_size)

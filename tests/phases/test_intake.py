@@ -54,3 +54,13 @@ def test_a_requests_seed_covers_the_users_seed_and_every_token_of_the_prompt():
 
 def test_a_requests_seed_is_the_same_in_every_process_and_release():
     assert request_seed([1, 2], SamplingParams(temperature=1, seed=1)) == 6765351965625244492
+
+
+@pytest.mark.parametrize("wrong", [True, 1.0, "1", None, -1, 12])
+@pytest.mark.parametrize("place", [0, 5, 9])
+def test_one_wrong_id_among_right_ones_is_named(wrong, place):
+    ids, loop = [*[1] * place, wrong, *[1] * (9 - place)], Loop(ToyExecutor(CONFIG), CONFIG)
+    with pytest.raises(InvalidInputError, match=f"in prediction .* not {wrong!r}"):
+        loop.submit([1], SamplingParams(prediction=ids))
+    with pytest.raises(InvalidInputError, match=f"in the prompt .* not {wrong!r}"):
+        loop.submit(ids[max(0, place - 1) : place + 2], PLAIN)
