@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -13,10 +13,11 @@ from executor.backends.batch import Batch
 from executor.backends.gumbel import Draws
 from executor.backends.kernel_table import MODEL_PHASES, Capability, Choice, choose_kernels
 from executor.models.description import Description
+from executor.models.operations import Operation
 from executor.models.weights import WeightSource
 from executor.ranks.group import Group
 from executor.ranks.peers import Peers
-from phases.contract.reports import Attention, Forward
+from phases.contract.reports import Forward
 from phases.errors import InvalidInputError, Rule, RuleViolationError
 from phases.host.shapes import DraftShape
 from phases.loop import Reading
@@ -67,13 +68,7 @@ class Model(ABC, Generic[Metadata]):
         if held is None or held[0] != batch:
             detail = f"planned {held[0] if held else 'nothing'}, but ran {batch}"
             raise RuleViolationError(Rule.PLAN_BEFORE_RUN, batch.phase, detail)
-        return self._run(held[1], contents), self._report(batch, held[1])
-
-    def _report(self, batch: Batch, metadata: Metadata) -> Forward:
-        """For a back end that does not pad."""
-        attention = Attention(batch.rows, batch.kv_lens, self.description.attention_groups)
-        kernel = self.kernels[batch.phase]
-        return Forward(kernel.name, attention, attention, layout=kernel.layout)
+        return self._run(batch, held[1], contents)
 
     @abstractmethod
     def serve(self, batch: Batch) -> None:
@@ -94,7 +89,8 @@ class Model(ABC, Generic[Metadata]):
     def _plan(self, batch: Batch) -> Metadata: ...
 
     @abstractmethod
-    def _run(self, metadata: Metadata, contents: Contents) -> Outputs: ...
+    def _run(self, batch: Batch, metadata: Metadata, contents: Contents, /) -> tuple[Outputs, Forward]:
+        """The report's `kernel` and `ran` must come from the code that did the work, never from the plan."""
 
 
 class Backend(ABC):
@@ -103,14 +99,23 @@ class Backend(ABC):
     device: torch.device
     gpu_capability: Capability | None = None
     group: Group | None = None  # For sharded experts.
+    operations: ClassVar[tuple[type, ...]] = get_args(Operation)  # It can run these kinds of operation.
     quantizations: ClassVar[tuple[str, ...]] = ()
     draft_quantization: ClassVar[str | None] = None  # What `draft_quantize="auto"` stands for.
     default_max_batch: ClassVar[int] = 32
     default_chunk_tokens: ClassVar[int] = 128
     is_asynchronous: ClassVar[bool] = False  # Kernels run while the host goes on, so overlap pays.
 
-    def prepare(self, descriptions: Sequence[Description]) -> None:  # noqa: B027
-        """Refuse a model that this back end cannot run, before any weights load."""
+    def prepare(self, descriptions: Sequence[Description]) -> None:
+        """Refuses a model that this back end cannot run, before any weights load."""
+        for description in descriptions:
+            self._check_operations(description)
+
+    def _check_operations(self, description: Description) -> None:
+        # A subclass is refused too, since it would run as its parent.
+        for kind in map(type, description.operations):
+            if kind not in self.operations:
+                raise InvalidInputError(f"the {self.name} back end cannot run the operation {kind.__name__}")
 
     def connect(self, peers: Peers) -> None:
         """Every rank calls this before it loads a model whose experts are sharded."""
@@ -132,6 +137,7 @@ class Backend(ABC):
         kernels: Choice | None = None,
     ) -> Model[Any]:
         """`quantize` is one of `quantizations`."""
+        self._check_operations(description)
         return self._load(description, weights, quantize, kernels or self.choose_kernels(description))
 
     @abstractmethod

@@ -9,7 +9,9 @@ from phases.contract.kernels import GATE_UP, UP_GATE, Kernel
 from phases.errors import InvalidInputError, Rule
 from phases.table import Phase
 
-Capability = tuple[int, int]  # A GPU's compute capability.
+Capability = tuple[int, int]  # A GPU's compute capability, such as (9, 0).
+# A choice has a kernel for each phase. They all take one layout, so that the weights are held only once.
+Choice = Mapping[str, Kernel]
 
 TARGET_PHASES = (Phase.EXTEND, Phase.DECODE, Phase.VERIFY)
 DRAFTER_PHASES = (Phase.DRAFT, Phase.DRAFT_EXTEND)
@@ -17,51 +19,71 @@ MODEL_PHASES = TARGET_PHASES + DRAFTER_PHASES
 _ALL = frozenset(MODEL_PHASES)
 _UNGRAPHED = frozenset({Phase.EXTEND})
 _FEW_ROWS = frozenset({Phase.DECODE, Phase.VERIFY, Phase.DRAFT})
-_ANY_GPU, _SM_10X = ((8, 0), (99, 9)), ((10, 0), (10, 7))
 FP4_MULTIPLE = 128  # FP4 kernels tile an expert's two sizes by this.
 
 
 @attrs.frozen
+class GpuRange:
+    """A range of compute capabilities, with both ends included."""
+
+    first: Capability
+    last: Capability = (99, 9)
+
+    def __contains__(self, gpu: Capability | None) -> bool:
+        return gpu is not None and self.first <= gpu <= self.last
+
+    def __str__(self) -> str:
+        return "from {}.{} to {}.{}".format(*self.first, *self.last)
+
+
+@attrs.frozen
 class Entry:
+    """A kernel, and what it needs of the device and the model."""
+
     kernel: Kernel
     backend: str
-    gpus: tuple[Capability, Capability] | None = None  # The first and the last.
-    experts: bool | None = None  # Whether it is for models with experts or without; None for both.
+    gpus: GpuRange | None = None
+    experts: bool | None = None  # It is for models with experts, for those without, or with None for both.
     fp4: bool = False  # It multiplies in FP4, inputs included. The others on a GPU take dequantised weights.
 
     def unfit(self, description: Description, backend: str, gpu: Capability | None) -> str | None:
-        """Why it cannot run this model here."""
-        shapes = [expert.gate.shape for mixture in description.mixtures for expert in mixture.experts[:1]]
+        """Says why the kernel cannot run this model on this device, or gives None if it can."""
         if backend != self.backend:
             return f"is for the {self.backend} back end"
-        if self.experts is not None and self.experts != bool(shapes):
+        if self.experts is not None and self.experts != bool(description.mixtures):
             return f"is for models {'with' if self.experts else 'without'} experts"
-        if self.gpus and not (gpu and self.gpus[0] <= gpu <= self.gpus[1]):
-            return "needs a compute capability from {}.{} to {}.{}".format(*self.gpus[0], *self.gpus[1])
+        if self.gpus is not None and gpu not in self.gpus:
+            return f"needs a compute capability {self.gpus}"
         if self.fp4 and description.precision is not Precision.NVFP4:
             return "needs NVFP4 weights with input scales"
-        if self.fp4 and any(size % FP4_MULTIPLE for shape in shapes for size in shape):
+        expert_sizes = (size for mixture in description.mixtures for size in mixture.experts[0].gate.shape)
+        if self.fp4 and any(size % FP4_MULTIPLE for size in expert_sizes):
             return f"needs expert sizes that are multiples of {FP4_MULTIPLE}"
         return None
 
 
-# Best first.
+def _for_experts(kernel: Kernel, gpus: GpuRange, *, fp4: bool = False) -> Entry:
+    return Entry(kernel, "cuda", gpus, experts=True, fp4=fp4)
+
+
+_ANY_GPU = GpuRange((8, 0))
+_SM_10X = GpuRange((10, 0), (10, 7))
+
+# The best kernels come first.
 KERNELS = (
     Entry(Kernel("cpu", _ALL, GATE_UP), "cpu"),
     Entry(Kernel("torch-float32", _ALL, GATE_UP), "reference"),
     Entry(Kernel("cublas", _ALL, GATE_UP), "cuda", _ANY_GPU, experts=False),
     # Every expert gets room for every row, which a prompt's chunk cannot afford.
-    Entry(Kernel("cutedsl-nvfp4", _FEW_ROWS, GATE_UP), "cuda", _SM_10X, experts=True, fp4=True),
-    # The same, swapping its activations' halves so that it can share CUTLASS's weights.
-    Entry(Kernel("cutedsl-nvfp4-swapped", _FEW_ROWS, UP_GATE), "cuda", _SM_10X, experts=True, fp4=True),
-    Entry(Kernel("cutlass-nvfp4", _ALL, UP_GATE), "cuda", ((10, 0), (12, 9)), experts=True, fp4=True),
-    Entry(Kernel("grouped-mm", _ALL, GATE_UP), "cuda", ((9, 0), (10, 9)), experts=True),
+    _for_experts(Kernel("cutedsl-nvfp4", _FEW_ROWS, GATE_UP), _SM_10X, fp4=True),
+    # This is the same kernel. It swaps its activations' halves, so that it can share CUTLASS's weights.
+    _for_experts(Kernel("cutedsl-nvfp4-swapped", _FEW_ROWS, UP_GATE), _SM_10X, fp4=True),
+    _for_experts(Kernel("cutlass-nvfp4", _ALL, UP_GATE), GpuRange((10, 0), (12, 9)), fp4=True),
+    _for_experts(Kernel("grouped-mm", _ALL, GATE_UP), GpuRange((9, 0), (10, 9))),
     # On other GPUs torch reads the groups' sizes on the host, which a graph cannot.
-    Entry(Kernel("grouped-mm-eager", _UNGRAPHED, GATE_UP), "cuda", _ANY_GPU, experts=True),
-    Entry(Kernel("batched-mm", _ALL - _UNGRAPHED, GATE_UP), "cuda", _ANY_GPU, experts=True),
-)  # fmt: skip
-
-Choice = Mapping[str, Kernel]  # By phase. All take one order of weights, so that those are held once.
+    _for_experts(Kernel("grouped-mm-eager", _UNGRAPHED, GATE_UP), _ANY_GPU),
+    _for_experts(Kernel("batched-mm", _ALL - _UNGRAPHED, GATE_UP), _ANY_GPU),
+)
 
 
 def choose_kernels(
@@ -71,27 +93,41 @@ def choose_kernels(
     phases: Sequence[str] = MODEL_PHASES,
     allowed: Collection[str] | None = None,
 ) -> Choice:
-    """The first kernel for each phase, in the order of weights that reaches least far down the table."""
-    entries = [e for e in KERNELS if e.backend == backend] if allowed is None else _named(allowed)
+    """Takes the layout whose worst kernel stands highest in the table, and its best kernel for each phase."""
+    entries = [entry for entry in KERNELS if entry.backend == backend] if allowed is None else _named(allowed)
     usable = [entry.kernel for entry in entries if entry.unfit(description, backend, gpu) is None]
-    choices = [
-        {phase: kernel for kernel in reversed(usable) for phase in phases if kernel.serves(phase, layout)}
-        for layout in (GATE_UP, UP_GATE)
-    ]
-    best = min(choices, key=lambda own: (-len(own), max(map(usable.index, own.values()), default=0)))
-    if missing := [phase for phase in phases if phase not in best]:
-        reasons = (
-            f"{e.kernel.name} {e.unfit(description, backend, gpu) or _serves(e.kernel)}" for e in entries
-        )
-        raise InvalidInputError(
-            f"{Rule.KERNEL_PHASE}: no kernel is left for {missing[0]}: {'; '.join(reasons)}"
-        )
-    return {phase: best[phase] for phase in phases}
+    choices = [_best_for_each_phase(usable, phases, layout) for layout in (GATE_UP, UP_GATE)]
+
+    complete = [choice for choice in choices if all(phase in choice for phase in phases)]
+    if complete:
+        return min(complete, key=lambda choice: max(usable.index(kernel) for kernel in choice.values()))
+
+    closest = max(choices, key=len)
+    missing = next(phase for phase in phases if phase not in closest)
+    reasons = "; ".join(
+        f"{entry.kernel.name} {entry.unfit(description, backend, gpu) or _what_it_serves(entry.kernel)}"
+        for entry in entries
+    )
+    raise InvalidInputError(f"{Rule.KERNEL_PHASE}: no kernel is left for {missing}: {reasons}")
+
+
+def entry_named(name: str) -> Entry:
+    return next(entry for entry in KERNELS if entry.kernel.name == name)
 
 
 def keeps_nvfp4(kernel: Kernel) -> bool:
-    """Whether its weights stay 4-bit in memory."""
-    return any(entry.fp4 or entry.backend == "cpu" for entry in KERNELS if entry.kernel == kernel)
+    """Says whether the kernel's weights stay 4-bit in memory."""
+    entry = entry_named(kernel.name)
+    return entry.fp4 or entry.backend == "cpu"
+
+
+def _best_for_each_phase(kernels: Sequence[Kernel], phases: Sequence[str], layout: str) -> Choice:
+    """A phase that no kernel serves in `layout` is left out."""
+    choice = {}
+    for phase in phases:
+        if serving := [kernel for kernel in kernels if kernel.serves(phase, layout)]:
+            choice[phase] = serving[0]
+    return choice
 
 
 def _named(names: Collection[str]) -> list[Entry]:
@@ -101,5 +137,5 @@ def _named(names: Collection[str]) -> list[Entry]:
     return [entry for entry in KERNELS if entry.kernel.name in names]
 
 
-def _serves(kernel: Kernel) -> str:
+def _what_it_serves(kernel: Kernel) -> str:
     return f"serves {', '.join(sorted(kernel.phases))} with {kernel.layout} weights"

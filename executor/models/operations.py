@@ -5,6 +5,7 @@ A model with taps also gives features, and a draft head takes a second input, th
 """
 
 import enum
+from collections.abc import Iterable
 
 import attrs
 
@@ -157,6 +158,11 @@ Operation = (
     Embed | AddNorm | Norm | Linear | Bias | Scale | HeadNorm | Attend | SiluGate | GeluGate | Mixture
     | KeepLogitRows | Tap | Overwrite | TakeStates | JoinEmbedding
 )  # fmt: skip
+
+
+def attention_settings(operations: Iterable[Operation]) -> list[AttentionSettings]:
+    """Lists the settings of each attention layer, in order."""
+    return [operation.settings for operation in operations if isinstance(operation, Attend)]
 
 
 def weight_groups(operation: Operation) -> list[tuple[Weight, ...]]:

@@ -31,6 +31,7 @@ class ShadowedBackend(Backend):
 
     def prepare(self, descriptions: Sequence[Description]) -> None:
         self.primary.prepare(descriptions)
+        self.oracle.prepare(descriptions)
 
     def connect(self, peers: Peers) -> None:
         self.primary.connect(peers)
@@ -94,19 +95,15 @@ class _ShadowedModel(Model[None]):
             model.serve(batch)
 
     def _plan(self, batch: Batch) -> None:
-        self._batch = batch
         for model in self._models:
             model.plan(batch)
 
-    def _run(self, metadata: None, contents: Contents) -> Outputs:
-        (outputs, self._forward), (expected, _) = (
-            model.run_with_features(self._batch, contents) for model in self._models
-        )
+    def _run(self, batch: Batch, metadata: None, contents: Contents) -> tuple[Outputs, Forward]:
+        primary, oracle = self._models
+        outputs, forward = primary.run_with_features(batch, contents)
+        expected, _ = oracle.run_with_features(batch, contents)
         for ours, theirs in zip(outputs, expected, strict=True):
             if ours is not None and theirs is not None and len(theirs):
                 error = ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).nan_to_num(torch.inf).max().item()
-                self._errors[self._batch.phase] = max(error, self._errors.get(self._batch.phase, 0.0))
-        return outputs
-
-    def _report(self, batch: Batch, metadata: None) -> Forward:
-        return self._forward
+                self._errors[batch.phase] = max(error, self._errors.get(batch.phase, 0.0))
+        return outputs, forward

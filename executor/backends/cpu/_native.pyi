@@ -30,6 +30,14 @@ class Format(enum.Enum):
 
 class Plan: ...
 
+class Report:
+    @property
+    def rows(self) -> list[int]: ...
+    @property
+    def kv_lens(self) -> list[int]: ...
+    @property
+    def layers(self) -> list[tuple[float, int | None, float | None]]: ...
+
 class Program:
     def __init__(
         self,
@@ -84,7 +92,7 @@ class Program:
         states: NDArray[np.float32] | None = None,
         states_are_features: bool = False,
         exchange: Callable[[int, NDArray[np.float32], NDArray[np.int64]], NDArray[np.float32]] | None = None,
-    ) -> None: ...
+    ) -> Report: ...
     def run_experts(
         self, mixture: int, x: NDArray[np.float32], experts: NDArray[np.int64], outputs: NDArray[np.float32]
     ) -> None: ...

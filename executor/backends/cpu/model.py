@@ -13,20 +13,31 @@ from torch import Tensor
 from executor.backends.base import Contents, Model, Outputs
 from executor.backends.batch import Batch
 from executor.backends.kernel_table import Choice
+from executor.backends.reporting import LayerAttention, merge_layers
 from executor.models.description import Description
+from executor.models.operations import attention_settings
 from executor.ranks.exchange import Exchange
 from executor.ranks.group import Group
+from phases.contract.kernels import GATE_UP
+from phases.contract.reports import AttentionSettings, Forward
 
 if TYPE_CHECKING:
-    from executor.backends.cpu._native import Plan, Program
+    from executor.backends.cpu._native import Plan, Program, Report
+
+KERNEL = "cpu"  # This is the kernel table's name for the native products, which serve every forward.
 
 
-class CpuModel(Model[tuple["Plan", Batch]]):
+class CpuModel(Model["Plan"]):
     def __init__(
         self, description: Description, kernels: Choice, program: Program, group: Group | None
     ) -> None:
         super().__init__(description, kernels)
         self._program = program
+        # Each layer's scale, window and soft cap are rounded here as the kernels hold them.
+        self._layer_settings = [
+            (_float32(own.scale), own.window, own.soft_cap and _float32(own.soft_cap))
+            for own in attention_settings(description.operations)
+        ]
         self._exchange = (
             Exchange(group, description, functools.partial(_run_held, program)) if group else None
         )
@@ -46,21 +57,36 @@ class CpuModel(Model[tuple["Plan", Batch]]):
         assert self._exchange is not None
         self._exchange.serve(batch.load.rows)
 
-    def _plan(self, batch: Batch) -> tuple[Plan, Batch]:
-        return self._program.plan(batch.rows, batch.kv_lens, batch.pages, batch.tree_starts), batch
+    def _plan(self, batch: Batch) -> Plan:
+        return self._program.plan(batch.rows, batch.kv_lens, batch.pages, batch.tree_starts)
 
-    def _run(self, metadata: tuple[Plan, Batch], contents: Contents) -> Outputs:
-        (plan, batch), (tokens, mask, logit_rows, states) = metadata, contents
+    def _run(self, batch: Batch, plan: Plan, contents: Contents) -> tuple[Outputs, Forward]:
+        tokens, mask, logit_rows, states = contents
         rows = np.arange(tokens.shape[0], dtype=np.int64) if logit_rows is None else logit_rows.numpy()
         logits = np.empty((len(rows), self.description.vocab_size), np.float32)
         feature_size = self.description.feature_size
         features = np.empty((len(tokens), feature_size), np.float32) if feature_size else None
         cells, given = (None if tensor is None else tensor.numpy() for tensor in (mask, states))
         exchange = functools.partial(self._dispatch, batch) if self._exchange else None
-        self._program.run(
+        report = self._program.run(
             plan, tokens.numpy(), cells, rows, logits, features, given, batch.level == 0, exchange
         )
-        return Outputs(torch.from_numpy(logits), None if features is None else torch.from_numpy(features))
+        outputs = Outputs(torch.from_numpy(logits), None if features is None else torch.from_numpy(features))
+        return outputs, self._forward(batch, report)
+
+    def _forward(self, batch: Batch, report: Report) -> Forward:
+        """Sets what the native tasks ran with beside the batch and the description."""
+        rows, kv_lens = tuple(report.rows), tuple(report.kv_lens)
+        # Most layers are alike, and plain tuples are quick to tell apart.
+        groups = dict.fromkeys(zip(self._layer_settings, report.layers, strict=True))
+        planned, ran = merge_layers(
+            (
+                LayerAttention(batch.rows, batch.kv_lens, AttentionSettings(*described)),
+                LayerAttention(rows, kv_lens, AttentionSettings(*used)),
+            )
+            for described, used in groups
+        )
+        return Forward(KERNEL, planned, ran, layout=GATE_UP)
 
     def _dispatch(
         self, batch: Batch, number: int, x: NDArray[np.float32], experts: NDArray[np.int64]
@@ -70,6 +96,10 @@ class CpuModel(Model[tuple["Plan", Batch]]):
         return self._exchange.run(
             batch.load.rows, number, torch.from_numpy(x), torch.from_numpy(experts)
         ).numpy()
+
+
+def _float32(value: float) -> float:
+    return float(np.float32(value))
 
 
 def _run_held(program: Program, number: int, x: Tensor, experts: Tensor) -> Tensor:

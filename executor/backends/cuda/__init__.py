@@ -64,6 +64,7 @@ class CudaBackend(Backend):
         return self._graphs.eager
 
     def prepare(self, descriptions: Sequence[Description]) -> None:
+        super().prepare(descriptions)
         kernels.check_head_sizes(descriptions)
         kernels.compile_for(descriptions)
 
@@ -82,6 +83,8 @@ class CudaBackend(Backend):
         mixtures = [
             MixtureLayer(m, weights, self.gpu, kernels, for_floats, group) for m in description.mixtures
         ]
+        if all(mixture.kernels is for_floats for mixture in mixtures):
+            kernels = for_floats
         return CudaModel(Layers(description, weights, self.gpu, mixtures), kernels, self._graphs)
 
     @contextlib.contextmanager

@@ -10,23 +10,31 @@ from torch import Tensor
 from executor.backends.batch import Batch
 from executor.backends.cuda.kernels import DTYPE, FAMILY
 from executor.backends.cuda.layers import Layers
+from executor.backends.cuda.masks import PackedMask
+from executor.backends.reporting import LayerAttention
 from phases.contract.reports import AttentionSettings
 
 
 class PagedAttention:
-    """One wrapper, for one group of layers. `buffers` are those of FlashInfer's graph mode."""
+    """Holds the wrapper of one group of layers. `buffers` and `mask` are for FlashInfer's graph mode."""
 
-    def __init__(self, layers: Layers, settings: AttentionSettings, **buffers: Tensor) -> None:
-        self._layers, self.settings = layers, settings
+    planned: LayerAttention  # This is what the wrapper holds after the last `plan`.
+
+    def __init__(
+        self, layers: Layers, settings: AttentionSettings, mask: PackedMask | None = None, **buffers: Tensor
+    ) -> None:
+        self._layers, self._settings, self.mask = layers, settings, mask
         self._indices = buffers.get("paged_kv_indices_buf")
+        if mask:
+            buffers |= {"custom_mask_buf": mask.bits, "mask_indptr_buf": mask.offsets}
         self.wrapper: Any = layers.flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             layers.workspace, use_cuda_graph=bool(buffers), backend=FAMILY, **buffers
         )
 
-    def plan(self, batch: Batch, skipped_pages: Sequence[int] | None = None) -> None:
-        """`skipped_pages` leaves out each request's first pages."""
+    def plan(self, batch: Batch) -> None:
         layers, d, page_size = self._layers, self._layers.description, self._layers.page_size
-        skipped = skipped_pages or [0] * len(batch.rows)
+        # A mask leaves out the pages of each request that lie before the window.
+        skipped = self.mask.plan(batch) if self.mask else [0] * len(batch.rows)
         ends = [-(-kv_len // page_size) for kv_len in batch.kv_lens]
         tables = [pages[skip:end] for pages, skip, end in zip(batch.pages, skipped, ends, strict=True)]
         host = layers.gpu.pinned(
@@ -42,12 +50,11 @@ class PagedAttention:
         row_offsets, page_offsets, last_page_lens, indices = host.tensor_split(
             [count + 1, 2 * count + 2, 3 * count + 2]
         )
-        if (
-            self._indices is not None
-        ):  # In graph mode, FlashInfer would copy host indices with a blocking call.
+        # In graph mode, FlashInfer would copy host indices with a blocking call.
+        if self._indices is not None:
             indices = self._indices[: len(indices)].copy_(indices, non_blocking=True)
         # FlashInfer counts a window by row, which is wrong in a tree: there it goes into the mask.
-        window = self.settings.window if batch.tree_starts is None else None
+        window = self._settings.window if batch.tree_starts is None else None
         self.wrapper.plan(
             row_offsets,
             page_offsets,
@@ -58,11 +65,23 @@ class PagedAttention:
             d.head_dim,
             page_size,
             causal=batch.tree_starts is None,
-            sm_scale=self.settings.scale,
+            sm_scale=self._settings.scale,
             window_left=-1 if window is None else window - 1,
-            logits_soft_cap=self.settings.soft_cap,
+            logits_soft_cap=self._settings.soft_cap,
             q_data_type=DTYPE,
             uniform_q_len=None if self._indices is None else batch.rows[0],
+        )
+        lengths = zip(skipped, page_offsets.diff().tolist(), last_page_lens.tolist(), strict=True)
+        kv_lens = tuple((skip + pages - 1) * page_size + last for skip, pages, last in lengths)
+        self.planned = LayerAttention(tuple(row_offsets.diff().tolist()), kv_lens, self._settings_planned())
+
+    def _settings_planned(self) -> AttentionSettings:
+        """Reads back the fields that the wrapper's `run` passes to the kernel. They have no accessors."""
+        wrapper, window = self.wrapper, self.mask.window if self.mask else None
+        return AttentionSettings(
+            scale=self._layers.description.head_dim**-0.5 if wrapper._sm_scale is None else wrapper._sm_scale,
+            window=window if wrapper._window_left < 0 else wrapper._window_left + 1,
+            soft_cap=wrapper._logits_soft_cap or None,
         )
 
     def _last_page_lens(self, kv_lens: Sequence[int]) -> list[int]:

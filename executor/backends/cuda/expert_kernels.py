@@ -7,6 +7,7 @@ It gives [rows, hidden]: the weighted sum over those of the experts that this ra
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -16,7 +17,12 @@ from executor.models.nvfp4 import BLOCK
 from executor.models.operations import Mixture
 from phases.contract.kernels import UP_GATE
 
-ExpertKernel = Callable[[Mixture, Any, Tensor, Tensor, Tensor], Tensor]
+
+@attrs.frozen
+class ExpertKernel:
+    name: str  # The kernel table knows it by this name.
+    multiply: Callable[[Mixture, Any, Tensor, Tensor, Tensor], Tensor]
+    form: type[FloatExperts | Fp4Experts]  # It takes its weights in this form.
 
 
 def cutlass(mixture: Mixture, held: Fp4Experts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
@@ -111,14 +117,16 @@ def batched_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor,
     return _weighted_sum(outputs, weights, is_held)
 
 
-# By name in the kernel table: the function, and the form of the weights that it takes.
-EXPERT_KERNELS: Mapping[str, tuple[ExpertKernel, type[FloatExperts | Fp4Experts]]] = {
-    "cutedsl-nvfp4": (cutedsl, Fp4Experts),
-    "cutedsl-nvfp4-swapped": (cutedsl, Fp4Experts),
-    "cutlass-nvfp4": (cutlass, Fp4Experts),
-    "grouped-mm": (grouped_mm, FloatExperts),
-    "grouped-mm-eager": (grouped_mm, FloatExperts),
-    "batched-mm": (batched_mm, FloatExperts),
+EXPERT_KERNELS: Mapping[str, ExpertKernel] = {
+    kernel.name: kernel
+    for kernel in (
+        ExpertKernel("cutedsl-nvfp4", cutedsl, Fp4Experts),
+        ExpertKernel("cutedsl-nvfp4-swapped", cutedsl, Fp4Experts),
+        ExpertKernel("cutlass-nvfp4", cutlass, Fp4Experts),
+        ExpertKernel("grouped-mm", grouped_mm, FloatExperts),
+        ExpertKernel("grouped-mm-eager", grouped_mm, FloatExperts),
+        ExpertKernel("batched-mm", batched_mm, FloatExperts),
+    )
 }
 
 

@@ -1,7 +1,7 @@
 """One layer's experts, stacked on the device in the order and form that their kernels take."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import attrs
 import torch
@@ -19,11 +19,12 @@ Projections = Sequence[tuple[Stored, Stored, Stored]]  # Each expert's gate, up 
 class FloatExperts:
     first: Tensor  # [experts, 2 * inner, hidden], in the order gate, up.
     down: Tensor  # [experts, hidden, inner]
+    layout: ClassVar[str] = GATE_UP
 
     @classmethod
     def load(cls, experts: Projections, layout: str, device: torch.device) -> Self:
         """NVFP4 is dequantised here, once."""
-        assert layout == GATE_UP
+        assert layout == cls.layout
 
         def floats(stored: Stored) -> Tensor:
             return as_floats(stored.to(device)).to(DTYPE)

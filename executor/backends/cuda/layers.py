@@ -1,7 +1,7 @@
 """Interprets a description with FlashInfer's kernels. It never reads the device, so it can be captured."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, assert_never
 
 import attrs
 import torch
@@ -24,12 +24,25 @@ class Inputs:
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows] int32, for rope.
     slots: Tensor  # [rows] int32: where in the pool each row's KV goes.
-    kept: Tensor | None  # The rows that get logits.
-    wrappers: Mapping[AttentionSettings, Any]  # Planned for this batch.
+    logit_rows: Tensor | None  # These rows get logits; None stands for all.
+    wrappers: Sequence[Any]  # Each of the description's attention groups has one, planned for this batch.
     states: Tensor | None  # [rows, state size]
     phase: str
     level: int
     capacity: int  # The rows that every rank brings to a sharded mixture.
+
+
+@attrs.frozen
+class Launches:
+    """What a forward launched, noted where it happens. A graph keeps the notes of its capture.
+
+    Both fields are sets that keep their order.
+    """
+
+    # Each key is a wrapper that ran, and the settings of the layer that it ran for.
+    attentions: dict[tuple[Any, AttentionSettings], None] = attrs.field(factory=dict)
+    # Each key is the name of an expert kernel that ran, and the layout of the weights that it was given.
+    expert_kernels: dict[tuple[str, str], None] = attrs.field(factory=dict)
 
 
 class Layers:
@@ -72,7 +85,7 @@ class Layers:
         for mixture, layer in zip(self.description.mixtures, self._mixtures, strict=True):
             layer.forward(nothing, self._fused[mixture.router,], phase, capacity)
 
-    def forward(self, inputs: Inputs) -> Outputs:
+    def forward(self, inputs: Inputs, launches: Launches) -> Outputs:
         only_request = torch.zeros_like(inputs.slots)
         operations, mixtures, taps = self.description.operations, iter(self._mixtures), []
         for operation in operations:
@@ -95,20 +108,21 @@ class Layers:
                     multiply = self.gpu.matmul_to_float if operation is operations[-1] else torch.mm
                     x = multiply(x, self._fused[group].T)
                 case op.Attend():
-                    x = self._attend(operation, x, inputs, only_request)
+                    x = self._attend(operation, x, inputs, only_request, launches)
                 case op.SiluGate():
                     x = self.flashinfer.silu_and_mul(x)
                 case op.GeluGate():
                     x = self.flashinfer.gelu_tanh_and_mul(x)
                 case op.Mixture(router):
-                    x = next(mixtures).forward(x, self._fused[router,], inputs.phase, inputs.capacity)
+                    x, kernel = next(mixtures).forward(x, self._fused[router,], inputs.phase, inputs.capacity)
+                    launches.expert_kernels[kernel] = None
                 case op.KeepLogitRows():
-                    x = x if inputs.kept is None else x.index_select(0, inputs.kept)
+                    x = x if inputs.logit_rows is None else x.index_select(0, inputs.logit_rows)
                 case op.Tap(source):  # Norms work in place.
                     taps.append((x if source is op.Register.X else residual).clone())
                 case op.Overwrite(op.Register.X):
                     x = residual.clone()
-                case op.Overwrite(op.Register.RESIDUAL):
+                case op.Overwrite():
                     residual = x.clone()
                 case op.TakeStates():
                     assert inputs.states is not None
@@ -117,6 +131,8 @@ class Layers:
                 case op.JoinEmbedding(table, norm, eps):
                     embedded = self._fused[table,].index_select(0, inputs.tokens)
                     x = torch.cat([self._norm(embedded, norm, eps), x], 1)
+                case _:
+                    assert_never(operation)
         if cap := self.description.logit_cap:
             x.div_(cap).tanh_().mul_(cap)
         return Outputs(x, torch.cat(taps, 1) if taps else None)
@@ -135,7 +151,9 @@ class Layers:
         d = self.description
         return list(x.view(len(x), -1, d.head_dim).split([d.heads, d.kv_heads, d.kv_heads], 1))
 
-    def _attend(self, attend: op.Attend, x: Tensor, inputs: Inputs, only_request: Tensor) -> Tensor:
+    def _attend(
+        self, attend: op.Attend, x: Tensor, inputs: Inputs, only_request: Tensor, launches: Launches
+    ) -> Tensor:
         d, cache = self.description, self._caches[attend.layer]
         queries, keys, values = self._heads(x)
         self.flashinfer.apply_rope_with_cos_sin_cache_inplace(
@@ -146,7 +164,9 @@ class Layers:
         )
         # Left to itself, FlashInfer would spend a kernel on zeroing its output.
         output = x.new_empty(queries.shape)
-        inputs.wrappers[attend.settings].run(queries, cache, out=output)
+        wrapper = inputs.wrappers[d.attention_groups.index(attend.settings)]
+        wrapper.run(queries, cache, out=output)
+        launches.attentions[wrapper, attend.settings] = None
         return output.flatten(1)
 
     def _load(self, group: tuple[Weight, ...], weights: WeightSource) -> None:

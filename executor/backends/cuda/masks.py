@@ -18,7 +18,7 @@ from phases.contract.buckets import Bucket
 
 class PackedMask:
     def __init__(self, layers: Layers, bucket: Bucket, max_slots: int, window: int | None) -> None:
-        self._gpu, self._page_size, self._window = layers.gpu, layers.page_size, window
+        self._gpu, self._page_size, self.window = layers.gpu, layers.page_size, window
         size = bucket.width * max_slots // 8 + bucket.requests + 1
         self.bits = torch.empty(size, dtype=torch.uint8, device=layers.gpu.device)
         self._layout = torch.zeros(
@@ -36,9 +36,7 @@ class PackedMask:
         """
         assert batch.tree_starts is not None
         width, page_size = batch.rows[0], self._page_size
-        skipped = [
-            max(0, start + 1 - (self._window or start + 1)) // page_size for start in batch.tree_starts
-        ]
+        skipped = [max(0, start + 1 - (self.window or start + 1)) // page_size for start in batch.tree_starts]
         firsts = [pages * page_size for pages in skipped]
         lengths = [kv_len - first for kv_len, first in zip(batch.kv_lens, firsts, strict=True)]
         offsets = list(itertools.accumulate((-(-width * length // 8) for length in lengths), initial=0))
@@ -57,12 +55,12 @@ class PackedMask:
         """
         starts, positions, columns = starts[:, None], positions[:, None], visible.shape[1]
         slots, hidden = starts + torch.arange(columns, device=starts.device), in_tree & ~visible
-        if self._window is not None:
+        if self.window is not None:
             key_positions = starts + visible.cumsum(1) - 1
-            hidden |= visible & (positions - key_positions >= self._window)
+            hidden |= visible & (positions - key_positions >= self.window)
             early = self._firsts[:, None] + torch.arange(self._page_size + columns, device=starts.device)
             slots = torch.cat([slots, early], 1)
-            hidden = torch.cat([hidden, (early < starts) & (positions - early >= self._window)], 1)
+            hidden = torch.cat([hidden, (early < starts) & (positions - early >= self.window)], 1)
         bits = (self._origins[:, None] + slots).flatten()
         cleared = (hidden.flatten().to(torch.uint8) << (bits & 7).to(torch.uint8)).neg_()
         self.bits.fill_(0xFF).index_add_(0, (bits >> 3).clamp_(0, len(self.bits) - 1), cleared)

@@ -27,24 +27,28 @@ class MixtureLayer:
         self._mixture, self._gpu, self._group = mixture, gpu, group
         stored = [(source.read(e.gate), source.read(e.up), source.read(e.down)) for e in mixture.experts]
         is_nvfp4 = all(isinstance(part, Nvfp4) for parts in stored for part in parts)
-        self._kernels = kernels if is_nvfp4 else for_floats
-        forms = {EXPERT_KERNELS[kernel.name][1]: kernel.layout for kernel in self._kernels.values()}
+        self.kernels = kernels if is_nvfp4 else for_floats
+        forms = {EXPERT_KERNELS[kernel.name].form: kernel.layout for kernel in self.kernels.values()}
         self._held = {form: form.load(stored, layout, gpu.device) for form, layout in forms.items()}
 
-    def forward(self, x: Tensor, router: Tensor, phase: str, capacity: int) -> Tensor:
-        """Among several ranks, each brings `capacity` rows, of which the first `len(x)` are its own."""
+    def forward(self, x: Tensor, router: Tensor, phase: str, capacity: int) -> tuple[Tensor, tuple[str, str]]:
+        """Gives the outputs, with the name of the kernel that made them and the layout of its weights.
+
+        Among several ranks, each brings `capacity` rows, of which the first `len(x)` are its own.
+        """
         rows, group = len(x), self._group
         if group:
             x = torch.nn.functional.pad(x, (0, 0, 0, capacity - rows))
         experts, weights = route(self._mixture, self._gpu.matmul_to_float(x, router.T))
         inputs = [x, experts.int(), weights]
-        kernel, form = EXPERT_KERNELS[self._kernels[phase].name]
-        if not group:
-            return kernel(self._mixture, self._held[form], *inputs)
-        partial = kernel(self._mixture, self._held[form], *_gather(group, inputs))
-        received = torch.empty_like(partial)
-        group.all_to_all(received, partial)
-        return received.view(group.size, capacity, -1)[:, :rows].sum(0)
+        kernel = EXPERT_KERNELS[self.kernels[phase].name]
+        held = self._held[kernel.form]
+        outputs = kernel.multiply(self._mixture, held, *(_gather(group, inputs) if group else inputs))
+        if group:
+            received = torch.empty_like(outputs)
+            group.all_to_all(received, outputs)
+            outputs = received.view(group.size, capacity, -1)[:, :rows].sum(0)
+        return outputs, (kernel.name, held.layout)
 
 
 def _gather(group: Group, tensors: list[Tensor]) -> list[Tensor]:

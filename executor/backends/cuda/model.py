@@ -1,4 +1,4 @@
-"""Routes each forward to a lane."""
+"""Routes each forward to the eager runner or to a graph runner, and reports what that launched."""
 
 import operator
 
@@ -7,60 +7,73 @@ from torch import Tensor
 
 from executor.backends.base import Contents, Model, Outputs
 from executor.backends.batch import Batch
+from executor.backends.cuda.eager_runner import EagerRunner
+from executor.backends.cuda.graph_runner import GraphRunner
 from executor.backends.cuda.graphs import Graphs
-from executor.backends.cuda.lanes import PaddedLane, RaggedLane
-from executor.backends.cuda.layers import Layers
-from executor.backends.kernel_table import Choice
+from executor.backends.cuda.layers import Launches, Layers
+from executor.backends.kernel_table import Choice, entry_named
+from executor.backends.reporting import LayerAttention, merge_layers
 from phases.contract.buckets import Bucket
-from phases.contract.reports import Attention, Forward
+from phases.contract.kernels import GATE_UP
+from phases.contract.reports import Forward
 from phases.table import Phase
 
-Lane = RaggedLane | PaddedLane
+Runner = EagerRunner | GraphRunner
+
+# A model without experts multiplies with `torch.mm` alone, and FlashInfer's activations take the gate first.
+_DENSE_KERNEL = "cublas", GATE_UP
 
 
-class CudaModel(Model[Lane]):
+class CudaModel(Model[Runner]):
     def __init__(self, layers: Layers, kernels: Choice, graphs: Graphs) -> None:
         super().__init__(layers.description, kernels)
         self._layers, self._graphs = layers, graphs
 
     def allocate(self, pages: int, page_size: int, max_context: int) -> None:
         self._layers.allocate(pages, page_size, max_context)
-        self._ragged = RaggedLane(self._layers, self._graphs)
-        self._padded: dict[tuple[str, int, Bucket, int], PaddedLane] = {}
+        self._eager_runner = EagerRunner(self._layers, self._graphs)
+        self._graph_runners: dict[tuple[str, int, Bucket, int], GraphRunner] = {}
 
     def move(self, source: Tensor, destination: Tensor) -> None:
         self._layers.move(source, destination)
 
     def serve(self, batch: Batch) -> None:
-        if isinstance(lane := self._lane(batch), RaggedLane):
+        if isinstance(runner := self._runner(batch), EagerRunner):
             self._layers.serve(batch.phase, batch.load.rows)
         else:  # NCCL needs every rank to replay the same graph, so this one runs it on filler alone.
-            lane.plan(batch)
-            lane.run(
-                Contents(torch.empty(0, dtype=torch.int64, device=self._layers.gpu.device), None, None, None)
-            )
+            no_tokens = torch.empty(0, dtype=torch.int64, device=self._layers.gpu.device)
+            runner.plan(batch)
+            runner.run(Contents(no_tokens, None, None, None))
 
-    def _plan(self, batch: Batch) -> Lane:
-        lane = self._lane(batch)
-        lane.plan(batch)
-        return lane
+    def _plan(self, batch: Batch) -> Runner:
+        runner = self._runner(batch)
+        runner.plan(batch)
+        return runner
 
-    def _run(self, metadata: Lane, contents: Contents) -> Outputs:
-        return metadata.run(contents)
-
-    def _report(self, batch: Batch, metadata: Lane) -> Forward:
-        groups, planned, ran = self.description.attention_groups, metadata.planned, metadata.pad(batch)
-        return Forward(
-            self.kernels[batch.phase].name,
-            Attention(planned.rows, planned.kv_lens, groups),
-            Attention(ran.rows, ran.kv_lens, groups),
-            filler_rows=sum(ran.rows) - sum(batch.rows),
-            filler_pages=metadata.filler_pages,
-            layout=self.kernels[batch.phase].layout,
+    def _run(self, batch: Batch, runner: Runner, contents: Contents) -> tuple[Outputs, Forward]:
+        outputs, launches = runner.run(contents)
+        plans, padded = {own.wrapper: own.planned for own in runner.attentions}, runner.pad(batch)
+        planned, ran = merge_layers(
+            (plans[wrapper], LayerAttention(padded.rows, padded.kv_lens, settings))
+            for wrapper, settings in launches.attentions
         )
+        kernel, layout = self._kernel_to_report(batch.phase, launches)
+        filler_rows = sum(padded.rows) - sum(batch.rows)
+        return outputs, Forward(kernel, planned, ran, filler_rows, runner.filler_pages, layout)
 
-    def _lane(self, batch: Batch) -> Lane:
-        """With `batch.padding`, nothing here depends on the rank's own rows, so all choose alike."""
+    def _kernel_to_report(self, phase: str, launches: Launches) -> tuple[str, str]:
+        """A report names one kernel, but the layers that an NVFP4 checkpoint leaves as floats run another.
+
+        A kernel that does not serve the phase is never passed over. Otherwise the model's own one is named.
+        """
+        for name, layout in launches.expert_kernels:
+            if not entry_named(name).kernel.serves(phase, layout):
+                return name, layout
+        own = [used for used in launches.expert_kernels if used[0] == self.kernels[phase].name]
+        return next(iter(own or launches.expert_kernels), _DENSE_KERNEL)
+
+    def _runner(self, batch: Batch) -> Runner:
+        """With `batch.padding`, nothing here depends on the rank's own rows, so all ranks choose alike."""
         buckets, load = self._graphs.buckets, batch.load
         bucket, columns = buckets.fit(batch.phase, load), 0
         if batch.tree_starts is not None:
@@ -70,14 +83,14 @@ class CudaModel(Model[Lane]):
             columns = _round_up(max(load.width, buckets.widths.get(Phase.VERIFY, 1), *tree_lens))
         elif bucket is None or any(kv_len < bucket.width for kv_len in batch.kv_lens):
             # A causal row needs a key of its own.
-            return self._ragged
+            return self._eager_runner
         # A wrapper waits for its upload from two plans ago, so each level of a draft has its own.
         key = (batch.phase, batch.level, bucket, columns)
-        if key not in self._padded:
-            self._padded[key] = PaddedLane(self._layers, self._graphs, bucket, columns, batch.level)
-        return self._padded[key]
+        if key not in self._graph_runners:
+            self._graph_runners[key] = GraphRunner(self._layers, self._graphs, bucket, columns, batch.level)
+        return self._graph_runners[key]
 
 
 def _round_up(count: int) -> int:
-    """To a power of two, so that there are few lanes."""
+    """Rounds up to a power of two, so that there are few runners."""
     return 1 << (count - 1).bit_length()

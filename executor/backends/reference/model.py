@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import NamedTuple, assert_never
 
 import attrs
 import torch
@@ -11,15 +12,22 @@ from executor.backends.base import Contents, Model, Outputs
 from executor.backends.batch import Batch, pool_slots
 from executor.backends.kernel_table import Choice
 from executor.backends.reference.experts import route, run_held
+from executor.backends.reporting import LayerAttention, merge_layers
 from executor.models import operations as op
 from executor.models.description import Description
 from executor.models.weights import Weight, WeightSource, as_floats
 from executor.ranks.exchange import Exchange
 from executor.ranks.group import Group
+from phases.contract.kernels import GATE_UP
+from phases.contract.reports import AttentionSettings, Forward
+
+KERNEL = "torch-float32"  # This is the kernel table's name for the products in this file.
 
 
 @attrs.frozen
 class _Request:
+    """One request's part of a forward."""
+
     rows: int
     slots: Tensor  # [kv_len] places in the pool; this forward fills the last `rows` of them.
     tree_start: int | None
@@ -33,7 +41,21 @@ class _Request:
         return torch.cat([everything[:, : self.tree_start], mask[:, : kv_len - self.tree_start]], 1)
 
 
-class ReferenceModel(Model[Batch]):
+class _Attended(NamedTuple):
+    """What one call of `_attention` really worked with."""
+
+    queries: int
+    keys: int
+    settings: AttentionSettings
+
+
+@attrs.frozen
+class _Plan:
+    requests: list[_Request]
+    layers: list[LayerAttention]
+
+
+class ReferenceModel(Model[_Plan]):
     def __init__(
         self,
         description: Description,
@@ -62,24 +84,24 @@ class ReferenceModel(Model[Batch]):
         assert self._exchange is not None
         self._exchange.serve(batch.load.rows)
 
-    def _plan(self, batch: Batch) -> Batch:
-        return batch
-
-    def _requests(self, batch: Batch) -> list[_Request]:
+    def _plan(self, batch: Batch) -> _Plan:
         starts = batch.tree_starts or [None] * len(batch.rows)
-        return [
+        requests = [
             _Request(
                 rows, torch.tensor(pool_slots(pages, self._page_size, 0, kv_len)).to(self._device), start
             )
             for rows, kv_len, pages, start in zip(batch.rows, batch.kv_lens, batch.pages, starts, strict=True)
         ]
+        layers = op.attention_settings(self.description.operations)
+        return _Plan(requests, [LayerAttention(batch.rows, batch.kv_lens, settings) for settings in layers])
 
-    def _run(self, metadata: Batch, contents: Contents) -> Outputs:
+    def _run(self, batch: Batch, plan: _Plan, contents: Contents) -> tuple[Outputs, Forward]:
         tokens, mask, logit_rows, states = contents
-        requests, rows, taps = self._requests(metadata), list(metadata.rows), []
+        requests, rows, taps = plan.requests, list(batch.rows), []
         masks = [None] * len(rows) if mask is None else mask.split(rows)
         visible = [request.visible(part) for request, part in zip(requests, masks, strict=True)]
         mixtures = itertools.count()
+        attended: list[LayerAttention] = []
         for operation in self.description.operations:
             match operation:
                 case op.Embed(table):
@@ -102,7 +124,10 @@ class ReferenceModel(Model[Batch]):
                     x = torch.cat([x @ self._weights[weight].T for weight in weights], -1)
                 case op.Attend():
                     parts = zip(requests, visible, x.split(rows), strict=True)
-                    x = torch.cat([self._attend(operation, *part) for part in parts])
+                    outputs, used = zip(*(self._attend(operation, *part) for part in parts), strict=True)
+                    x = torch.cat(outputs)
+                    query_counts, key_counts, settings = zip(*used, strict=True)
+                    attended.append(LayerAttention(query_counts, key_counts, settings[0]))
                 case op.SiluGate():
                     gate, up = x.chunk(2, -1)
                     x = torch.nn.functional.silu(gate) * up
@@ -110,7 +135,7 @@ class ReferenceModel(Model[Batch]):
                     gate, up = x.chunk(2, -1)
                     x = torch.nn.functional.gelu(gate, approximate="tanh") * up
                 case op.Mixture():
-                    x = self._mix(next(mixtures), x, metadata)
+                    x = self._mix(next(mixtures), x, batch)
                 case op.KeepLogitRows():
                     x = x if logit_rows is None else x[logit_rows]
                 case op.Tap(source):
@@ -119,13 +144,17 @@ class ReferenceModel(Model[Batch]):
                     x = residual = residual if destination is op.Register.X else x
                 case op.TakeStates():
                     assert states is not None
-                    x = states.float() if metadata.level else self._project(operation, states.float())
+                    x = states.float() if batch.level else self._project(operation, states.float())
                     residual = torch.zeros_like(x)
                 case op.JoinEmbedding(table, norm, eps):
                     x = torch.cat([self._norm(self._weights[table][tokens], norm, eps), x], -1)
+                case _:
+                    assert_never(operation)
         if cap := self.description.logit_cap:
             x = cap * (x / cap).tanh()
-        return Outputs(x, torch.cat(taps, -1) if taps else None)
+        planned, ran = merge_layers(zip(plan.layers, attended, strict=True))
+        features = torch.cat(taps, -1) if taps else None
+        return Outputs(x, features), Forward(KERNEL, planned, ran, layout=GATE_UP)
 
     def _norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * self._weights[weight]
@@ -152,26 +181,41 @@ class ReferenceModel(Model[Batch]):
         d = self.description
         return list(x.unflatten(1, (-1, d.head_dim)).split([d.heads, d.kv_heads, d.kv_heads], 1))
 
-    def _attend(self, attend: op.Attend, request: _Request, visible: Tensor, x: Tensor) -> Tensor:
+    def _attend(
+        self, attend: op.Attend, request: _Request, visible: Tensor, x: Tensor
+    ) -> tuple[Tensor, _Attended]:
         d, settings = self.description, attend.settings
-        key_positions = visible.cumsum(1) - 1  # [rows, kv_len]; a row's own key is the last that it sees.
-        positions = key_positions[:, -1]
-        if settings.window is not None:
-            visible = visible & (positions[:, None] - key_positions < settings.window)
-
+        positions = visible.sum(1) - 1  # A row's own key is the last that it sees.
         queries, keys, values = self._heads(x)
         pool = self._pool[attend.layer]
         pool[:, request.slots[-request.rows :]] = torch.stack([self._rotate(keys, positions), values])
         keys, values = pool[:, request.slots].repeat_interleave(d.heads // d.kv_heads, 2)
-
-        scores = torch.einsum("rhd,khd->hrk", self._rotate(queries, positions), keys) * settings.scale
-        if settings.soft_cap:
-            scores = settings.soft_cap * (scores / settings.soft_cap).tanh()
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-        return torch.einsum("hrk,khd->rhd", weights, values).flatten(1)
+        queries = self._rotate(queries, positions)
+        return _attention(queries, keys, values, visible, settings.scale, settings.window, settings.soft_cap)
 
     def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
         angles = (positions[:, None] * self._frequencies)[:, None]  # [rows, 1, head_dim / 2]
         first, second = heads.chunk(2, -1)
         cos, sin = angles.cos(), angles.sin()
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def _attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None,
+) -> tuple[Tensor, _Attended]:
+    """`queries` is [rows, heads, head_dim], `keys` and `values` are [kv_len, heads, head_dim]."""
+    if window is not None:
+        key_positions = visible.cumsum(1)  # [rows, kv_len]
+        visible = visible & (key_positions[:, -1:] - key_positions < window)
+    scores = torch.einsum("rhd,khd->hrk", queries, keys) * scale
+    if soft_cap:
+        scores = soft_cap * (scores / soft_cap).tanh()
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    outputs = torch.einsum("hrk,khd->rhd", weights, values).flatten(1)
+    return outputs, _Attended(len(queries), len(keys), AttentionSettings(scale, window, soft_cap))

@@ -114,18 +114,30 @@ Plan plan(const Program& program, Integers rows, Integers kv_lens, std::vector<I
   return program.plan({std::move(rows), std::move(kv_lens), std::move(pages), std::move(tree_starts)});
 }
 
-void run(Program& program, const Plan& plan, const Column<std::int64_t>& tokens,
-         const std::optional<Array<const bool, 2>>& mask, const Column<std::int64_t>& logit_rows,
-         const Array<float, 2>& logits, const std::optional<Array<float, 2>>& features,
-         const std::optional<Array<const float, 2>>& states, bool states_are_features, nb::handle exchange) {
+Report run(Program& program, const Plan& plan, const Column<std::int64_t>& tokens,
+           const std::optional<Array<const bool, 2>>& mask, const Column<std::int64_t>& logit_rows,
+           const Array<float, 2>& logits, const std::optional<Array<float, 2>>& features,
+           const std::optional<Array<const float, 2>>& states, bool states_are_features,
+           nb::handle exchange) {
   std::optional<Mask> cells;
   if (mask) cells = Mask{reinterpret_cast<const std::uint8_t*>(mask->data()), mask->shape(0), mask->shape(1)};
   States given;
   if (states) given = {states->data(), states->shape(0), states->shape(1), states_are_features};
   const Rows tapped = features ? Rows{features->data(), features->shape(1)} : Rows{nullptr, 0};
-  program.run(plan, copy_of(tokens), cells, copy_of(logit_rows), given,
-              {{logits.data(), logits.shape(1)}, tapped, logits.shape(0), features ? features->shape(0) : 0},
-              exchange_through(exchange));
+  const Outputs outputs{
+      {logits.data(), logits.shape(1)}, tapped, logits.shape(0), features ? features->shape(0) : 0};
+  return program.run(plan, copy_of(tokens), cells, copy_of(logit_rows), given, outputs,
+                     exchange_through(exchange));
+}
+
+// Gives each layer's (scale, window, soft cap), with None for what is off.
+nb::list layers_of(const Report& report) {
+  nb::list layers;
+  for (const auto& [scale, window, soft_cap] : report.layers) {
+    layers.append(nb::make_tuple(scale, window ? std::optional(window) : std::nullopt,
+                                 soft_cap > 0 ? std::optional(soft_cap) : std::nullopt));
+  }
+  return layers;
 }
 
 void define(nb::module_& module) {
@@ -149,6 +161,11 @@ void define(nb::module_& module) {
       .value("NVFP4", Format::kNvfp4);
 
   nb::class_<Plan>(module, "Plan");
+
+  nb::class_<Report>(module, "Report")
+      .def_ro("rows", &Report::rows)
+      .def_ro("kv_lens", &Report::kv_lens)
+      .def_prop_ro("layers", layers_of);
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Context>, size_t, size_t, size_t, std::vector<float>, float>())

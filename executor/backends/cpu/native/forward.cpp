@@ -42,7 +42,7 @@ class Forward {
     cut_spans();
   }
 
-  void run() {
+  Report run() {
     const std::vector<Operation>& operations = architecture_.operations;
     for (size_t i = 0; i + 1 < operations.size(); ++i) {
       next_ = first_matrix(operations[i + 1]);
@@ -55,6 +55,7 @@ class Forward {
         kernels_.soft_cap(row_of(outputs_.logits, row), outputs_.logits.stride, cap);
       });
     }
+    return report();
   }
 
  private:
@@ -63,6 +64,23 @@ class Forward {
     const Plan::Request* request;
     size_t begin, rows;
   };
+
+  // What the tasks of one span gave the attention kernel.
+  struct SpanRun {
+    size_t rows, slots;
+  };
+
+  Report report() {
+    const std::vector<Plan::Request>& requests = inputs_.plan.requests;
+    Report report{std::vector<size_t>(requests.size()), std::vector<size_t>(requests.size()),
+                  std::move(layers_run_)};
+    for (size_t span = 0; span < spans_run_.size(); ++span) {
+      const size_t request = spans_[span].request - requests.data();
+      report.rows[request] += spans_run_[span].rows;
+      report.kv_lens[request] = std::max(report.kv_lens[request], spans_run_[span].slots);
+    }
+    return report;
+  }
 
   void lay_out_registers() {
     const size_t rows = std::max(rows_, inputs_.logit_rows.size());
@@ -83,7 +101,7 @@ class Forward {
     context_.pool.each(rows_, [&](size_t row, size_t) {
       float* turn = row_of(turns_, row);
       for (size_t i = 0; i < frequencies.size(); ++i) {
-        const float angle = static_cast<float>(inputs_.sights[row].position) * frequencies[i];
+        const float angle = static_cast<float>(inputs_.row_masks[row].position) * frequencies[i];
         turn[i] = std::cos(angle);
         turn[i + frequencies.size()] = std::sin(angle);
       }
@@ -268,6 +286,8 @@ class Forward {
     const Rows queries = replace_x(architecture_.heads * head_dim);
     const Rows scratch = context_.thread_scratch(attention_scratch_);
     const KvPool& kv_pool = *inputs_.plan.kv_pool;
+    spans_run_.resize(spans_.size());
+    AttentionSettings& settings_run = layers_run_.emplace_back();
     // A thread's neighbouring tasks share a head, whose keys and values are then in its cache.
     context_.pool.each(kv_heads * spans_.size(), [&](size_t task, size_t thread) {
       const size_t head = task / spans_.size(), column = head * group_ * head_dim;
@@ -276,7 +296,7 @@ class Forward {
       AttentionTask work;
       work.queries = {row_of(queries, row) + column, queries.stride};
       work.outputs = {row_of(x_, row) + column, x_.stride};
-      work.sights = &inputs_.sights[row];
+      work.row_masks = &inputs_.row_masks[row];
       work.rows = rows;
       work.group = group_;
       work.head_dim = head_dim;
@@ -288,6 +308,9 @@ class Forward {
       work.value_offsets = request->value_offsets.data();
       work.settings = attend.settings;
       kernels_.attend(work, row_of(scratch, thread));
+      // Every head does the same, so the first one's tasks speak for all.
+      if (head == 0) spans_run_[task] = {work.rows, work.slots};
+      if (task == 0) settings_run = work.settings;
     });
   }
 
@@ -325,14 +348,16 @@ class Forward {
   bool encoded_ = false;
   Rows turns_;  // [rows][cosines, sines][head_dim / 2]
   std::vector<Span> spans_;
+  std::vector<SpanRun> spans_run_;
+  std::vector<AttentionSettings> layers_run_;
   size_t attention_scratch_ = 0;  // Floats per thread.
 };
 
 }  // namespace
 
-void forward(Context& context, const Architecture& architecture, const Inputs& inputs,
-             const Outputs& outputs) {
-  Forward(context, architecture, inputs, outputs).run();
+Report forward(Context& context, const Architecture& architecture, const Inputs& inputs,
+               const Outputs& outputs) {
+  return Forward(context, architecture, inputs, outputs).run();
 }
 
 }  // namespace specphase

@@ -32,14 +32,20 @@ using Exchange = std::function<void(const Dispatch&)>;
 
 struct Inputs {
   const Plan& plan;
-  const Sights& sights;
+  const RowMasks& row_masks;
   const Integers &tokens, &logit_rows;
   const States& states;
   const Exchange& exchange;
 };
 
+// What the attention kernel was really given. The `plan-before-run` rule holds this against the plan.
+struct Report {
+  std::vector<size_t> rows, kv_lens;      // [requests]
+  std::vector<AttentionSettings> layers;  // They are in the order in which they ran.
+};
+
 // The caller has checked the inputs and holds the pool's lock.
-void forward(Context& context, const Architecture& architecture, const Inputs& inputs,
-             const Outputs& outputs);
+Report forward(Context& context, const Architecture& architecture, const Inputs& inputs,
+               const Outputs& outputs);
 
 }  // namespace specphase

@@ -55,7 +55,7 @@ struct AttentionSettings {
 };
 
 // The slots that a row sees. Position p is slot p below `prefix`, and slot branch[p - prefix] from there.
-struct Sight {
+struct RowMask {
   size_t position, prefix;
   const size_t* branch;
 };
@@ -68,7 +68,7 @@ struct KeyRun {
 // Consecutive rows of one request, and the `group` query heads that share one KV head.
 struct AttentionTask {
   Rows queries, outputs;  // [rows][group][head_dim]
-  const Sight* sights;    // [rows]
+  const RowMask* row_masks;    // [rows]
   size_t rows, group, head_dim;
   size_t slots;  // Up to and including the last row's.
   const Pair *keys, *values;

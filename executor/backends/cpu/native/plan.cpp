@@ -39,22 +39,22 @@ Plan::Plan(std::shared_ptr<KvPool> pool, const Batch& batch)
   }
 }
 
-Sights::Sights(const Plan& plan, const std::optional<Mask>& mask, size_t max_context) {
+RowMasks::RowMasks(const Plan& plan, const std::optional<Mask>& mask, size_t max_context) {
   require(mask.has_value() == plan.has_trees, "a mask and tree starts must be given together");
   if (mask) {
     require(mask->rows == plan.rows(), "the mask needs one row for each row of the batch");
-    branches_.reserve(mask->rows * mask->columns);  // Sights point into it, so it must never move.
+    branches_.reserve(mask->rows * mask->columns);  // The masks point into it, so it must never move.
   }
   for (const Plan::Request& request : plan.requests) {
     for (size_t slot = request.first_slot; slot < request.first_slot + request.rows; ++slot) {
-      sights_.push_back(mask ? trace_branch(*mask, sights_.size(), slot, request.tree_start)
-                             : Sight{slot, slot + 1, nullptr});
-      checked_index(sights_.back().position, max_context, "position");
+      masks_.push_back(mask ? trace_branch(*mask, masks_.size(), slot, request.tree_start)
+                            : RowMask{slot, slot + 1, nullptr});
+      checked_index(masks_.back().position, max_context, "position");
     }
   }
 }
 
-Sight Sights::trace_branch(const Mask& mask, size_t row, size_t slot, size_t tree_start) {
+RowMask RowMasks::trace_branch(const Mask& mask, size_t row, size_t slot, size_t tree_start) {
   const std::uint8_t* cells = mask.cells + row * mask.columns;
   const size_t own = checked_index(slot - tree_start, mask.columns, "mask column");
   require(cells[own] && std::none_of(cells + own + 1, cells + mask.columns, [](auto cell) { return cell; }),

@@ -40,17 +40,17 @@ struct Mask {
 };
 
 // What each row sees, which the mask settles only at run time.
-class Sights {
+class RowMasks {
  public:
-  Sights(const Plan& plan, const std::optional<Mask>& mask, size_t max_context);
-  Sights(const Sights&) = delete;
+  RowMasks(const Plan& plan, const std::optional<Mask>& mask, size_t max_context);
+  RowMasks(const RowMasks&) = delete;
 
-  const Sight& operator[](size_t row) const { return sights_[row]; }
+  const RowMask& operator[](size_t row) const { return masks_[row]; }
 
  private:
-  Sight trace_branch(const Mask& mask, size_t row, size_t slot, size_t tree_start);
+  RowMask trace_branch(const Mask& mask, size_t row, size_t slot, size_t tree_start);
 
-  std::vector<Sight> sights_;
+  std::vector<RowMask> masks_;
   std::vector<size_t> branches_;
 };
 

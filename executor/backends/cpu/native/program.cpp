@@ -106,7 +106,7 @@ void Program::attend(size_t layer, float scale, std::optional<size_t> window, st
   const size_t heads = architecture_.heads, head_dim = architecture_.head_dim();
   checked_index(layer, architecture_.layers, "layer");
   require(width_ == (heads + 2 * architecture_.kv_heads) * head_dim, "Attend needs queries, keys and values");
-  require(!keeps_wanted_, "Attend needs every row, so it cannot follow KeepLogitRows");
+  require(!keeps_logit_rows_, "Attend needs every row, so it cannot follow KeepLogitRows");
   require(window.value_or(1) > 0 && soft_cap.value_or(1) > 0, "a window or soft cap must be positive");
   append(Attend{layer, {scale, window.value_or(0), soft_cap.value_or(0)}}, heads * head_dim);
 }
@@ -136,13 +136,13 @@ void Program::mixture(size_t router, const std::vector<std::pair<size_t, size_t>
 }
 
 void Program::keep_logit_rows() {
-  require(!keeps_wanted_, "KeepLogitRows may come only once");
+  require(!keeps_logit_rows_, "KeepLogitRows may come only once");
   append(KeepLogitRows{}, width_);
-  keeps_wanted_ = true;
+  keeps_logit_rows_ = true;
 }
 
 void Program::tap(bool from_x) {
-  require(width_ == architecture_.hidden && !keeps_wanted_, "Tap needs the hidden width and every row");
+  require(width_ == architecture_.hidden && !keeps_logit_rows_, "Tap needs the hidden width and every row");
   append(Tap{from_x, architecture_.feature_size}, width_);
   architecture_.feature_size += width_;
 }
@@ -166,7 +166,7 @@ void Program::join_embedding(size_t table, std::vector<float> norm, float eps) {
   const Matrix& matrix = table_at(table);
   require(width_ == architecture_.hidden && matrix.inputs == width_ && norm.size() == width_,
           "JoinEmbedding needs the hidden width");
-  require(architecture_.vocab_size == 0 && !keeps_wanted_, "tokens are embedded once, before KeepLogitRows");
+  require(architecture_.vocab_size == 0 && !keeps_logit_rows_, "tokens are embedded once, before KeepLogitRows");
   append(JoinEmbedding{matrix, std::move(norm), eps}, 2 * width_);
   architecture_.vocab_size = matrix.outputs;
 }
@@ -198,11 +198,11 @@ void Program::check_states(const States& states, size_t rows) const {
   require(states.rows == rows && states.width == width, "states must be [rows, state size]");
 }
 
-void Program::run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask,
-                  const Integers& logit_rows, const States& states, const Outputs& outputs,
-                  const Exchange& exchange) {
+Report Program::run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask,
+                    const Integers& logit_rows, const States& states, const Outputs& outputs,
+                    const Exchange& exchange) {
   const auto held = context_->pool.lock();
-  require(keeps_wanted_ && std::holds_alternative<Linear>(architecture_.operations.back()),
+  require(keeps_logit_rows_ && std::holds_alternative<Linear>(architecture_.operations.back()),
           "the operations must include KeepLogitRows and end with a Linear");
   require(plan.kv_pool == kv_pool_, "the plan was made for another KV pool");
   require(tokens.size() == plan.rows(), "the batch needs one token for each row");
@@ -213,13 +213,13 @@ void Program::run(const Plan& plan, const Integers& tokens, const std::optional<
           "features must be [rows, feature size]");
   check_states(states, plan.rows());
   for (const std::int64_t token : tokens) checked_index(token, architecture_.vocab_size, "token");
-  for (const std::int64_t row : logit_rows) checked_index(row, plan.rows(), "logit_rows row");
+  for (const std::int64_t row : logit_rows) checked_index(row, plan.rows(), "logit row");
   for (const size_t place : mixtures_) {
     require(exchange || !std::get<Mixture>(architecture_.operations[place]).is_sharded(),
             "sharded experts need an exchange");
   }
-  const Sights sights(plan, mask, max_context_);
-  forward(*context_, architecture_, {plan, sights, tokens, logit_rows, states, exchange}, outputs);
+  const RowMasks row_masks(plan, mask, max_context_);
+  return forward(*context_, architecture_, {plan, row_masks, tokens, logit_rows, states, exchange}, outputs);
 }
 
 void Program::run_experts(size_t mixture, Rows x, const Integers& experts, Rows outputs) {

@@ -48,8 +48,9 @@ class Program {
   void allocate(size_t pages, size_t page_size, size_t max_context);
   void move(const Integers& sources, const Integers& destinations);
   Plan plan(const Batch& batch) const;
-  void run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask, const Integers& logit_rows,
-           const States& states, const Outputs& outputs, const Exchange& exchange);
+  Report run(const Plan& plan, const Integers& tokens, const std::optional<Mask>& mask,
+             const Integers& logit_rows, const States& states, const Outputs& outputs,
+             const Exchange& exchange);
   // Row i of `outputs` becomes that of expert `experts[i]`, which this rank holds, for row i of `x`.
   void run_experts(size_t mixture, Rows x, const Integers& experts, Rows outputs);
 
@@ -67,7 +68,7 @@ class Program {
   std::vector<Matrix> matrices_;
   std::vector<size_t> mixtures_;  // Their places among the operations.
   size_t width_ = 0;              // Of x, after the last operation.
-  bool keeps_wanted_ = false;
+  bool keeps_logit_rows_ = false;
   std::shared_ptr<KvPool> kv_pool_;
   size_t max_context_ = 0;
 };

@@ -1,4 +1,4 @@
-// The keyed Gumbel sampler of executor/sampling/gumbel.py, one row at a time.
+// The keyed Gumbel sampler of executor/backends/gumbel.py, one row at a time.
 #pragma once
 
 #include <vector>

@@ -40,12 +40,12 @@ def error_of(name, checkpoint, rank=0, ranks=1, layout=None, rows=37):
     is_held = experts // len(mixture.experts) == rank
     expected = (outputs.view(rows, 2, -1) * weights[..., None]).where(is_held[..., None], 0).sum(1)
 
-    kernel, form = EXPERT_KERNELS[name]
+    kernel = EXPERT_KERNELS[name]
     stored = [[source.read(weight) for weight in (e.gate, e.up, e.down)] for e in mixture.experts]
-    held = form.load(stored, layout or ENTRIES[name].kernel.layout, torch.device("cpu"))
+    held = kernel.form.load(stored, layout or ENTRIES[name].kernel.layout, torch.device("cpu"))
     if layout:
         held = attrs.evolve(held, layout=ENTRIES[name].kernel.layout)
-    error = (kernel(mixture, held, x, experts.int(), weights) - expected).norm() / expected.norm()
+    error = (kernel.multiply(mixture, held, x, experts.int(), weights) - expected).norm() / expected.norm()
     return error.nan_to_num(torch.inf)
 
 
@@ -100,13 +100,13 @@ def test_each_phase_runs_its_kernel_and_graphs_change_nothing(
     checkpoint, monkeypatch, capability, kernels, expected
 ):
     captured = set()
-    for name, (kernel, form) in EXPERT_KERNELS.items():
+    for name, kernel in EXPERT_KERNELS.items():
 
         def noting(*arguments, name=name, kernel=kernel):
             captured.update([name] if recorded_graph._recorders else [])
-            return kernel(*arguments)
+            return kernel.multiply(*arguments)
 
-        monkeypatch.setitem(expert_kernels.EXPERT_KERNELS, name, (noting, form))
+        monkeypatch.setitem(expert_kernels.EXPERT_KERNELS, name, attrs.evolve(kernel, multiply=noting))
     runs, steps = [], []
     for graphs in (True, False):
         backend = stand_in_backend(graphs, capability=capability)

@@ -4,7 +4,8 @@ import attrs
 import pytest
 import torch
 
-from executor.backends.cuda import attention, lanes, masks
+from executor.backends.cuda import attention, masks
+from executor.backends.cuda.graph_runner import GraphRunner
 from executor.backends.cuda.model import CudaModel
 from phases import Phase, RuleViolationError
 from tests.executor.backends.cuda import recorded_graph
@@ -22,21 +23,21 @@ def last_page_always_full(patch):
 
 
 def stale_graph_input(patch):
-    stage = lanes.PaddedLane._stage
+    stage = GraphRunner._stage
 
     def replace_the_buffer(self, *inputs):
         self._tokens = self._tokens.clone()
         stage(self, *inputs)
 
-    patch(lanes.PaddedLane, "_stage", replace_the_buffer)
+    patch(GraphRunner, "_stage", replace_the_buffer)
 
 
 def flashinfer_plan_skipped_on_replay(patch):
     plan = attention.PagedAttention.plan
 
-    def only_once(self, batch, skipped=None):
+    def only_once(self, batch):
         if batch.phase != Phase.DECODE or not hasattr(self, "planned"):
-            self.planned = plan(self, batch, skipped)
+            plan(self, batch)
 
     patch(attention.PagedAttention, "plan", only_once)
 
@@ -73,13 +74,13 @@ def tree_window_left_out_of_the_mask(patch):
 
 
 def page_index_out_of_range(patch):
-    pad = lanes.PaddedLane.pad
+    pad = GraphRunner.pad
 
     def with_no_page(self, batch):
         padded = pad(self, batch)
         return attrs.evolve(padded, pages=tuple(tuple(page or -1 for page in own) for own in padded.pages))
 
-    patch(lanes.PaddedLane, "pad", with_no_page)
+    patch(GraphRunner, "pad", with_no_page)
 
 
 def host_read_in_a_graph(patch):
@@ -91,13 +92,13 @@ def host_read_in_a_graph(patch):
     ("plant", "symptom"),
     [
         (last_page_of_zero, "last_page_len"),
-        (last_page_always_full, "wrong logits|mask does not take"),
+        (last_page_always_full, "plan-before-run"),
         (stale_graph_input, "wrong logits"),
-        (flashinfer_plan_skipped_on_replay, "wrong logits"),
+        (flashinfer_plan_skipped_on_replay, "plan-before-run"),
         (model_plan_skipped, "plan-before-run"),
         (int64_offsets, "int32"),
         (mask_offsets_in_bits, "mask does not take"),
-        (tree_window_left_out_of_the_mask, "wrong logits"),
+        (tree_window_left_out_of_the_mask, "plan-before-run"),
         (page_index_out_of_range, "page indices"),
         (host_read_in_a_graph, "waits for the device"),
     ],

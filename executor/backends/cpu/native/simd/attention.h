@@ -32,8 +32,8 @@ size_t attention_scratch_floats(size_t queries, size_t head_dim, size_t slots) {
   return ScratchLayout(queries, head_dim, slots).size;
 }
 
-size_t first_position(const Sight& sight, size_t window) {
-  return window && sight.position >= window ? sight.position + 1 - window : 0;
+size_t first_position(const RowMask& mask, size_t window) {
+  return window && mask.position >= window ? mask.position + 1 - window : 0;
 }
 
 // scores[query][slot], from `first_slot` on. Other lanes of a panel may hold anything: lanes never mix.
@@ -140,8 +140,8 @@ void weigh_values(const AttentionTask& task, Rows weights, Rows sums) {
   const size_t queries = task.rows * task.group, window = task.settings.window;
   size_t shared_begin = 0, shared_end = task.slots;
   for (size_t row = 0; row < task.rows; ++row) {
-    shared_begin = greater(shared_begin, first_position(task.sights[row], window));
-    shared_end = lesser(shared_end, task.sights[row].prefix);
+    shared_begin = greater(shared_begin, first_position(task.row_masks[row], window));
+    shared_end = lesser(shared_end, task.row_masks[row].prefix);
   }
   if (shared_begin >= shared_end) shared_begin = shared_end = 0;
 
@@ -156,7 +156,7 @@ void weigh_values(const AttentionTask& task, Rows weights, Rows sums) {
 
   __builtin_memset(sums.data, 0, 2 * queries * sums.stride * sizeof(float));
   for (size_t query = 0; query < queries; ++query) {
-    add_own(query, first_position(task.sights[query / task.group], window), shared_begin);
+    add_own(query, first_position(task.row_masks[query / task.group], window), shared_begin);
   }
   const Tiling tiling(queries);
   for (size_t begin = shared_begin; begin < shared_end; begin += tuning::kValueBlockKeys) {
@@ -164,11 +164,11 @@ void weigh_values(const AttentionTask& task, Rows weights, Rows sums) {
     tiling.each([&](size_t query, auto count) { add(query, count, begin, begin, keys); });
   }
   for (size_t query = 0; query < queries; ++query) {
-    const Sight& sight = task.sights[query / task.group];
-    const size_t first = first_position(sight, window);
-    add_own(query, greater(first, shared_end), sight.prefix);
-    for (size_t position = greater(first, sight.prefix); position <= sight.position; ++position) {
-      add(query, Count<1>{}, position, sight.branch[position - sight.prefix], 1);
+    const RowMask& mask = task.row_masks[query / task.group];
+    const size_t first = first_position(mask, window);
+    add_own(query, greater(first, shared_end), mask.prefix);
+    for (size_t position = greater(first, mask.prefix); position <= mask.position; ++position) {
+      add(query, Count<1>{}, position, mask.branch[position - mask.prefix], 1);
     }
   }
 }
@@ -187,18 +187,18 @@ void attend(const AttentionTask& task, float* scratch) {
   size_t first_slot = task.slots;  // No key's slot is below its position.
   for (size_t query = 0; query < queries; ++query) {
     encode_bf16(head(task.queries, query), task.head_dim, operands.data + query * operands.stride);
-    first_slot = lesser(first_slot, first_position(task.sights[query / task.group], task.settings.window));
+    first_slot = lesser(first_slot, first_position(task.row_masks[query / task.group], task.settings.window));
   }
   score_keys(task, first_slot, operands, scratch + layout.dots, scores);
 
   for (size_t query = 0; query < queries; ++query) {
-    const Sight& sight = task.sights[query / task.group];
-    const size_t first = first_position(sight, task.settings.window);
+    const RowMask& mask = task.row_masks[query / task.group];
+    const size_t first = first_position(mask, task.settings.window);
     float* const row = scores.data + query * scores.stride;
-    for (size_t position = greater(first, sight.prefix); position <= sight.position; ++position) {
-      row[position] = row[sight.branch[position - sight.prefix]];
+    for (size_t position = greater(first, mask.prefix); position <= mask.position; ++position) {
+      row[position] = row[mask.branch[position - mask.prefix]];
     }
-    totals[query] = exponentiate(row + first, sight.position + 1 - first, task.settings);
+    totals[query] = exponentiate(row + first, mask.position + 1 - first, task.settings);
   }
   weigh_values(task, scores, sums);
 

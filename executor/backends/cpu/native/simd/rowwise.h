@@ -80,7 +80,7 @@ void temper(const float* logits, size_t count, float temperature, float floor, f
   }
 }
 
-// The hash of executor/sampling/gumbel.py.
+// The hash of executor/backends/gumbel.py.
 void draw(std::uint64_t key, const float* scores, size_t count, float* uniforms, float* ceilings) {
   const auto low = static_cast<std::uint32_t>(key), high = static_cast<std::uint32_t>(key >> 32);
   Pairs tokens{};

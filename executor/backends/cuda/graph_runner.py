@@ -1,4 +1,6 @@
-"""The two ways through the layers: ragged and eager, or padded to a bucket and fit for a graph."""
+"""Pads a forward to a bucket, so that it can be replayed from a CUDA graph."""
+
+import functools
 
 import attrs
 import torch
@@ -10,55 +12,23 @@ from executor.backends.cuda.attention import PagedAttention
 from executor.backends.cuda.gpu import Replay
 from executor.backends.cuda.graphs import Graphs
 from executor.backends.cuda.kernels import DTYPE
-from executor.backends.cuda.layers import Inputs, Layers
+from executor.backends.cuda.layers import Inputs, Launches, Layers
 from executor.backends.cuda.masks import PackedMask
 from phases.contract.buckets import Bucket
 from phases.kv.ledger import RESERVED_PAGE
 
 
-class RaggedLane:
-    """Causal forwards of any shape."""
+class GraphRunner:
+    """Runs the forwards of one bucket on buffers that never move, from a graph if one was captured.
 
-    filler_pages: frozenset[int] = frozenset()
-
-    def __init__(self, layers: Layers, graphs: Graphs) -> None:
-        self._layers, self._graphs = layers, graphs
-        self._attentions = [PagedAttention(layers, group) for group in layers.description.attention_groups]
-
-    def pad(self, batch: Batch) -> Batch:
-        return batch
-
-    def plan(self, batch: Batch) -> None:
-        self.planned, layers = batch, self._layers
-        for attention in self._attentions:
-            attention.plan(batch)
-        positions: list[int] = []
-        slots: list[int] = []
-        for rows, kv_len, pages in zip(batch.rows, batch.kv_lens, batch.pages, strict=True):
-            positions += range(kv_len - rows, kv_len)
-            slots += pool_slots(pages, layers.page_size, kv_len - rows, kv_len)
-        layout = layers.gpu.pinned([positions, slots], torch.int32)
-        self._positions, self._slots = layout.to(layers.gpu.device, non_blocking=True)
-
-    def run(self, contents: Contents) -> Outputs:
-        tokens, _, logit_rows, states = contents
-        self._graphs.eager[self.planned.phase] += 1
-        wrappers = {attention.settings: attention.wrapper for attention in self._attentions}
-        phase, level, capacity = self.planned.phase, self.planned.level, self.planned.load.rows
-        return self._layers.forward(
-            Inputs(tokens, self._positions, self._slots, logit_rows, wrappers, states, phase, level, capacity)
-        )
-
-
-class PaddedLane:
-    """Forwards of one bucket, on buffers that never move. `columns` is the mask's width, 0 for causal.
-
-    A request's filler rows come before its own, since attention aligns the last row with the last key.
+    `columns` is the mask's width, or 0 for causal attention. A request's filler rows come before its own,
+    since attention aligns the last row with the last key.
     """
 
     def __init__(self, layers: Layers, graphs: Graphs, bucket: Bucket, columns: int, level: int) -> None:
         self._layers, self._graphs, self._bucket, self._level = layers, graphs, bucket, level
-        self._captured: dict[int, tuple[Replay, Outputs]] = {}  # By the number of rows that get logits.
+        # There is a graph for each number of rows that get logits.
+        self._captured: dict[int, tuple[Replay, Outputs, Launches]] = {}
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=layers.gpu.device)
@@ -72,19 +42,19 @@ class PaddedLane:
         page_size = layers.page_size
         filler_pages = bucket.requests * -(-bucket.width // page_size)
         max_pages = min(bucket.requests * -(-layers.max_context // page_size), layers.pages) + filler_pages
-        self._groups: list[tuple[PagedAttention, PackedMask | None]] = []
+        self.attentions: list[PagedAttention] = []
         for settings in layers.description.attention_groups:
             packed = PackedMask(layers, bucket, max_pages * page_size, settings.window) if columns else None
             attention = PagedAttention(
                 layers,
                 settings,
+                packed,
                 qo_indptr_buf=zeros(bucket.requests + 1),
                 paged_kv_indptr_buf=zeros(bucket.requests + 1),
                 paged_kv_indices_buf=zeros(max_pages),
                 paged_kv_last_page_len_buf=zeros(bucket.requests),
-                **({"custom_mask_buf": packed.bits, "mask_indptr_buf": packed.offsets} if packed else {}),
             )
-            self._groups.append((attention, packed))
+            self.attentions.append(attention)
 
     def pad(self, batch: Batch) -> Batch:
         """Filler requests have as many keys as rows, all in the reserved page."""
@@ -98,9 +68,9 @@ class PaddedLane:
         )
 
     def plan(self, batch: Batch) -> None:
-        self.planned = self.pad(batch)
-        for attention, packed in self._groups:
-            attention.plan(self.planned, packed.plan(self.planned) if packed else None)
+        self._phase, padded = batch.phase, self.pad(batch)
+        for attention in self.attentions:
+            attention.plan(padded)
 
         page_size, width, size = self._layers.page_size, self._bucket.width, self._bucket.rows
         # For each padded row: the real row that it shows, its position or its tree's start, and so on.
@@ -124,22 +94,24 @@ class PaddedLane:
         layout = [sources, starts, tree_lens, slots, places + [0] * (size - len(places))]
         self._layout.copy_(self._layers.gpu.pinned(layout, torch.int32), non_blocking=True)
 
-    def run(self, contents: Contents) -> Outputs:
+    def run(self, contents: Contents) -> tuple[Outputs, Launches]:
         self._stage(contents)
         rows, logit_rows = len(contents.tokens), contents.logit_rows
         few = logit_rows is not None and len(logit_rows) <= self._bucket.requests
-        outputs = 0 if logit_rows is None else self._bucket.requests if few else self._bucket.rows
-        if self._graphs.may_capture and outputs not in self._captured:
-            self._captured[outputs] = self._layers.gpu.capture(lambda: self._forward(outputs))
-        if outputs in self._captured:
-            self._graphs.replayed[self.planned.phase] += 1
-            replay, (logits, features) = self._captured[outputs]
+        logit_count = 0 if logit_rows is None else self._bucket.requests if few else self._bucket.rows
+        launches = Launches()
+        forward = functools.partial(self._forward, logit_count, launches)
+        if self._graphs.may_capture and logit_count not in self._captured:
+            self._captured[logit_count] = *self._layers.gpu.capture(forward), launches
+        if logit_count in self._captured:
+            self._graphs.replayed[self._phase] += 1
+            replay, (logits, features), launches = self._captured[logit_count]
             replay()
         else:
-            self._graphs.eager[self.planned.phase] += 1
-            logits, features = self._forward(outputs)
+            self._graphs.eager[self._phase] += 1
+            logits, features = forward()
         real = rows if logit_rows is None else len(logit_rows)
-        return Outputs(logits[:real].clone(), None if features is None else features[:rows].clone())
+        return Outputs(logits[:real].clone(), None if features is None else features[:rows].clone()), launches
 
     def _stage(self, contents: Contents) -> None:
         tokens, mask, logit_rows, states = contents
@@ -152,22 +124,27 @@ class PaddedLane:
             mask = mask[:, : self._mask.shape[1]]
             self._mask[: len(mask), : mask.shape[1]] = mask
 
-    def _forward(self, outputs: int) -> Outputs:
-        """Logits for the first `outputs` of the chosen rows, or with 0 for all, real rows first."""
+    def _forward(self, logit_count: int, launches: Launches) -> Outputs:
+        """Gives logits for the first `logit_count` chosen rows, or with 0 for every row, real rows first."""
         sources, starts, tree_lens, slots, places = self._layout
         positions = starts
         if columns := self._mask.shape[1]:
             in_tree = torch.arange(columns, device=starts.device) < tree_lens[:, None]
             visible = self._mask.index_select(0, sources) & in_tree
             positions = (starts + visible.sum(1, dtype=torch.int32) - 1).clamp_(min=0)
-            for _, packed in self._groups:
-                assert packed is not None
-                packed.write(starts, positions, in_tree, visible)
-        kept = places.index_select(0, self._logit_rows[:outputs]) if outputs else places
-        wrappers = {attention.settings: attention.wrapper for attention, _ in self._groups}
-        states = self._states.index_select(0, sources) if self._states.numel() else None
-        tokens, phase = self._tokens.index_select(0, sources), self.planned.phase
-        logits, features = self._layers.forward(
-            Inputs(tokens, positions, slots, kept, wrappers, states, phase, self._level, self._bucket.rows)
+            for attention in self.attentions:
+                assert attention.mask is not None
+                attention.mask.write(starts, positions, in_tree, visible)
+        inputs = Inputs(
+            tokens=self._tokens.index_select(0, sources),
+            positions=positions,
+            slots=slots,
+            logit_rows=places.index_select(0, self._logit_rows[:logit_count]) if logit_count else places,
+            wrappers=[attention.wrapper for attention in self.attentions],
+            states=self._states.index_select(0, sources) if self._states.numel() else None,
+            phase=self._phase,
+            level=self._level,
+            capacity=self._bucket.rows,
         )
+        logits, features = self._layers.forward(inputs, launches)
         return Outputs(logits, None if features is None else features.index_select(0, places))
