@@ -1,4 +1,4 @@
-"""Choosing a back end by name."""
+"""Chooses a back end by name."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""What every back end provides."""
+"""Defines what every back end provides."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -28,23 +28,23 @@ Metadata = TypeVar("Metadata")
 
 
 class Contents(NamedTuple):
-    """A forward's inputs, on the device."""
+    """These are a forward's inputs, on the device."""
 
     tokens: Tensor  # [rows] int64
-    mask: Tensor | None  # [rows, tree columns] bool, given with `batch.tree_starts`.
-    logit_rows: Tensor | None  # [any number] int64: the rows that get logits, or None for every row.
-    states: Tensor | None  # [rows, state size], for a head: features from this back end.
+    mask: Tensor | None  # [rows, tree columns] bool. It comes with `batch.tree_starts`.
+    logit_rows: Tensor | None  # [any number] int64. These rows get logits; None stands for all.
+    states: Tensor | None  # [rows, state size]. A draft head takes features from this back end here.
 
 
 class Outputs(NamedTuple):
-    """The caller owns both."""
+    """The caller owns both tensors."""
 
     logits: Tensor  # [logit rows, vocab] float32
-    features: Tensor | None  # [rows, feature size], from a model with taps.
+    features: Tensor | None  # [rows, feature size]. Only a model with taps gives them.
 
 
 class Model(ABC, Generic[Metadata]):
-    """A description, its weights and its KV pool on one back end.
+    """Holds a description, its weights and its KV pool on one back end.
 
     As in FlashInfer, `plan` takes host lengths and `run` takes device contents. A plan serves one run.
     """
@@ -59,7 +59,7 @@ class Model(ABC, Generic[Metadata]):
     def run(
         self, batch: Batch, tokens: Tensor, mask: Tensor | None = None, logit_rows: Tensor | None = None
     ) -> tuple[Tensor, Forward]:
-        """The logits alone, of a model that takes no states."""
+        """Gives the logits alone, for a model that takes no states."""
         outputs, forward = self.run_with_features(batch, Contents(tokens, mask, logit_rows, None))
         return outputs.logits, forward
 
@@ -98,10 +98,10 @@ class Backend(ABC):
     kv_dtype: ClassVar[torch.dtype]
     device: torch.device
     gpu_capability: Capability | None = None
-    group: Group | None = None  # For sharded experts.
+    group: Group | None = None  # Sharded experts exchange their rows in this group.
     operations: ClassVar[tuple[type, ...]] = get_args(Operation)  # It can run these kinds of operation.
     quantizations: ClassVar[tuple[str, ...]] = ()
-    draft_quantization: ClassVar[str | None] = None  # What `draft_quantize="auto"` stands for.
+    draft_quantization: ClassVar[str | None] = None  # `draft_quantize="auto"` stands for this.
     default_max_batch: ClassVar[int] = 32
     default_chunk_tokens: ClassVar[int] = 128
     is_asynchronous: ClassVar[bool] = False  # Kernels run while the host goes on, so overlap pays.
@@ -155,7 +155,7 @@ class Backend(ABC):
 
     @contextlib.contextmanager
     def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
-        """The batch sizes to run through the table before the first request, in order."""
+        """Gives the batch sizes to run through the table before the first request, in order."""
         yield ()
 
     @contextlib.contextmanager
@@ -171,11 +171,11 @@ class Backend(ABC):
             raise
 
     def choose(self, logits: Tensor, draws: Draws | None, count: int) -> Tensor:
-        """[rows, count] int64: each row's best tokens, best first, after noise unless `draws` is None."""
+        """Gives each row's best tokens as [rows, count] int64, best first. `draws` adds the noise."""
         return gumbel.choose(logits, draws, count)
 
     def log_normalizers(self, logits: Tensor) -> Tensor:
-        """[rows] float32: what a row's logits exceed its log-probabilities by."""
+        """Gives what each row's logits exceed its log-probabilities by, as [rows] float32."""
         return logits.logsumexp(-1)
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:

@@ -1,4 +1,4 @@
-"""The host's view of one forward: lengths and pages, never contents."""
+"""The host sees a forward's lengths and pages, and never its contents."""
 
 from collections.abc import Sequence
 
@@ -25,17 +25,17 @@ class Batch:
     kv_lens: tuple[int, ...]
     pages: tuple[tuple[int, ...], ...]
     tree_starts: tuple[int, ...] | None = None
-    level: int = 0  # Which forward of its step this is; a draft takes several.
-    padding: Load | None = None  # What all ranks agreed on, where the forward needs the others' experts.
+    level: int = 0  # A draft takes several forwards in one step, and this counts them.
+    padding: Load | None = None  # All ranks agreed on this, if the forward needs the others' experts.
 
     @property
     def load(self) -> Load:
-        """What shapes and graphs are chosen for."""
+        """Shapes and graphs are chosen for this load."""
         return self.padding or Load.of(self.rows)
 
     @classmethod
     def of(cls, plan: Plan, *, tree: bool = False) -> "Batch":
-        """One forward over all of a plan's rows."""
+        """Describes one forward over all of a plan's rows."""
         entries = plan.entries
         return cls(
             phase=plan.phase,
@@ -47,5 +47,5 @@ class Batch:
 
 
 def pool_slots(pages: Sequence[int], page_size: int, start: int, end: int) -> list[int]:
-    """Where a request's slots from `start` to `end` lie in a pool whose pages are laid end to end."""
+    """Finds a request's slots from `start` to `end` in a pool whose pages are laid end to end."""
     return [pages[slot // page_size] * page_size + slot % page_size for slot in range(start, end)]

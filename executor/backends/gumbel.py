@@ -1,4 +1,4 @@
-"""The keyed Gumbel sampler in torch: argmax(logits / T + noise), with the filters applied first."""
+"""The keyed Gumbel sampler in torch takes argmax(logits / T + noise), with the filters applied first."""
 
 import attrs
 import torch
@@ -7,7 +7,7 @@ from torch import Tensor
 
 @attrs.frozen
 class Draws:
-    """How to draw from each row of logits. Every tensor is [rows]; a filter that no row uses is None."""
+    """Says how to draw from each row of logits. Every tensor is [rows]; a filter that no row uses is None."""
 
     keys: Tensor  # int64, from `phases.contract.noise.noise_key`.
     temperature: Tensor  # float32; a row at 0 gets no noise and no filter.
@@ -21,7 +21,7 @@ def _int32(value: int) -> int:
 
 
 def noise(keys: Tensor, tokens: int | Tensor) -> Tensor:
-    """Standard Gumbel noise, a hash of the row's key and the token id, for a vocabulary or [rows, n] ids.
+    """Hashes each row's key and each token id into standard Gumbel noise, for a vocabulary or [rows, n] ids.
 
     The arithmetic is unsigned and modulo 2**32; the masks undo the sign extension of torch's shifts.
     """
@@ -37,7 +37,7 @@ def noise(keys: Tensor, tokens: int | Tensor) -> Tensor:
 
 
 def _filter(scores: Tensor, draws: Draws) -> Tensor:
-    """min_p, then top_k, then top_p over what is left. Equal scores stay or go together."""
+    """Applies min_p, then top_k, then top_p over what is left. Equal scores stay or go together."""
     if draws.min_p is not None:
         floor = scores.amax(-1, keepdim=True) + draws.min_p.log()[:, None]
         scores = scores.masked_fill(scores < floor, -torch.inf)

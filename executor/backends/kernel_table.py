@@ -1,4 +1,4 @@
-"""Which kernel multiplies by a model's feed-forward weights, for each phase and device."""
+"""Chooses the kernel that multiplies by a model's feed-forward weights, for each phase and device."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -9,7 +9,7 @@ from phases.contract.kernels import GATE_UP, UP_GATE, Kernel
 from phases.errors import InvalidInputError, Rule
 from phases.table import Phase
 
-Capability = tuple[int, int]  # A GPU's compute capability, such as (9, 0).
+Capability = tuple[int, int]  # This is a GPU's compute capability, such as (9, 0).
 # A choice has a kernel for each phase. They all take one layout, so that the weights are held only once.
 Choice = Mapping[str, Kernel]
 
@@ -24,7 +24,7 @@ FP4_MULTIPLE = 128  # FP4 kernels tile an expert's two sizes by this.
 
 @attrs.frozen
 class GpuRange:
-    """A range of compute capabilities, with both ends included."""
+    """This range of compute capabilities includes both its ends."""
 
     first: Capability
     last: Capability = (99, 9)
@@ -38,7 +38,7 @@ class GpuRange:
 
 @attrs.frozen
 class Entry:
-    """A kernel, and what it needs of the device and the model."""
+    """Says what a kernel needs of the device and the model."""
 
     kernel: Kernel
     backend: str

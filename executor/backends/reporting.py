@@ -7,7 +7,7 @@ from phases.contract.reports import Attention, AttentionSettings
 
 
 class LayerAttention(NamedTuple):
-    """The attention of one layer, as it was planned or as it ran."""
+    """This is the attention of one layer, as it was planned or as it ran."""
 
     rows: tuple[int, ...]
     kv_lens: tuple[int, ...]

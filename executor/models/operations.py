@@ -1,4 +1,4 @@
-"""The operations that a model is made of. Every back end interprets them.
+"""A model is made of these operations. A back end interprets them, and refuses any that it does not know.
 
 They act on two registers, each [rows, width]: `x`, the working value, and `residual`.
 A model with taps also gives features, and a draft head takes a second input, the states, beside its tokens.
@@ -40,7 +40,7 @@ class Norm:
 class Linear:
     """x = x @ concat(weights).T. A tied output head names the embedding's table, which is held once."""
 
-    weights: tuple[Weight, ...]  # Each [outputs, inputs].
+    weights: tuple[Weight, ...]  # Each is [outputs, inputs].
 
 
 @attrs.frozen
@@ -86,7 +86,7 @@ class GeluGate:
 
 @attrs.frozen
 class Expert:
-    """down @ (silu(gate @ x) * (up @ x))"""
+    """An expert computes down @ (silu(gate @ x) * (up @ x))."""
 
     gate: Weight  # [inner, hidden]
     up: Weight
@@ -98,7 +98,7 @@ class Mixture:
     """x = the outputs of the router's `top_k` experts, weighted by a softmax and summed in expert order."""
 
     router: Weight  # [all experts, hidden]
-    experts: tuple[Expert, ...]  # Those that this rank holds, from number `first` on.
+    experts: tuple[Expert, ...]  # This rank holds these, from number `first` on.
     top_k: int
     normalized: bool  # The softmax is over the chosen experts, not over all.
     first: int = 0
@@ -166,7 +166,7 @@ def attention_settings(operations: Iterable[Operation]) -> list[AttentionSetting
 
 
 def weight_groups(operation: Operation) -> list[tuple[Weight, ...]]:
-    """The tensors that every rank holds. Those of one group are used as one, stacked."""
+    """Lists the tensors that every rank holds. Those of one group are used as one, stacked."""
     match operation:
         case Embed(weight) | AddNorm(weight) | Norm(weight) | Mixture(weight):
             return [(weight,)]

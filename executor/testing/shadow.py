@@ -26,7 +26,7 @@ class ShadowedBackend(Backend):
 
     def __init__(self, primary: Backend, oracle: Backend) -> None:
         self.primary, self.oracle, self.device = primary, oracle, primary.device
-        # By phase, the worst |row - oracle's| / |oracle's| of logits and features; infinite after a NaN.
+        # Each phase has its worst |row - oracle's| / |oracle's| of logits and features. A NaN counts as inf.
         self.errors: dict[str, float] = {}
 
     def prepare(self, descriptions: Sequence[Description]) -> None:

@@ -1,4 +1,4 @@
-"""The `cpu` back end: native kernels whose results do not depend on the batch."""
+"""The `cpu` back end runs native kernels whose results do not depend on the batch."""
 
 from executor.backends.cpu.backend import CpuBackend, instruction_sets, is_built
 

@@ -1,4 +1,4 @@
-"""Settings, the shared thread pool and the native sampler."""
+"""The back end holds the settings, the shared thread pool and the native sampler."""
 
 import importlib.util
 import os
@@ -27,7 +27,7 @@ def is_built() -> bool:
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """The paths that this machine can run, best last; none when the extension is not built."""
+    """Lists the paths that this machine can run, best last. Without the extension there are none."""
     if not is_built():
         return ()
     from executor.backends.cpu import _native

@@ -1,4 +1,4 @@
-"""Turns a description and its weights into a native program. Needs the extension."""
+"""Turns a description and its weights into a native program. This module needs the extension."""
 
 from typing import assert_never
 
@@ -101,5 +101,5 @@ class _Loader:
 
 
 def _bfloat16(tensor: Tensor) -> NDArray[np.uint16]:
-    """numpy has no such type."""
+    """Gives the bits as uint16, since numpy has no bfloat16."""
     return tensor.bfloat16().contiguous().view(torch.uint16).numpy()

@@ -1,4 +1,4 @@
-"""A native program behind the `Model` interface."""
+"""Puts a native program behind the `Model` interface."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class CpuModel(Model["Plan"]):
 
     @property
     def weight_bytes(self) -> int:
-        """What its matrices take in memory."""
+        """Counts the bytes that its matrices take in memory."""
         return self._program.weight_bytes()
 
     def allocate(self, pages: int, page_size: int, max_context: int) -> None:

@@ -1,4 +1,4 @@
-"""FlashInfer's kernels, replayed from CUDA graphs. This imports without FlashInfer or a GPU."""
+"""The `cuda` back end replays FlashInfer's kernels from CUDA graphs. It imports without either."""
 
 import contextlib
 import importlib.util
@@ -26,7 +26,7 @@ from phases.errors import InvalidInputError
 from phases.host.shapes import DraftShape
 from phases.loop import Reading
 
-POOL_SHARE = 0.85  # Of the free memory; the rest is for activations, graphs and the sampler.
+POOL_SHARE = 0.85  # The rest of the free memory is for activations, graphs and the sampler.
 RESERVED_BYTES = 1 << 30
 
 
@@ -48,19 +48,19 @@ class CudaBackend(Backend):
                 "the cuda back end needs FlashInfer: install the extra, `pip install '.[cuda]'`"
             )
         self.device, self.gpu_capability = self.gpu.device, self.gpu.capability
-        self._timeout: float | None = None  # For a step among several ranks.
+        self._timeout: float | None = None  # A step among several ranks may take this long.
         self._watchdog: Watchdog | None = None
         self._use_graphs = graphs
         self._graphs = Graphs()
 
     @property
     def replayed(self) -> Counter[str]:
-        """Forwards since warm-up that ran from a graph, by phase."""
+        """Counts the forwards since warm-up that ran from a graph, by phase."""
         return self._graphs.replayed
 
     @property
     def eager(self) -> Counter[str]:
-        """Forwards since warm-up that had no graph, by phase. `EXTEND` never has one."""
+        """Counts the forwards since warm-up that had no graph, by phase. `EXTEND` never has one."""
         return self._graphs.eager
 
     def prepare(self, descriptions: Sequence[Description]) -> None:
@@ -106,7 +106,7 @@ class CudaBackend(Backend):
     def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
         with self._graphs.capturing(shape, max_batch if self._use_graphs else 0) as batch_sizes:
             yield batch_sizes
-        if self.group and self._timeout:  # Only now, since warming up may have to compile.
+        if self.group and self._timeout:  # It starts only now, since warming up may have to compile.
             self._watchdog = Watchdog(self.group, self._timeout)
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:

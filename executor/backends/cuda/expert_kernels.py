@@ -1,4 +1,4 @@
-"""The expert kernels of the kernel table.
+"""These are the expert kernels of the kernel table.
 
 Each takes x [rows, hidden], each row's experts [rows, top_k] int32 and their weights [rows, top_k] float32.
 It gives [rows, hidden]: the weighted sum over those of the experts that this rank holds.
@@ -55,7 +55,7 @@ def cutedsl(mixture: Mixture, held: Fp4Experts, x: Tensor, experts: Tensor, weig
     local, is_held = _local(mixture, experts)
     takes = _routed(mixture, experts).any(1)  # [rows, held experts]
     sizes = takes.sum(0, dtype=torch.int32)
-    places = local * rows + takes.cumsum(0).gather(1, local) - 1  # In [held experts, rows], laid flat.
+    places = local * rows + takes.cumsum(0).gather(1, local) - 1  # They index a flat [held experts, rows].
     padded = x.new_empty(count * rows + 1, hidden)  # Other ranks' picks go to the spare row.
     padded.index_copy_(
         0, places.where(is_held, count * rows).flatten(), x.repeat_interleave(mixture.top_k, 0)
@@ -105,7 +105,7 @@ def grouped_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor,
 
 
 def batched_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-    """Every expert takes every row: more work, but no size depends on the routing."""
+    """Every expert takes every row. That is more work, but no size depends on the routing."""
     import flashinfer
 
     (rows, _), count = x.shape, len(mixture.experts)
@@ -131,18 +131,18 @@ EXPERT_KERNELS: Mapping[str, ExpertKernel] = {
 
 
 def _local(mixture: Mixture, experts: Tensor) -> tuple[Tensor, Tensor]:
-    """Each pick's number among the held experts, kept in range, and whether it really is one of them."""
+    """Gives each pick's number among the held experts, kept in range, and whether it is one of them."""
     local = experts.long() - mixture.first
     within = local.clamp(0, len(mixture.experts) - 1)
     return within, within == local
 
 
 def _routed(mixture: Mixture, experts: Tensor) -> Tensor:
-    """[rows, top_k, held experts] bool"""
+    """Says which held expert each pick goes to, as [rows, top_k, held experts] bool."""
     return experts[..., None] == mixture.first + torch.arange(len(mixture.experts), device=experts.device)
 
 
 def _weighted_sum(outputs: Tensor, weights: Tensor, is_held: Tensor) -> Tensor:
-    """outputs: [rows * top_k, hidden]. Those of other ranks' picks were never written, and may be NaN."""
+    """`outputs` is [rows * top_k, hidden]. Other ranks' picks were never written, and may be NaN."""
     weighted: Tensor = outputs.unflatten(0, weights.shape) * weights[..., None]
     return weighted.where(is_held[..., None], 0).sum(1).to(DTYPE)

@@ -1,4 +1,4 @@
-"""One layer's experts, stacked on the device in the order and form that their kernels take."""
+"""Stacks one layer's experts on the device, in the order and form that their kernels take."""
 
 from collections.abc import Sequence
 from typing import ClassVar, Self
@@ -12,12 +12,12 @@ from executor.models.nvfp4 import Nvfp4
 from executor.models.weights import Stored, as_floats
 from phases.contract.kernels import GATE_UP
 
-Projections = Sequence[tuple[Stored, Stored, Stored]]  # Each expert's gate, up and down.
+Projections = Sequence[tuple[Stored, Stored, Stored]]  # Each expert has a gate, an up and a down.
 
 
 @attrs.frozen(eq=False)
 class FloatExperts:
-    first: Tensor  # [experts, 2 * inner, hidden], in the order gate, up.
+    first: Tensor  # [experts, 2 * inner, hidden]. The gate comes first.
     down: Tensor  # [experts, hidden, inner]
     layout: ClassVar[str] = GATE_UP
 
@@ -36,14 +36,14 @@ class FloatExperts:
 @attrs.frozen(eq=False)
 class Fp4Projection:
     codes: Tensor  # [experts, outputs, inputs / 2] uint8
-    block_scales: Tensor  # [experts, outputs, inputs / 16] float8, in tiles: see `_swizzled`.
-    input_scales: Tensor  # [experts] float32: what inputs are multiplied by before they are rounded.
-    alphas: Tensor  # [experts] float32: what the product is multiplied by.
+    block_scales: Tensor  # [experts, outputs, inputs / 16] float8. They lie in the tiles of `_swizzled`.
+    input_scales: Tensor  # [experts] float32. Inputs are multiplied by these before they are rounded.
+    alphas: Tensor  # [experts] float32. The product is multiplied by these.
 
 
 @attrs.frozen(eq=False)
 class Fp4Experts:
-    first: Fp4Projection  # Gate and up, in the order of `layout`.
+    first: Fp4Projection  # It holds gate and up, in the order of `layout`.
     down: Fp4Projection
     layout: str
 
@@ -83,7 +83,7 @@ class Fp4Experts:
 
 
 def _swizzled(scales: Tensor) -> Tensor:
-    """The same shape, filled with tiles of 128 rows by 4 blocks, each laid out as [32, 4 rows, 4 blocks]."""
+    """Refills the shape with tiles of 128 rows by 4 blocks, each laid out as [32, 4 rows, 4 blocks]."""
     experts, rows, blocks = scales.shape
     tiles = scales.view(experts, rows // 128, 4, 32, blocks // 4, 4)
     return tiles.permute(0, 1, 4, 3, 2, 5).reshape(scales.shape)

@@ -1,4 +1,4 @@
-"""Every use of `torch.cuda`, so that tests can put a stand-in for the device under the real back end."""
+"""Every use of `torch.cuda` is here, so that tests can put a stand-in device under the real back end."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ Replay = Callable[[], None]
 
 
 class Gpu:
-    """A CUDA device, by default the current one. All work goes to the caller's stream."""
+    """Wraps a CUDA device, by default the current one. All work goes to the caller's stream."""
 
     def __init__(self, index: int | None = None) -> None:
         if not torch.cuda.is_available():
@@ -36,18 +36,18 @@ class Gpu:
         self._graph_memory = torch.cuda.graph_pool_handle()
 
     def as_current(self) -> contextlib.AbstractContextManager[object]:
-        """For the calling thread."""
+        """Makes this device the current one, for the calling thread."""
         return torch.cuda.device(self.device)
 
     def connect(self, peers: Peers) -> Group:
         return Group.nccl(dist.PrefixStore("nccl", peers.store), peers.place, peers.group.seconds)
 
     def pinned(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
-        """A host tensor that can be copied without waiting. Torch reuses it only after the copy."""
+        """Makes a host tensor that can be copied without waiting. Torch reuses it only after the copy."""
         return torch.tensor(values, dtype=dtype, pin_memory=True)
 
     def download(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[], None]]:
-        """Host copies, valid once the function returns. It waits for nothing that was queued later."""
+        """Gives host copies, and a function that waits for them but for nothing that was queued later."""
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
         return copies, torch.cuda.current_stream(self.device).record_event().synchronize
 

@@ -73,10 +73,10 @@ class GraphRunner:
             attention.plan(padded)
 
         page_size, width, size = self._layers.page_size, self._bucket.width, self._bucket.rows
-        # For each padded row: the real row that it shows, its position or its tree's start, and so on.
+        # Each padded row gets the real row that it shows, its position or its tree's start, and its slot.
         sources, starts, tree_lens = [0] * size, [0] * size, [0] * size
         slots = [RESERVED_PAGE * page_size] * size
-        places: list[int] = []  # For each real row, its padded row.
+        places: list[int] = []  # This holds the padded row of each real row.
         for index, (rows, kv_len, pages) in enumerate(
             zip(batch.rows, batch.kv_lens, batch.pages, strict=True)
         ):

@@ -1,4 +1,4 @@
-"""Which shapes have CUDA graphs, and a count of the forwards that did and did not use one."""
+"""Decides which shapes have CUDA graphs, and counts the forwards that did and did not use one."""
 
 import contextlib
 from collections import Counter
@@ -22,7 +22,7 @@ class Graphs:
 
     @contextlib.contextmanager
     def capturing(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
-        """Batch sizes, largest first, so that later graphs fit into the memory that the first one took."""
+        """Gives batch sizes, largest first, so that later graphs fit into the memory of the first one."""
         width = 1 if shape is None else 1 + shape.max_total_draft_tokens
         sizes = (min(size, max_batch) for size in BATCH_SIZES)
         self.buckets = Buckets.covering([size for size in sizes if 0 < size * width <= MAX_ROWS], shape)

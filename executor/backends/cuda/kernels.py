@@ -1,4 +1,4 @@
-"""Which FlashInfer modules a model needs, and building them."""
+"""Finds the FlashInfer modules that a model needs, and builds them."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from executor.models.operations import GeluGate
 from phases.errors import InvalidInputError
 
 DTYPE = torch.bfloat16
-FAMILY = "fa2"  # The only one that takes tree masks; one family means one build.
+FAMILY = "fa2"  # Only this family takes tree masks, and one family means one build.
 HEAD_SIZES = (64, 128, 256)
 
 

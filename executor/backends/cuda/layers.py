@@ -16,25 +16,25 @@ from executor.models.description import Description
 from executor.models.weights import Weight, WeightSource, as_floats
 from phases.contract.reports import AttentionSettings
 
-WORKSPACE_BYTES = 256 << 20  # For the partial results of split KV; enough for `graphs.MAX_ROWS`.
+WORKSPACE_BYTES = 256 << 20  # This holds the partial results of split KV for `graphs.MAX_ROWS` rows.
 
 
 @attrs.frozen(eq=False)
 class Inputs:
     tokens: Tensor  # [rows]
-    positions: Tensor  # [rows] int32, for rope.
-    slots: Tensor  # [rows] int32: where in the pool each row's KV goes.
+    positions: Tensor  # [rows] int32. Rope turns by these.
+    slots: Tensor  # [rows] int32. Each row's KV goes to this place in the pool.
     logit_rows: Tensor | None  # These rows get logits; None stands for all.
     wrappers: Sequence[Any]  # Each of the description's attention groups has one, planned for this batch.
     states: Tensor | None  # [rows, state size]
     phase: str
     level: int
-    capacity: int  # The rows that every rank brings to a sharded mixture.
+    capacity: int  # Every rank brings this many rows to a sharded mixture.
 
 
 @attrs.frozen
 class Launches:
-    """What a forward launched, noted where it happens. A graph keeps the notes of its capture.
+    """A forward notes its launches here as it makes them. A graph keeps the notes of its capture.
 
     Both fields are sets that keep their order.
     """
@@ -80,7 +80,7 @@ class Layers:
         slots.index_copy_(2, destination, slots.index_select(2, source))
 
     def serve(self, phase: str, capacity: int) -> None:
-        """The mixtures alone, with no rows of this rank's."""
+        """Runs the mixtures alone, with no rows of this rank's."""
         nothing = torch.empty(0, self.description.hidden_size, dtype=DTYPE, device=self.gpu.device)
         for mixture, layer in zip(self.description.mixtures, self._mixtures, strict=True):
             layer.forward(nothing, self._fused[mixture.router,], phase, capacity)
@@ -147,7 +147,7 @@ class Layers:
         return torch.mm(features, self._fused[take.projection,].T)
 
     def _heads(self, x: Tensor) -> list[Tensor]:
-        """Views of the queries, keys and values."""
+        """Gives views of the queries, keys and values."""
         d = self.description
         return list(x.view(len(x), -1, d.head_dim).split([d.heads, d.kv_heads, d.kv_heads], 1))
 

@@ -24,7 +24,8 @@ class PackedMask:
         self._layout = torch.zeros(
             bucket.requests + 1 + 2 * bucket.rows, dtype=torch.int32, device=self.bits.device
         )
-        # [requests + 1] bytes; [rows] the bit that a row's slot 0 would have; [rows] its first planned slot.
+        # The offsets are in bytes. A row's origin is the bit that its slot 0 would have, and its first
+        # is its first planned slot.
         self.offsets, self._origins, self._firsts = self._layout.split(
             [bucket.requests + 1, bucket.rows, bucket.rows]
         )
@@ -51,7 +52,7 @@ class PackedMask:
     def write(self, starts: Tensor, positions: Tensor, in_tree: Tensor, visible: Tensor) -> None:
         """Set every bit, then clear those of hidden slots.
 
-        starts, positions: [rows]. in_tree, visible: [rows, columns] bool, for the slots from `starts` on.
+        `starts` and `positions` are [rows]. The other two are [rows, columns] bool, for slots from `starts`.
         """
         starts, positions, columns = starts[:, None], positions[:, None], visible.shape[1]
         slots, hidden = starts + torch.arange(columns, device=starts.device), in_tree & ~visible

@@ -1,4 +1,4 @@
-"""One layer's mixture of experts, in shapes that do not depend on the routing, so that it can be captured."""
+"""Runs one layer's experts in shapes that do not depend on the routing, so that a graph can hold them."""
 
 import torch
 from torch import Tensor
@@ -52,7 +52,7 @@ class MixtureLayer:
 
 
 def _gather(group: Group, tensors: list[Tensor]) -> list[Tensor]:
-    """Every rank's rows of each tensor, in one collective."""
+    """Gathers every rank's rows of each tensor, in one collective."""
     own = [tensor.view(torch.uint8) for tensor in tensors]
     widths = [part.shape[1] for part in own]
     everyone = own[0].new_empty(group.size * len(own[0]), sum(widths))

@@ -1,4 +1,4 @@
-"""Plain torch in float32, on any device: the oracle for the other back ends, written to be read."""
+"""The `reference` back end is plain torch in float32, on any device. It is the oracle for the others."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""A mixture of experts, one expert at a time."""
+"""Runs a mixture of experts, one expert at a time."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from executor.models.weights import Weight
 
 
 def route(mixture: Mixture, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's experts and their weights, both [rows, top_k], from the router's [rows, all experts]."""
+    """Gives each row's experts and their weights, both [rows, top_k], from scores [rows, all experts]."""
     best, experts = scores.topk(mixture.top_k)
     return experts, best.softmax(-1) if mixture.normalized else scores.softmax(-1).gather(1, experts)
 

@@ -26,14 +26,14 @@ KERNEL = "torch-float32"  # This is the kernel table's name for the products in 
 
 @attrs.frozen
 class _Request:
-    """One request's part of a forward."""
+    """This is one request's part of a forward."""
 
     rows: int
-    slots: Tensor  # [kv_len] places in the pool; this forward fills the last `rows` of them.
+    slots: Tensor  # [kv_len]. These are places in the pool, and this forward fills the last `rows` of them.
     tree_start: int | None
 
     def visible(self, mask: Tensor | None) -> Tensor:
-        """[rows, kv_len]: which slots each row sees."""
+        """Says which slots each row sees, as [rows, kv_len] bool."""
         kv_len = len(self.slots)
         everything = torch.ones(self.rows, kv_len, dtype=torch.bool, device=self.slots.device)
         if self.tree_start is None or mask is None:
@@ -42,7 +42,7 @@ class _Request:
 
 
 class _Attended(NamedTuple):
-    """What one call of `_attention` really worked with."""
+    """This is what one call of `_attention` really worked with."""
 
     queries: int
     keys: int
@@ -177,7 +177,7 @@ class ReferenceModel(Model[_Plan]):
         return (weights[..., None] * outputs).sum(1)
 
     def _heads(self, x: Tensor) -> list[Tensor]:
-        """Queries, keys and values, each [rows, heads, head_dim]."""
+        """Splits x into queries, keys and values, each [rows, heads, head_dim]."""
         d = self.description
         return list(x.unflatten(1, (-1, d.head_dim)).split([d.heads, d.kv_heads, d.kv_heads], 1))
 

@@ -1,4 +1,5 @@
-// The module executor.backends.cpu._native. Arrays are numpy views, and results go into the caller's.
+// This is the module executor.backends.cpu._native. Arrays are numpy views, and results go into the
+// caller's.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>

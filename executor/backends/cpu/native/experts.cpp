@@ -38,7 +38,7 @@ Routing route(Context& context, const Mixture& mixture, Rows scores, size_t rows
 void apply_experts(Context& context, const Mixture& mixture, Rows x, const Integers& experts,
                    size_t picks_per_row, Rows outputs) {
   const size_t picks = experts.size(), hidden = mixture.router.inputs, inner = mixture.experts[0].down.inputs;
-  std::vector<size_t> order(picks);  // The picks, with each expert's side by side.
+  std::vector<size_t> order(picks);  // This puts each expert's picks side by side.
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return experts[a] < experts[b]; });
   const auto expert_at = [&](size_t place) -> const Expert& {

@@ -1,4 +1,4 @@
-// A mixture's two halves: choosing each row's experts, and running those that this rank holds.
+// A mixture has two halves: it chooses each row's experts, and runs those that this rank holds.
 #pragma once
 
 #include "context.h"
@@ -13,7 +13,7 @@ struct Routing {
   std::vector<float> weights;
 };
 
-// scores: [rows][all experts], which this overwrites. Of equal scores, the lower expert wins.
+// `scores` is [rows][all experts], and is overwritten. Of equal scores, the lower expert wins.
 Routing route(Context& context, const Mixture& mixture, Rows scores, size_t rows);
 
 // Row i of `outputs` becomes the output of expert `experts[i]` for row i / picks_per_row of `x`.

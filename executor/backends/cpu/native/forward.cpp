@@ -11,7 +11,7 @@
 namespace specphase {
 namespace {
 
-// Dimension i turns with dimension i + half. turn: [cosines, sines][half]
+// Dimension i turns with dimension i + half. `turn` is [cosines, sines][half].
 void rotate(float* head, const float* turn, size_t half) {
   for (size_t i = 0; i < half; ++i) {
     const float first = head[i], second = head[i + half];
@@ -20,7 +20,7 @@ void rotate(float* head, const float* turn, size_t half) {
   }
 }
 
-// The matrix that the operation multiplies x by, if any.
+// Gives the matrix that the operation multiplies x by, if any.
 const Matrix* first_matrix(const Operation& operation) {
   if (const auto* const linear = std::get_if<Linear>(&operation)) return &linear->matrix;
   if (const auto* const mixture = std::get_if<Mixture>(&operation)) return &mixture->router;
@@ -59,13 +59,13 @@ class Forward {
   }
 
  private:
-  // Rows of one request that attend together.
+  // A span holds rows of one request that attend together.
   struct Span {
     const Plan::Request* request;
     size_t begin, rows;
   };
 
-  // What the tasks of one span gave the attention kernel.
+  // The tasks of one span gave the attention kernel these sizes.
   struct SpanRun {
     size_t rows, slots;
   };
@@ -270,10 +270,10 @@ class Forward {
     });
   }
 
-  // As wide as x.
+  // The scratch is as wide as x.
   float* scratch_for(size_t row) const { return spare_.data + row * x_.stride; }
 
-  // A norm with no residual stream.
+  // Applies a norm with no residual stream.
   void normalize(float* x, const std::vector<float>& weight, float eps, float* scratch) const {
     std::fill_n(scratch, weight.size(), 0.f);
     kernels_.add_norm(x, scratch, weight.data(), weight.size(), eps);
@@ -339,18 +339,18 @@ class Forward {
   const Architecture& architecture_;
   const Inputs& inputs_;
   const Outputs& outputs_;
-  const size_t group_;  // Query heads per KV head.
+  const size_t group_;  // This many query heads share a KV head.
   size_t rows_, width_ = 0;
-  size_t mixtures_ = 0;  // That have run.
+  size_t mixtures_ = 0;  // This many have run.
   Rows x_, spare_, residual_, spare_residual_;
-  const Matrix* next_ = nullptr;  // What the next operation multiplies x by, if anything.
-  Rows operands_;                 // x as that product reads it, while `encoded_`.
+  const Matrix* next_ = nullptr;  // The next operation multiplies x by this, if by anything.
+  Rows operands_;                 // While `encoded_`, this is x as that product reads it.
   bool encoded_ = false;
   Rows turns_;  // [rows][cosines, sines][head_dim / 2]
   std::vector<Span> spans_;
   std::vector<SpanRun> spans_run_;
   std::vector<AttentionSettings> layers_run_;
-  size_t attention_scratch_ = 0;  // Floats per thread.
+  size_t attention_scratch_ = 0;  // Each thread needs this many floats.
 };
 
 }  // namespace

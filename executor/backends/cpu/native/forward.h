@@ -1,4 +1,4 @@
-// One pass through a model's operations, each cut into tasks over its outputs.
+// A forward passes once through a model's operations, and cuts each into tasks over its outputs.
 #pragma once
 
 #include <functional>
@@ -9,19 +9,20 @@
 
 namespace specphase {
 
-// A head's second input.
+// States are a draft head's second input.
 struct States {
   const float* values = nullptr;  // [rows][width]
   size_t rows = 0, width = 0;
-  bool are_features = false;  // The target's, rather than the head's own.
+  bool are_features = false;  // They are the target's, rather than the head's own.
 };
 
 struct Outputs {
-  Rows logits, features;  // Each with its width as its stride.
+  Rows logits, features;  // Each has its width as its stride.
   size_t logit_rows, feature_rows;
 };
 
-// Has every rank's experts run. x: [rows][width]; experts: [rows][top_k]; outputs: [rows][top_k][width].
+// A dispatch has every rank's experts run on x [rows][width] and experts [rows][top_k]. It fills outputs
+// [rows][top_k][width].
 struct Dispatch {
   size_t mixture, rows, top_k;
   Rows x;
@@ -38,7 +39,7 @@ struct Inputs {
   const Exchange& exchange;
 };
 
-// What the attention kernel was really given. The `plan-before-run` rule holds this against the plan.
+// This is what the attention kernel was really given. `plan-before-run` holds it against the plan.
 struct Report {
   std::vector<size_t> rows, kv_lens;      // [requests]
   std::vector<AttentionSettings> layers;  // They are in the order in which they ran.

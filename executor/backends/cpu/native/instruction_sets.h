@@ -1,4 +1,4 @@
-// Which kernels this processor can run.
+// Finds the kernels that this processor can run.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace specphase {
 
-// From the plainest to the best.
+// Lists them from the plainest to the best.
 std::vector<std::string> instruction_sets();
 
 const Kernels& kernels_for(const std::string& instruction_set);

@@ -1,6 +1,7 @@
-// What each instruction set provides.
+// Each instruction set provides these kernels.
 //
-// Plain data only: the linker could pick a wide unit's copy of an inline function for every caller.
+// This header holds plain data only: the linker could pick a wide unit's copy of an inline function for every
+// caller.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +11,7 @@ namespace specphase {
 
 using std::size_t;
 
-// Two bfloat16 values, of which the first is the low half, or a word of quantised integers.
+// A pair is two bfloat16 values, of which the first is the low half, or a word of quantised integers.
 using Pair = std::uint32_t;
 
 // A bfloat16 panel is [inputs / 2][kPanel] pairs: each cache line holds two inputs of kPanel outputs.
@@ -32,7 +33,7 @@ struct Block {
 };
 alignas(16) constexpr std::uint8_t kNvfp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
                                                        12, 11, 10, 9,  8,  6,  4,  0};
-// Of an integer panel. No format's blocks and stripes are longer.
+// These are the sizes of an integer panel. No format's blocks and stripes are longer.
 constexpr size_t kBlockInputs = 32, kStripeInputs = 2 * kBlockInputs;
 
 // Group g is panels g, g + groups, g + 2 * groups, ..., so that each stream runs on into the next group.
@@ -40,7 +41,7 @@ struct Matrix {
   Pair* panels;  // [kStreams * groups][lines][kPanel], padded with zeros.
   size_t outputs, inputs, groups, lines;
   Format format;
-  float* factors;  // [outputs rounded up to kPanel]: NVFP4's global scales. Null for other formats.
+  float* factors;  // [outputs rounded up to kPanel]. Only NVFP4 has these global scales.
 };
 
 struct Rows {
@@ -54,23 +55,24 @@ struct AttentionSettings {
   float soft_cap;  // 0 is off.
 };
 
-// The slots that a row sees. Position p is slot p below `prefix`, and slot branch[p - prefix] from there.
+// A row's attention mask lists the slots that it sees. Position p is slot p below `prefix`, and slot
+// branch[p - prefix] from there.
 struct RowMask {
   size_t position, prefix;
   const size_t* branch;
 };
 
-// A request's slots from `slot` up to the next run's, which lie side by side in one panel of keys.
+// A request's slots from `slot` up to the next run's lie side by side in one panel of keys.
 struct KeyRun {
   size_t slot, panel_offset, lane;
 };
 
-// Consecutive rows of one request, and the `group` query heads that share one KV head.
+// A task covers consecutive rows of one request, and the `group` query heads that share one KV head.
 struct AttentionTask {
-  Rows queries, outputs;  // [rows][group][head_dim]
-  const RowMask* row_masks;    // [rows]
+  Rows queries, outputs;     // [rows][group][head_dim]
+  const RowMask* row_masks;  // [rows]
   size_t rows, group, head_dim;
-  size_t slots;  // Up to and including the last row's.
+  size_t slots;  // The count includes the last row's slot.
   const Pair *keys, *values;
   const KeyRun* runs;
   size_t run_count;
@@ -81,32 +83,32 @@ struct AttentionTask {
 struct Kernels {
   const char* name;
 
-  // source: the kStripeInputs / 2 lines of a bfloat16 panel that become one stripe of integers.
+  // Turns kStripeInputs / 2 lines of a bfloat16 panel into one stripe of integers.
   void (*quantize)(const Pair* source, Format format, Pair* stripe);
   // Puts a row into the form that `multiply` reads beside weights of that format. `operand` holds `count`
   // floats, rounded up to kStripeInputs.
   void (*encode)(const float* row, size_t count, Format format, float* operand);
-  // The columns of operands @ matrix.T that one group holds, for at most kBlockRows rows.
+  // Computes the columns of operands @ matrix.T that one group holds, for at most kBlockRows rows.
   void (*multiply)(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs);
 
   size_t (*attention_scratch_floats)(size_t queries, size_t head_dim, size_t slots);
   void (*attend)(const AttentionTask& task, float* scratch);
 
   void (*add_norm)(float* x, float* residual, const float* weight, size_t count, float eps);
-  // In place: [2 * count] becomes [count].
+  // These turn [2 * count] into [count], in place.
   void (*silu_gate)(float* x, size_t count);
   void (*gelu_gate)(float* x, size_t count);
-  // In place: cap * tanh(x / cap).
+  // Computes cap * tanh(x / cap), in place.
   void (*soft_cap)(float* x, size_t count, float cap);
 
-  // Ignores NaN.
+  // The maximum ignores NaN.
   float (*maximum)(const float* values, size_t count);
   double (*sum_exp)(const float* values, size_t count, float shift);
-  // The first index from `begin` whose value exceeds `bar`, or `end`.
+  // Finds the first index from `begin` whose value exceeds `bar`, or `end`.
   size_t (*find_above)(const float* values, size_t begin, size_t end, float bar);
-  // scores = logits / temperature, or -inf where that is NaN or below `floor`. May work in place.
+  // scores = logits / temperature, or -inf where that is NaN or below `floor`. It may work in place.
   void (*temper)(const float* logits, size_t count, float temperature, float floor, float* scores);
-  // Each token's uniform draw, and a bound that its score plus its Gumbel noise cannot exceed.
+  // Gives each token's uniform draw, and a bound that its score plus its Gumbel noise cannot exceed.
   void (*draw)(std::uint64_t key, const float* scores, size_t count, float* uniforms, float* ceilings);
 };
 

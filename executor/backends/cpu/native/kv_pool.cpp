@@ -8,7 +8,7 @@
 namespace specphase {
 namespace {
 
-// To nearest, ties to even.
+// Rounds to nearest, and ties to even.
 Pair to_bfloat16(float value) {
   std::uint32_t bits;
   std::memcpy(&bits, &value, sizeof bits);

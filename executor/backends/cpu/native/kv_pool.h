@@ -1,4 +1,4 @@
-// Keys and values in bfloat16, addressed by pool slot: page * page_size + offset.
+// The pool holds keys and values in bfloat16, addressed by pool slot: page * page_size + offset.
 #pragma once
 
 #include <vector>
@@ -12,7 +12,7 @@ namespace specphase {
 // per lane, so the matrix kernel scores them. A value's pair i holds dimensions i and i + head_dim / 2.
 class KvPool {
  public:
-  // heads: layers times KV heads.
+  // `heads` is layers times KV heads.
   KvPool(size_t heads, size_t head_dim, size_t pages, size_t page_size);
 
   size_t pages() const { return pages_; }
@@ -25,13 +25,13 @@ class KvPool {
   }
   size_t panel_offset(size_t slot) const { return value_offset(slot - slot % kPanel); }
 
-  // key, value: [head_dim]
+  // `key` and `value` are [head_dim].
   void write(size_t head, size_t slot, const float* key, const float* value);
   void move(const std::vector<std::int64_t>& sources, const std::vector<std::int64_t>& destinations,
             ThreadPool& pool);
 
  private:
-  static constexpr size_t kChunk = 256;  // Slots.
+  static constexpr size_t kChunk = 256;  // A chunk has this many slots.
 
   Pair* key_lane(size_t head, size_t slot) const { return keys(head) + panel_offset(slot) + slot % kPanel; }
 

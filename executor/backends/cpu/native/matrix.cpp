@@ -138,7 +138,7 @@ void unpack_row(const Matrix& matrix, size_t output, float* row) {
 void multiply_rows(Context& context, const std::vector<Product>& products, Rows operands, Rows outputs) {
   std::vector<Product> blocks;
   for (const auto& [matrix, begin, end] : products) {
-    // Blocks of equal size: a short last one would read all the weights again for little work.
+    // Blocks are of equal size: a short last one would read all the weights again for little work.
     const size_t rows = end - begin, count = divide_up(rows, tuning::kBlockRows);
     for (size_t block = 0; block < count; ++block) {
       blocks.push_back({matrix, begin + rows * block / count, begin + rows * (block + 1) / count});

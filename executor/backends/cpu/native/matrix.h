@@ -1,4 +1,4 @@
-// Packing weights into panels, reading them back, and multiplying by them.
+// These functions pack weights into panels, read them back, and multiply by them.
 #pragma once
 
 #include <vector>
@@ -11,11 +11,11 @@ Matrix allocate_matrix(Arena& arena, size_t outputs, size_t inputs, Format forma
 
 size_t bytes_of(const Matrix& matrix);
 
-// source: [count][matrix.inputs] bfloat16, which become the outputs from `first` on.
+// `source` is [count][matrix.inputs] bfloat16, and becomes the outputs from `first` on.
 void pack_rows(const Matrix& matrix, size_t first, const std::uint16_t* source, size_t count,
                Context& context);
 
-// The same for NVFP4, as checkpoints hold it.
+// NVFP4 is packed likewise, from the form in which checkpoints hold it.
 struct Nvfp4Rows {
   const std::uint8_t* codes;    // [count][matrix.inputs / 2]
   const std::uint16_t* scales;  // [count][matrix.inputs / 16] bfloat16, halved
@@ -23,10 +23,10 @@ struct Nvfp4Rows {
 };
 void pack_rows(const Matrix& matrix, size_t first, const Nvfp4Rows& source, size_t count, Context& context);
 
-// row: [matrix.inputs]. Not for NVFP4.
+// `row` is [matrix.inputs]. The matrix must not be NVFP4.
 void unpack_row(const Matrix& matrix, size_t output, float* row);
 
-// Rows `begin` to `end`, and the matrix that they meet.
+// A product multiplies rows `begin` to `end` by one matrix.
 struct Product {
   const Matrix* matrix;
   size_t begin, end;

@@ -24,7 +24,7 @@ Mapping::Mapping(std::size_t bytes) : size_(round_up(bytes, kHugePage)) {
   if (start_ == MAP_FAILED) throw std::bad_alloc();
   aligned_ = reinterpret_cast<void*>(round_up(reinterpret_cast<std::uintptr_t>(start_), kHugePage));
 #ifdef MADV_HUGEPAGE
-  madvise(aligned_, size_, MADV_HUGEPAGE);  // Only advice: a refusal costs speed.
+  madvise(aligned_, size_, MADV_HUGEPAGE);  // This is only advice: a refusal costs speed.
 #endif
 }
 

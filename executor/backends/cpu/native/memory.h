@@ -1,4 +1,4 @@
-// Zeroed memory in huge pages, which the operating system commits when it is first touched.
+// Memory comes zeroed and in huge pages, which the operating system commits when it is first touched.
 #pragma once
 
 #include <cstddef>
@@ -27,17 +27,17 @@ class Mapping {
   std::size_t size_;
 };
 
-// Lets small matrices share huge pages.
+// An arena lets small matrices share huge pages.
 class Arena {
  public:
   void* take(std::size_t bytes);
 
  private:
   std::vector<std::unique_ptr<Mapping>> slabs_;
-  std::size_t used_ = 0;  // Of the last slab.
+  std::size_t used_ = 0;  // This many bytes of the last slab are taken.
 };
 
-// Working memory that is kept between calls. Growing it discards the contents.
+// A buffer is working memory that is kept between calls. Growing it discards the contents.
 class Buffer {
  public:
   float* reserve(std::size_t floats);

@@ -1,4 +1,4 @@
-// A model as the native side holds it. See executor/models/operations.py for what each operation means.
+// The native side holds a model in this form. executor/models/operations.py says what each operation means.
 #pragma once
 
 #include <variant>
@@ -54,7 +54,7 @@ struct Expert {
 
 struct Mixture {
   Matrix router;
-  std::vector<Expert> experts;  // Those that this rank holds, from number `first` on.
+  std::vector<Expert> experts;  // This rank holds these, from number `first` on.
   size_t first, top_k;
   bool normalized;
 
@@ -65,7 +65,7 @@ struct KeepLogitRows {};
 
 struct Tap {
   bool from_x;
-  size_t column;  // Of the features.
+  size_t column;  // It writes to the features from this column on.
 };
 
 struct Overwrite {
@@ -93,7 +93,7 @@ struct Architecture {
   float logit_cap;                      // 0 is off.
   std::vector<Operation> operations = {};
   size_t vocab_size = 0, hidden = 0, feature_size = 0;
-  size_t widest = 0;  // Of x, as the input of any operation, and of a router's scores.
+  size_t widest = 0;  // Neither x, as any operation's input, nor a router's scores are wider.
 
   size_t head_dim() const { return 2 * rope_frequencies.size(); }
 };

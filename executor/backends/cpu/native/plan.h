@@ -1,4 +1,4 @@
-// A batch's lengths and pages, checked and turned into addresses. See executor/backends/batch.py.
+// A plan checks a batch's lengths and pages, and turns them into addresses. See executor/backends/batch.py.
 #pragma once
 
 #include <memory>
@@ -31,7 +31,7 @@ struct Plan {
   std::shared_ptr<KvPool> kv_pool;
   bool has_trees;
   std::vector<Request> requests;
-  std::vector<size_t> pool_slots;  // [rows]: where each row's KV goes.
+  std::vector<size_t> pool_slots;  // [rows]. Each row's KV goes here.
 };
 
 struct Mask {
@@ -39,7 +39,7 @@ struct Mask {
   size_t rows, columns;
 };
 
-// What each row sees, which the mask settles only at run time.
+// These say what each row sees, which a tree's mask settles only at run time.
 class RowMasks {
  public:
   RowMasks(const Plan& plan, const std::optional<Mask>& mask, size_t max_context);

@@ -166,7 +166,8 @@ void Program::join_embedding(size_t table, std::vector<float> norm, float eps) {
   const Matrix& matrix = table_at(table);
   require(width_ == architecture_.hidden && matrix.inputs == width_ && norm.size() == width_,
           "JoinEmbedding needs the hidden width");
-  require(architecture_.vocab_size == 0 && !keeps_logit_rows_, "tokens are embedded once, before KeepLogitRows");
+  require(architecture_.vocab_size == 0 && !keeps_logit_rows_,
+          "tokens are embedded once, before KeepLogitRows");
   append(JoinEmbedding{matrix, std::move(norm), eps}, 2 * width_);
   architecture_.vocab_size = matrix.outputs;
 }

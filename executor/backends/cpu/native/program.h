@@ -1,4 +1,4 @@
-// One model: its operations, weights and KV pool. Everything is checked here, so that kernels need not.
+// A program holds one model's operations, weights and KV pool. It checks everything, so kernels need not.
 #pragma once
 
 #include <memory>
@@ -21,7 +21,7 @@ class Program {
 
   // Returns the number by which `pack`, `embed` and `linear` name the matrix.
   size_t new_matrix(size_t outputs, size_t inputs, Format format);
-  // weights: [outputs][inputs] bfloat16, which become the matrix's outputs from `first` on.
+  // `weights` are [outputs][inputs] bfloat16, and become the matrix's outputs from `first` on.
   void pack(size_t matrix, size_t first, const std::uint16_t* weights, size_t outputs, size_t inputs);
   void pack(size_t matrix, size_t first, const Nvfp4Rows& weights, size_t outputs, size_t inputs);
   size_t weight_bytes() const;
@@ -36,7 +36,7 @@ class Program {
   void linear(size_t matrix);
   void attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap);
   void gate(bool is_gelu);
-  // experts: the numbers of each one's matrices, gate and up as one, then down.
+  // Each expert is the numbers of its two matrices: gate and up as one, then down.
   void mixture(size_t router, const std::vector<std::pair<size_t, size_t>>& experts, size_t first,
                size_t top_k, bool normalized);
   void keep_logit_rows();
@@ -66,8 +66,8 @@ class Program {
   Architecture architecture_;
   Arena weights_;
   std::vector<Matrix> matrices_;
-  std::vector<size_t> mixtures_;  // Their places among the operations.
-  size_t width_ = 0;              // Of x, after the last operation.
+  std::vector<size_t> mixtures_;  // These are their places among the operations.
+  size_t width_ = 0;              // x has this width after the last operation.
   bool keeps_logit_rows_ = false;
   std::shared_ptr<KvPool> kv_pool_;
   size_t max_context_ = 0;

@@ -1,4 +1,4 @@
-// Argument checks. Python sees a failure as ValueError.
+// These functions check arguments. Python sees a failure as ValueError.
 #pragma once
 
 #include <cstddef>

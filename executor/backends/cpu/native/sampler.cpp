@@ -80,13 +80,13 @@ class RowSampler {
 
   void drop_below(float floor) { kernels_.temper(scores_, size_, 1, floor, scores_); }
 
-  // The score at which the best tokens' probabilities first add up to `top_p`.
+  // Finds the score at which the best tokens' probabilities first add up to `top_p`.
   float nucleus_floor(float top, float top_p) {
     const double total = kernels_.sum_exp(scores_, size_, top);
     // Tokens below this hold less than 1 - top_p even all together.
     const float negligible = top + static_cast<float>(std::log(total * (1 - top_p) / size_));
     const float bar = std::nextafter(std::min(top, negligible), kImpossible);
-    float *begin = ceilings_, *end = begin;  // Free until the noise is drawn.
+    float *begin = ceilings_, *end = begin;  // They are free until the noise is drawn.
     const auto next = [&](size_t from) { return kernels_.find_above(scores_, from, size_, bar); };
     for (size_t token = next(0); token < size_; token = next(token + 1)) *end++ = scores_[token];
 

@@ -1,4 +1,4 @@
-// The keyed Gumbel sampler of executor/backends/gumbel.py, one row at a time.
+// This is the keyed Gumbel sampler of executor/backends/gumbel.py, run one row at a time.
 #pragma once
 
 #include <vector>
@@ -20,11 +20,11 @@ struct Draw {
   float top_p = 1;
 };
 
-// draws: [rows]. chosen: [rows][count], best first. Ties go to the lowest id, and NaN ranks as -inf.
+// `draws` is [rows], and `chosen` [rows][count], best first. Ties go to the lowest id, and NaN ranks as -inf.
 void choose(Context& context, const Logits& logits, const std::vector<Draw>& draws, size_t count,
             std::int64_t* chosen);
 
-// normalizers: [rows]
+// `normalizers` is [rows].
 void log_normalizers(Context& context, const Logits& logits, float* normalizers);
 
 }  // namespace specphase

@@ -56,7 +56,7 @@ void ThreadPool::run(const Stage& stage) {
   }
   stage_ = stage;
   unfinished_.store(stage.tasks, std::memory_order_relaxed);
-  // Sequentially consistent: either this sees a sleeper, or the sleeper sees the tasks.
+  // This store is sequentially consistent: either this thread sees a sleeper, or the sleeper sees the tasks.
   unclaimed_ = stage.tasks;
   if (sleepers_ > 0) {
     const std::lock_guard guard(sleep_);
@@ -92,7 +92,7 @@ bool ThreadPool::await_tasks() {
   }
   std::unique_lock guard(sleep_);
   ++sleepers_;
-  // No loop: a worker that wakes too late for one stage should stay up for the next.
+  // This does not loop: a worker that wakes too late for one stage should stay up for the next.
   if (!called()) wake_.wait(guard);
   --sleepers_;
   return !closing_;

@@ -1,4 +1,4 @@
-// The calling thread and its workers.
+// A pool is the calling thread and its workers.
 #pragma once
 
 #include <atomic>
@@ -24,8 +24,8 @@ class ThreadPool {
 
   std::size_t threads() const { return threads_; }
 
-  // Held for the whole of a native call, since callers have released the GIL. A forward that waits for other
-  // ranks' experts calls back in meanwhile, to run its own for them.
+  // The lock is held for a whole native call, since callers have released the GIL. A forward that waits for
+  // other ranks' experts calls back in meanwhile, to run its own for them.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(caller_); }
 
   // Calls body(task, thread) for every task, and returns when all are done. `body` must not throw.

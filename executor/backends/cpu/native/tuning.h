@@ -1,11 +1,11 @@
-// Every constant that affects speed. None of them affects a result.
+// Every constant that affects speed is here. None of them affects a result.
 #pragma once
 
 #include <cstddef>
 
 namespace specphase::tuning {
 
-// A register tile: at most `rows` rows, and as many panels as `accumulators` vectors can hold.
+// A register tile has at most `rows` rows, and as many panels as `accumulators` vectors can hold.
 struct Tile {
   std::size_t rows, accumulators;
 };
@@ -13,21 +13,21 @@ constexpr Tile kPortableTile{2, 8};
 constexpr Tile kAvx2Tile{6, 12};
 constexpr Tile kAvx512Tile{6, 24};
 
-// Panels that a thread reads side by side, each a memory stream of its own. A power of two.
+// A thread reads this many panels side by side, each a memory stream of its own. It is a power of two.
 constexpr std::size_t kStreams = 4;
-// How far each stream is prefetched. Where streams take turns, it is one turn.
+// Each stream is prefetched this far. Where streams take turns, it is one turn.
 constexpr std::size_t kPrefetchBytes = 1024;
-// As for __builtin_prefetch: 3 fetches into every cache level, 2 skips the first.
+// As for __builtin_prefetch, 3 fetches into every cache level and 2 skips the first.
 constexpr int kPrefetchLocality = 3;
-// Lines of one panel that a tile takes before the next panel's turn, rounded up to whole stripes of quantised
+// A tile takes this many lines of a panel before the next one's turn, rounded up to stripes of quantised
 // weights. Long turns reload the accumulators less often, and prefetching keeps every stream busy meanwhile.
 constexpr std::size_t kTurnLines = 256;
-// Rows per pass over a matrix. Their inputs should fit the last-level cache.
+// A pass over a matrix takes this many rows. Their inputs should fit the last-level cache.
 constexpr std::size_t kBlockRows = 192;
 
-// Queries (rows times grouped heads) that share one pass over a head's keys and values.
+// This many queries (rows times grouped heads) share one pass over a head's keys and values.
 constexpr std::size_t kAttentionQueries = 24;
-// Values that stay in the first-level cache while every query takes them.
+// This many values stay in the first-level cache while every query takes them.
 constexpr std::size_t kValueBlockKeys = 32;
 
 // A row-wise task smaller than this is not worth handing to another thread.

@@ -1,4 +1,4 @@
-// Attention for the queries that share a KV head. A score depends on its query and key alone; every sum
+// The queries that share a KV head attend together. A score depends on its query and key alone; every sum
 // over keys runs in position order from the first key that the query sees.
 #pragma once
 
@@ -8,11 +8,11 @@
 namespace specphase {
 namespace {
 
-// Where the parts of a task's scratch begin, in floats.
+// The parts of a task's scratch begin at these offsets, in floats.
 struct ScratchLayout {
   ScratchLayout(size_t queries, size_t head_dim, size_t slots)
       : half_stride(whole_lines(head_dim / 2)),
-        score_stride(whole_lines(slots + kPanel) | kPanel),  // Odd in lines, to spread over cache sets.
+        score_stride(whole_lines(slots + kPanel) | kPanel),  // Odd line counts spread over cache sets.
         sums(queries * 2 * half_stride),
         dots(2 * sums),
         totals(dots + queries * kGroupOutputs + kPanel),
@@ -36,7 +36,7 @@ size_t first_position(const RowMask& mask, size_t window) {
   return window && mask.position >= window ? mask.position + 1 - window : 0;
 }
 
-// scores[query][slot], from `first_slot` on. Other lanes of a panel may hold anything: lanes never mix.
+// Fills scores[query][slot] from `first_slot` on. A panel's other lanes may hold anything: lanes never mix.
 void score_keys(const AttentionTask& task, size_t first_slot, Rows queries, float* dots, Rows scores) {
   const size_t count = task.rows * task.group, lines = task.head_dim / 2;
   size_t begin = 0;

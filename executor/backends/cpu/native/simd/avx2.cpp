@@ -1,4 +1,4 @@
-// Eight lanes with fused multiply-add.
+// This path has eight lanes, with fused multiply-add.
 #include <immintrin.h>
 
 #include "../kernels.h"
@@ -48,7 +48,7 @@ ALWAYS_INLINE Pairs add_products(Pairs weights, Pairs inputs, Pairs sums) {
   } else {
     sums = (Pairs)((Shorts)sums + (Shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));
   }
-  asm volatile("" : "+x"(sums));  // Or the compiler regroups a block's sums into a tree, and spills.
+  asm volatile("" : "+x"(sums));  // Otherwise the compiler regroups a block's sums into a tree, and spills.
   return sums;
 }
 

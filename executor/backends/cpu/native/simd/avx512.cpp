@@ -1,4 +1,5 @@
-// Sixteen lanes. Operands are rounded to bfloat16 or to bytes, so one instruction takes a panel's whole line.
+// This path has sixteen lanes. Operands are rounded to bfloat16 or to bytes, so one instruction takes a
+// panel's whole line.
 #include <immintrin.h>
 
 #include "../kernels.h"

@@ -1,5 +1,5 @@
-// Rows times panels. Each output is one chain of multiply-adds over the inputs in order; a chain that is
-// parked in memory between turns loses nothing, so no tiling changes a result.
+// Multiplies rows by panels. Each output is one chain of multiply-adds over the inputs in order; a chain that
+// is parked in memory between turns loses nothing, so no tiling changes a result.
 #pragma once
 
 #include "quantized.h"
@@ -18,7 +18,7 @@ void encode(const float* row, size_t count, Format format, float* operand) {
   encode_bf16(row, count, operand);
 }
 
-// Not inlined, so that the loop has every register to itself. sums: [kRows][kGroupOutputs].
+// It is not inlined, so that the loop has every register to itself. `sums` is [kRows][kGroupOutputs].
 template <size_t kRows, size_t kPanels>
 __attribute__((noinline)) void multiply_tile(const Pair* const* panels, const Turn& turn, Rows operands,
                                              float* sums) {

@@ -1,4 +1,4 @@
-// Four lanes, which the compiler maps to SSE2, NEON or scalars.
+// This path has four lanes, which the compiler maps to SSE2, NEON or scalars.
 #include "../kernels.h"
 #include "../tuning.h"
 
@@ -32,7 +32,7 @@ namespace {
 
 using SignedShorts = std::int16_t __attribute__((vector_size(sizeof(Floats))));
 
-// The same integers as in avx2.cpp.
+// These are the same integers as in avx2.cpp.
 constexpr size_t kInt8OperandBits = 16;
 
 inline Pairs splat_word(const float* word) {
@@ -41,7 +41,7 @@ inline Pairs splat_word(const float* word) {
   return Pairs{} + bits;
 }
 
-// Worked out by comparisons, since SSE2 has no table lookup.
+// The levels are worked out by comparisons, since SSE2 has no table lookup.
 inline Pairs nvfp4_levels(Pairs codes) {
   using Bytes = std::int8_t __attribute__((vector_size(sizeof(Floats))));
   const Bytes low = (Bytes)codes & 7, negative = (Bytes)codes > 7;

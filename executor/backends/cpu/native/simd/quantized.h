@@ -1,5 +1,5 @@
-// Rows times panels of quantised weights. A block's dot product is an exact integer, and each output is one
-// chain of multiply-adds over its blocks in order.
+// Multiplies rows by panels of quantised weights. A block's dot product is an exact integer, and each output
+// is one chain of multiply-adds over its blocks in order.
 #pragma once
 
 #include "vectors.h"
@@ -18,7 +18,7 @@ struct Operand {
 
 inline Ints magnitude_bits(Floats values) { return (Ints)values & 0x7FFFFFFF; }
 
-// Exact for |values| < 2^22.
+// This is exact for |values| < 2^22.
 inline Pairs nearest_integers(Floats values) {
   const Floats rounder = splat(0x1.8p23f);
   return (Pairs)(values + rounder) - (Pairs)rounder;
@@ -59,7 +59,7 @@ void encode_blocks(const float* row, size_t count, float* operand) {
   }
 }
 
-// The codes that meet one word of an operand, in fields as wide as that word's.
+// Gives the codes that meet one word of an operand, in fields as wide as that word's.
 template <Format kFormat>
 ALWAYS_INLINE Pairs unpack_codes(Pairs codes, size_t part) {
   if constexpr (Block<kFormat>::kBits == Operand<kFormat>::kBits) return codes;
@@ -79,7 +79,7 @@ ALWAYS_INLINE void multiply_block(const Pair* const (&streams)[kPanels], const f
     prefetch_each(streams, ahead, step);
     UNROLLED for (size_t part = 0; part < Row::kIntegers / kLines; ++part) {
       UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) {
-        // As in widening.h, except that one vector per line leaves enough registers for the inputs.
+        // This is as in widening.h, but one vector per line leaves enough registers for the inputs.
         if (kPanelVectors > 1 || panel == 0) asm volatile("" ::: "memory");
         const Pair* codes = streams[panel] + (1 + block * kLines + line) * kPanel;
         Pairs weights[kPanelVectors];

@@ -1,4 +1,4 @@
-// Kernels over one row of activations or logits.
+// These kernels work on one row of activations or logits.
 #pragma once
 
 #include "vectors.h"
@@ -80,7 +80,7 @@ void temper(const float* logits, size_t count, float temperature, float floor, f
   }
 }
 
-// The hash of executor/backends/gumbel.py.
+// This is the hash of executor/backends/gumbel.py.
 void draw(std::uint64_t key, const float* scores, size_t count, float* uniforms, float* ceilings) {
   const auto low = static_cast<std::uint32_t>(key), high = static_cast<std::uint32_t>(key >> 32);
   Pairs tokens{};

@@ -1,4 +1,4 @@
-// The kernels, for a unit that has defined `Floats`, `kTile`, `multiply_add`, `any_above`; for bfloat16
+// A unit that includes this must define `Floats`, `kTile`, `multiply_add` and `any_above`; for bfloat16
 // weights `store_operand` and `multiply_line`; and for quantised ones:
 //
 //   kInt8OperandBits      the width of the integers that meet int8 weights; those for 4 bits have 8
@@ -16,7 +16,7 @@
 namespace specphase {
 namespace {
 
-// Constant, so that loading the module runs no instruction that the processor may lack.
+// The table is constant, so that loading the module runs no instruction that the processor may lack.
 constexpr Kernels kernel_table(const char* name) {
   return {name,    quantize, encode,     multiply,  attention_scratch_floats,
           attend,  add_norm, silu_gate,  gelu_gate, soft_cap,

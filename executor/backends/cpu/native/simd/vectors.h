@@ -1,4 +1,4 @@
-// Vector helpers over the including unit's `Floats` and `multiply_add`.
+// These vector helpers build on the including unit's `Floats` and `multiply_add`.
 //
 // Everything in this directory has internal linkage and uses no template of the standard library, so code
 // that was compiled for a wide instruction set is never shared with another unit.
@@ -115,7 +115,7 @@ ALWAYS_INLINE void with_constant(size_t count, const Body& body) {
   body(Count<kMost>{});
 }
 
-// Rows cut into register tiles of nearly equal size: a tile of one or two rows would wait on latency.
+// Rows are cut into register tiles of nearly equal size: a tile of one or two rows would wait on latency.
 struct Tiling {
   explicit Tiling(size_t rows)
       : tiles((rows + kTile.rows - 1) / kTile.rows), least(rows / tiles), larger(rows % tiles) {}
@@ -133,7 +133,7 @@ struct Tiling {
   size_t tiles, least, larger;
 };
 
-// The lines that a tile takes, and the bytes of each panel that it prefetches meanwhile.
+// A turn names the lines that a tile takes, and the bytes of each panel that it prefetches meanwhile.
 struct Turn {
   size_t begin, end;
   std::uintptr_t prefetch_from, prefetch_step;
@@ -147,7 +147,7 @@ ALWAYS_INLINE void point_at_rows(Rows operands, size_t column, const float* (&ro
   }
 }
 
-// The largest power of two, up to `most`, of items that the tile's accumulators can hold.
+// Gives the largest power of two, up to `most`, of items that the tile's accumulators can hold.
 constexpr size_t fitting(size_t most, size_t accumulators_each) {
   while (most > 1 && most * accumulators_each > kTile.accumulators) most /= 2;
   return most;

@@ -1,4 +1,4 @@
-// Products without bfloat16 instructions: operands stay float32 and weights are widened as they are read.
+// Without bfloat16 instructions, operands stay float32 and weights are widened as they are read.
 #pragma once
 
 #include "vectors.h"
