@@ -4,6 +4,25 @@ project(specphase LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
+# Ask the compiler, since the host's processor says nothing about a cross build.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
+if(TARGET_IS_X86_64)
+  # Every path is built, whatever this processor runs. AVX-512 BF16 is the newest thing that one needs.
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_FLAGS -mavx512bf16)
+  check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avx512bf16\"); }"
+    COMPILER_HAS_AVX512_BF16)
+  unset(CMAKE_REQUIRED_FLAGS)
+  if(NOT COMPILER_HAS_AVX512_BF16)
+    unset(COMPILER_HAS_AVX512_BF16 CACHE)
+    message(FATAL_ERROR
+      "specphase needs GCC 10 or Clang 10, or later, but ${CMAKE_CXX_COMPILER} is "
+      "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}. "
+      "Install a newer one and name it, as in `CXX=g++-10 pip install .`")
+  endif()
+endif()
+
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
@@ -25,12 +44,9 @@ nanobind_add_module(_native NOMINSIZE NB_DOMAIN specphase
   ${NATIVE}/simd/portable.cpp
 )
 target_link_libraries(_native PRIVATE Threads::Threads)
-# Bit identity: the compiler must not fuse a multiply and an add in one loop and not in another.
+# To keep the bits identical, the compiler must not fuse a multiply and an add in one loop and not in another.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-fast-math -Wall -Wextra)
 
-# Ask the compiler, since the host's processor says nothing about a cross build.
-include(CheckCXXSymbolExists)
-check_cxx_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
 if(TARGET_IS_X86_64)
   target_sources(_native PRIVATE ${NATIVE}/simd/avx2.cpp ${NATIVE}/simd/avx512.cpp)
   set_source_files_properties(${NATIVE}/simd/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")

@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from executor.drafters.base import Backlog, Drafter, Drafts
     from executor.drafters.lookup import LookupDrafter
     from executor.drafters.prediction import PredictionDrafter
-    from executor.engine.async_engine import AsyncEngine, QueueFullError, Stream
+    from executor.engine.async_engine import AsyncEngine, Stream
     from executor.engine.engine import Engine
+    from executor.engine.engine_thread import QueueFullError
     from executor.models.checkpoint import Checkpoint
     from executor.models.head import Head
 
@@ -20,13 +21,14 @@ __all__ = [
 ]  # fmt: skip
 
 _MODULES = {
-    **dict.fromkeys(("AsyncEngine", "QueueFullError", "Stream"), "engine.async_engine"),
+    **dict.fromkeys(("AsyncEngine", "Stream"), "engine.async_engine"),
     **dict.fromkeys(("Backlog", "Drafter", "Drafts"), "drafters.base"),
     "Checkpoint": "models.checkpoint",
     "Engine": "engine.engine",
     "Head": "models.head",
     "LookupDrafter": "drafters.lookup",
     "PredictionDrafter": "drafters.prediction",
+    "QueueFullError": "engine.engine_thread",
 }
 
 

@@ -2,8 +2,10 @@
 
 import logging
 
+import torch
+
 from executor.backends.base import Backend
-from executor.backends.cpu.cores import usable_cores
+from executor.backends.host import usable_cores
 from executor.ranks.place import Place
 from phases.errors import InvalidInputError
 
@@ -15,23 +17,29 @@ def resolve_backend(name: str) -> str:
 
     if name not in ("auto", "cpu", "cuda", "reference"):
         raise InvalidInputError(f"backend must be auto, cpu, cuda or reference, not {name!r:.40}")
-    if name == "auto":
-        name = "cuda" if cuda.is_usable() else "cpu" if cpu.is_built() else "reference"
-        level = logging.WARNING if name == "reference" else logging.INFO
-        _log.log(level, "backend='auto' took the %s back end", name)
-    return name
+    if name != "auto":
+        return name
+    if (reason := cuda.why_unusable()) is None:
+        _log.info("backend='auto' took the cuda back end")
+        return "cuda"
+    if not cpu.is_built():
+        _log.warning("backend='auto' took the reference back end: cpu is not built, and %s", reason)
+        return "reference"
+    # Whoever has a GPU expects it to be used.
+    level = logging.WARNING if torch.cuda.is_available() else logging.INFO
+    _log.log(level, "backend='auto' took the cpu back end: %s", reason)
+    return "cpu"
 
 
 def open_backend(name: str, place: Place | None = None) -> Backend:
-    """Ranks on one machine share its cores, and take a GPU each."""
+    """Ranks on one machine share its cores and its memory, or take a GPU each."""
     from executor.backends import cpu, cuda, reference
     from executor.backends.cuda.gpu import Gpu
 
-    name = resolve_backend(name)
-    if name == "reference":
-        return reference.ReferenceBackend()
-    if place is None or place.ranks == 1:
-        return cpu.CpuBackend() if name == "cpu" else cuda.CudaBackend()
-    if name == "cpu":
-        return cpu.CpuBackend(threads=max(1, usable_cores() // place.local_ranks))
-    return cuda.CudaBackend(gpu=Gpu(place.local_rank))
+    name, place = resolve_backend(name), place or Place()
+    if name == "cuda":
+        return cuda.CudaBackend(gpu=Gpu(place.local_rank) if place.ranks > 1 else None)
+    threads = max(1, usable_cores() // place.local_ranks) if place.ranks > 1 else None
+    backend = cpu.CpuBackend(threads) if name == "cpu" else reference.ReferenceBackend()
+    backend.local_ranks = place.local_ranks
+    return backend

@@ -1,6 +1,7 @@
 """Defines what every back end provides."""
 
 import contextlib
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
@@ -8,10 +9,11 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 import torch
 from torch import Tensor
 
-from executor.backends import gumbel
+from executor.backends import gumbel, host
 from executor.backends.batch import Batch
 from executor.backends.gumbel import Draws
 from executor.backends.kernel_table import MODEL_PHASES, Capability, Choice, choose_kernels
+from executor.backends.sizes import count_values, format_bytes
 from executor.models.description import Description
 from executor.models.operations import Operation
 from executor.models.weights import WeightSource
@@ -22,7 +24,9 @@ from phases.errors import InvalidInputError, Rule, RuleViolationError
 from phases.host.shapes import DraftShape
 from phases.loop import Reading
 
-HOST_POOL_BYTES = 4 << 30
+HOST_POOL_BYTES = 4 << 30  # A default pool on the host is larger only to hold one whole context.
+HOST_POOL_SHARE = 0.5  # The rest of the free memory is for activations and for other programs.
+POOL_STEP = 256  # A pool that is smaller than the context has a multiple of this many tokens.
 
 Metadata = TypeVar("Metadata")
 
@@ -99,6 +103,7 @@ class Backend(ABC):
     device: torch.device
     gpu_capability: Capability | None = None
     group: Group | None = None  # Sharded experts exchange their rows in this group.
+    local_ranks = 1  # This many ranks share the host's memory.
     operations: ClassVar[tuple[type, ...]] = get_args(Operation)  # It can run these kinds of operation.
     quantizations: ClassVar[tuple[str, ...]] = ()
     draft_quantization: ClassVar[str | None] = None  # `draft_quantize="auto"` stands for this.
@@ -116,6 +121,27 @@ class Backend(ABC):
         for kind in map(type, description.operations):
             if kind not in self.operations:
                 raise InvalidInputError(f"the {self.name} back end cannot run the operation {kind.__name__}")
+
+    def check_fits(self, descriptions: Sequence[Description], quantizations: Sequence[str | None]) -> None:
+        """Refuses models whose weights cannot fit, before any load. The target comes first in both."""
+        target, *drafters = map(self.weight_bytes, descriptions, quantizations)
+        room = self.free_bytes() - sum(drafters)
+        if target <= room:
+            return
+        fitting = [name for name in self.quantizations if self.weight_bytes(descriptions[0], name) <= room]
+        advice = f"set quantize to {fitting[0]}, or use" if fitting else "use"
+        raise InvalidInputError(
+            f"out of memory on {self.device}: the weights need {format_bytes(target + sum(drafters))}, and "
+            f"{format_bytes(room + sum(drafters))} are free: {advice} a smaller model"
+        )
+
+    def weight_bytes(self, description: Description, quantize: str | None) -> int:
+        """Estimates what the loaded weights take. It errs low, so that no model that fits is refused."""
+        return self.kv_dtype.itemsize * count_values(description.weights)
+
+    def free_bytes(self) -> int:
+        """Counts the memory that this rank may still take on the device."""
+        return host.free_memory() // self.local_ranks
 
     def connect(self, peers: Peers) -> None:
         """Every rank calls this before it loads a model whose experts are sharded."""
@@ -150,8 +176,25 @@ class Backend(ABC):
         return torch.inference_mode()
 
     def default_kv_tokens(self, bytes_per_token: int, max_context: int, max_batch: int) -> int:
-        """The pool's size, asked once the weights are loaded. Host memory is committed only as it is used."""
-        return min(max_batch * max_context, max(max_context, HOST_POOL_BYTES // bytes_per_token))
+        """Sizes the pool from what the weights leave free, since the prefix cache fills it all in time."""
+        free = self.free_bytes()
+        tokens = self._pool_bytes(free, max_context * bytes_per_token) // bytes_per_token
+        if tokens >= max_context:
+            return min(tokens, max_batch * max_context)
+        if tokens < POOL_STEP:
+            raise InvalidInputError(
+                f"out of memory on {self.device}: the weights leave {format_bytes(free)}, too little for KV"
+            )
+        tokens -= tokens % POOL_STEP
+        logging.getLogger("specphase").warning(
+            f"a context of {tokens} tokens fits, not the whole {max_context}: the KV pool takes "
+            f"{format_bytes(tokens * bytes_per_token)} of the {format_bytes(free)} that are free on "
+            f"{self.device}; set kv_tokens to give it more"
+        )
+        return tokens
+
+    def _pool_bytes(self, free: int, context_bytes: int) -> int:
+        return min(int(free * HOST_POOL_SHARE), max(context_bytes, HOST_POOL_BYTES))
 
     @contextlib.contextmanager
     def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
@@ -177,6 +220,10 @@ class Backend(ABC):
     def log_normalizers(self, logits: Tensor) -> Tensor:
         """Gives what each row's logits exceed its log-probabilities by, as [rows] float32."""
         return logits.logsumexp(-1)
+
+    def finite_rows(self, logits: Tensor) -> Tensor:
+        """Says which rows have a finite logit and no NaN or +inf, as [rows] bool on the device."""
+        return logits.amax(-1).isfinite()  # A maximum is NaN if any value is.
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)

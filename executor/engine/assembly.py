@@ -114,6 +114,7 @@ def assemble(
     formats += [_quantization(backend, "draft_quantize", options["draft_quantize"])]
     kernels = [backend.choose_kernels(target.description, TARGET_PHASES, options.get("kernels"))]
     kernels += [backend.choose_kernels(drafter.description, DRAFTER_PHASES) for drafter in checkpoints[1:]]
+    backend.check_fits([checkpoint.description for checkpoint in checkpoints], formats)
     backend.prepare([checkpoint.description for checkpoint in checkpoints])
     sources = [_Counted(c, c.open_weights(), options.get("progress")) for c in checkpoints]
     if peers:

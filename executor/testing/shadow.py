@@ -33,6 +33,12 @@ class ShadowedBackend(Backend):
         self.primary.prepare(descriptions)
         self.oracle.prepare(descriptions)
 
+    def weight_bytes(self, description: Description, quantize: str | None) -> int:
+        return self.primary.weight_bytes(description, None) + self.oracle.weight_bytes(description, None)
+
+    def free_bytes(self) -> int:
+        return self.primary.free_bytes()
+
     def connect(self, peers: Peers) -> None:
         self.primary.connect(peers)
         self.oracle.connect(peers)
@@ -65,6 +71,9 @@ class ShadowedBackend(Backend):
 
     def log_normalizers(self, logits: Tensor) -> Tensor:
         return self.primary.log_normalizers(logits)
+
+    def finite_rows(self, logits: Tensor) -> Tensor:
+        return self.primary.finite_rows(logits)
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
         return self.primary.upload(values, dtype)

@@ -1,7 +1,9 @@
 """The back end holds the settings, the shared thread pool and the native sampler."""
 
+import contextlib
 import importlib.util
 import os
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,17 +11,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from executor.backends.base import Backend
-from executor.backends.cpu.cores import usable_cores
 from executor.backends.cpu.model import CpuModel
+from executor.backends.cpu.torch_threads import limit_torch_threads
 from executor.backends.gumbel import Draws
+from executor.backends.host import usable_cores
 from executor.backends.kernel_table import Choice
-from executor.models.description import Description
+from executor.backends.sizes import count_values
+from executor.models.description import Description, Precision
+from executor.models.operations import weight_groups
 from executor.models.weights import WeightSource
 from phases.errors import InvalidInputError
 
 ISA_VARIABLE = "SPECPHASE_CPU_ISA"
 KNOWN_INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 MAX_THREADS = 1024
+# A weight takes this many bits in memory, with its share of the scales.
+_BITS = {None: 16, "int8": 8.5, "int4": 4.5}
+_NVFP4_BITS = 5
 
 
 def is_built() -> bool:
@@ -81,6 +89,19 @@ class CpuBackend(Backend):
         program = build_program(self._context, description, weights, quantize)
         return CpuModel(description, kernels, program, self.group)
 
+    def weight_bytes(self, description: Description, quantize: str | None) -> int:
+        # The first and last operations hold the embedding and the output head, which keep 8 bits or more.
+        first, *_, last = description.operations
+        vocabulary = count_values({w for end in (first, last) for group in weight_groups(end) for w in group})
+        layers = count_values(description.weights) - vocabulary
+        bits = _BITS[quantize] if description.precision is Precision.FLOAT else _NVFP4_BITS
+        return int(layers * bits + vocabulary * _BITS["int8" if quantize else None]) // 8
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with super().in_use(), limit_torch_threads(self.threads):
+            yield
+
     def choose(self, logits: Tensor, draws: Draws | None, count: int) -> Tensor:
         if not 1 <= count <= logits.shape[1]:
             raise ValueError(f"cannot choose {count} of {logits.shape[1]} tokens")
@@ -103,6 +124,10 @@ class CpuBackend(Backend):
         normalizers = np.empty(logits.shape[0], np.float32)
         self._context.log_normalizers(logits.numpy(), normalizers)
         return torch.from_numpy(normalizers)
+
+    def finite_rows(self, logits: Tensor) -> Tensor:
+        # Numpy takes the maximum in one vectorised pass, on this thread.
+        return torch.from_numpy(np.isfinite(logits.numpy().max(-1)))
 
     def read_memory(self, words: NDArray[np.uint64], streams: int) -> int:
         """Fetch each cache line on the back end's threads, and return the sum of one word from each."""

@@ -1,7 +1,6 @@
-"""The `cuda` back end replays FlashInfer's kernels from CUDA graphs. It imports without either."""
+"""The `cuda` back end replays FlashInfer's kernels from CUDA graphs. It imports without a GPU."""
 
 import contextlib
-import importlib.util
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,12 +11,13 @@ from torch import Tensor
 
 from executor.backends.base import Backend
 from executor.backends.cuda import kernels
-from executor.backends.cuda.gpu import Gpu
+from executor.backends.cuda.gpu import Gpu, missing_gpu
 from executor.backends.cuda.graphs import Graphs
 from executor.backends.cuda.layers import Layers
 from executor.backends.cuda.mixture import MixtureLayer
 from executor.backends.cuda.model import CudaModel
-from executor.backends.kernel_table import Choice
+from executor.backends.kernel_table import Choice, keeps_nvfp4
+from executor.backends.sizes import count_values
 from executor.models.description import Description, Precision
 from executor.models.weights import WeightSource
 from executor.ranks.peers import Peers
@@ -25,13 +25,15 @@ from executor.ranks.watchdog import Watchdog
 from phases.errors import InvalidInputError
 from phases.host.shapes import DraftShape
 from phases.loop import Reading
+from phases.table import Phase
 
 POOL_SHARE = 0.85  # The rest of the free memory is for activations, graphs and the sampler.
 RESERVED_BYTES = 1 << 30
 
 
-def is_usable() -> bool:
-    return torch.cuda.is_available() and importlib.util.find_spec("flashinfer") is not None
+def why_unusable() -> str | None:
+    """Says what this machine lacks for the back end, or gives None if it has everything."""
+    return missing_gpu() or kernels.missing_software()
 
 
 class CudaBackend(Backend):
@@ -43,10 +45,8 @@ class CudaBackend(Backend):
 
     def __init__(self, *, graphs: bool = True, gpu: Gpu | None = None) -> None:
         self.gpu = gpu or Gpu()
-        if importlib.util.find_spec("flashinfer") is None:
-            raise InvalidInputError(
-                "the cuda back end needs FlashInfer: install the extra, `pip install '.[cuda]'`"
-            )
+        if reason := kernels.missing_software():
+            raise InvalidInputError(reason)
         self.device, self.gpu_capability = self.gpu.device, self.gpu.capability
         self._timeout: float | None = None  # A step among several ranks may take this long.
         self._watchdog: Watchdog | None = None
@@ -93,14 +93,20 @@ class CudaBackend(Backend):
         with super().in_use(), self.gpu.as_current(), watching:
             yield
 
-    def default_kv_tokens(self, bytes_per_token: int, max_context: int, max_batch: int) -> int:
-        free = self.gpu.free_bytes()
-        tokens = int(free * POOL_SHARE - RESERVED_BYTES) // bytes_per_token
-        if tokens < min(max_context, 256):
-            raise InvalidInputError(
-                f"out of memory on {self.device}: the weights leave {free >> 20} MiB, too little for KV"
-            )
-        return min(tokens, max_batch * max_context)
+    def weight_bytes(self, description: Description, quantize: str | None) -> int:
+        """Experts that this GPU can multiply in FP4 take 4.5 bits. Everything else becomes bfloat16."""
+        size = super().weight_bytes(description, quantize)
+        if keeps_nvfp4(self.choose_kernels(description)[Phase.DECODE]):
+            experts = (expert for mixture in description.mixtures for expert in mixture.experts)
+            values = count_values(weight for e in experts for weight in (e.gate, e.up, e.down))
+            size -= int(values * (16 - 4.5)) // 8
+        return size
+
+    def free_bytes(self) -> int:
+        return self.gpu.free_bytes()
+
+    def _pool_bytes(self, free: int, context_bytes: int) -> int:
+        return int(free * POOL_SHARE - RESERVED_BYTES)
 
     @contextlib.contextmanager
     def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:

@@ -17,21 +17,29 @@ from phases.loop import Reading
 Replay = Callable[[], None]
 
 
+def missing_gpu(index: int | None = None) -> str | None:
+    """Says why the device, by default the current one, will not do, or gives None if it will."""
+    if not torch.cuda.is_available():
+        build = "this torch was built without CUDA" if torch.version.cuda is None else "torch sees none"
+        return f"the cuda back end needs an NVIDIA GPU, and {build}"
+    if index is not None and index >= (count := torch.cuda.device_count()):
+        return f"local rank {index} needs a GPU of its own, and this machine has {count}"
+    major, minor = torch.cuda.get_device_capability(index)
+    if major < 8:
+        return (
+            f"the cuda back end needs compute capability 8.0 for bfloat16, and this GPU has {major}.{minor}"
+        )
+    return None
+
+
 class Gpu:
     """Wraps a CUDA device, by default the current one. All work goes to the caller's stream."""
 
     def __init__(self, index: int | None = None) -> None:
-        if not torch.cuda.is_available():
-            build = "this torch was built without CUDA" if torch.version.cuda is None else "torch sees none"
-            raise InvalidInputError(f"the cuda back end needs an NVIDIA GPU, and {build}")
-        if index is not None and index >= (count := torch.cuda.device_count()):
-            raise InvalidInputError(
-                f"local rank {index} needs a GPU of its own, and this machine has {count}"
-            )
+        if reason := missing_gpu(index):
+            raise InvalidInputError(reason)
         self.device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
         self.capability = torch.cuda.get_device_capability(self.device)
-        if self.capability < (8, 0):
-            raise InvalidInputError("the cuda back end needs bfloat16: compute capability 8.0 or later")
         self._capture_stream = torch.cuda.Stream(self.device)
         self._graph_memory = torch.cuda.graph_pool_handle()
 

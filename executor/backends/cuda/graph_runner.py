@@ -39,9 +39,10 @@ class GraphRunner:
         self._states = zeros(bucket.rows, layers.description.state_size(level), dtype=DTYPE)
         self._layout = zeros(5, bucket.rows)
 
+        # Requests that share a cached prefix each list its pages, so the pool bounds only one request's.
         page_size = layers.page_size
-        filler_pages = bucket.requests * -(-bucket.width // page_size)
-        max_pages = min(bucket.requests * -(-layers.max_context // page_size), layers.pages) + filler_pages
+        own_slots = min(layers.max_context + columns, layers.pages * page_size)
+        max_pages = bucket.requests * -(-max(own_slots, bucket.width) // page_size)
         self.attentions: list[PagedAttention] = []
         for settings in layers.description.attention_groups:
             packed = PackedMask(layers, bucket, max_pages * page_size, settings.window) if columns else None

@@ -1,6 +1,9 @@
 """Finds the FlashInfer modules that a model needs, and builds them."""
 
 import functools
+import importlib.util
+import os
+import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +16,26 @@ from phases.errors import InvalidInputError
 DTYPE = torch.bfloat16
 FAMILY = "fa2"  # Only this family takes tree masks, and one family means one build.
 HEAD_SIZES = (64, 128, 256)
+
+
+def missing_software() -> str | None:
+    """Says what must still be installed before the kernels can run, or gives None."""
+    if importlib.util.find_spec("flashinfer") is None:
+        return "the cuda back end needs FlashInfer: install the extra, `pip install '.[cuda]'`"
+    # That package holds the kernels ready built.
+    if importlib.util.find_spec("flashinfer_jit_cache") is None and not shutil.which(nvcc := _nvcc()):
+        return (
+            f"the cuda back end compiles its kernels with nvcc, and there is none at {nvcc}: "
+            "install the CUDA toolkit, or set CUDA_HOME"
+        )
+    return None
+
+
+def _nvcc() -> str:
+    """Looks where FlashInfer will, without importing it: that takes seconds, and writes to its cache."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    usual = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    return os.environ.get("FLASHINFER_NVCC", usual)
 
 
 def check_head_sizes(descriptions: Sequence[Description]) -> None:

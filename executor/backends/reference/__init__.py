@@ -16,6 +16,9 @@ class ReferenceBackend(Backend):
     def __init__(self, device: str | torch.device = "cpu") -> None:
         self.device = torch.device(device)
 
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else super().free_bytes()
+
     def _load(
         self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
     ) -> ReferenceModel:

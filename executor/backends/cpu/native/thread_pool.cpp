@@ -26,31 +26,47 @@ bool spin_until(const Condition& condition) {
 
 ThreadPool::ThreadPool(std::size_t threads) : threads_(threads) {
   require(threads > 0, "a pool needs a thread");
+  crew_ = new Crew;
   try {
     for (std::size_t thread = 1; thread < threads; ++thread) {
-      workers_.emplace_back([this, thread] {
+      crew().workers.emplace_back([this, thread] {
         while (await_tasks()) take_tasks(thread);
       });
     }
   } catch (...) {
     close();
+    delete &crew();
     throw;
   }
+}
+
+ThreadPool::~ThreadPool() {
+  close();
+  delete &crew();
+}
+
+std::unique_lock<std::recursive_mutex> ThreadPool::lock() {
+  // A child takes a new crew, with no workers. The parent's is leaked, since even destroying it would block.
+  if (Crew* inherited = crew_; inherited->process != getpid()) {
+    Crew* const own = new Crew;
+    if (!crew_.compare_exchange_strong(inherited, own)) delete own;
+  }
+  return std::unique_lock(crew().caller);
 }
 
 void ThreadPool::close() {
   const auto held = lock();
   {
-    const std::lock_guard guard(sleep_);
+    const std::lock_guard guard(crew().sleep);
     closing_ = true;
   }
-  wake_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
-  workers_.clear();
+  crew().wake.notify_all();
+  for (std::thread& worker : crew().workers) worker.join();
+  crew().workers.clear();
 }
 
 void ThreadPool::run(const Stage& stage) {
-  if (stage.tasks <= 1 || workers_.empty()) {
+  if (stage.tasks <= 1 || crew().workers.empty()) {
     for (std::size_t task = 0; task < stage.tasks; ++task) stage.call(stage.body, task, 0);
     return;
   }
@@ -59,8 +75,8 @@ void ThreadPool::run(const Stage& stage) {
   // This store is sequentially consistent: either this thread sees a sleeper, or the sleeper sees the tasks.
   unclaimed_ = stage.tasks;
   if (sleepers_ > 0) {
-    const std::lock_guard guard(sleep_);
-    wake_.notify_all();
+    const std::lock_guard guard(crew().sleep);
+    crew().wake.notify_all();
   }
   take_tasks(0);
   const auto done = [this] { return unfinished_ == 0; };
@@ -90,10 +106,10 @@ bool ThreadPool::await_tasks() {
     std::this_thread::yield();
     if (called()) return !closing_;
   }
-  std::unique_lock guard(sleep_);
+  std::unique_lock guard(crew().sleep);
   ++sleepers_;
   // This does not loop: a worker that wakes too late for one stage should stay up for the next.
-  if (!called()) wake_.wait(guard);
+  if (!called()) crew().wake.wait(guard);
   --sleepers_;
   return !closing_;
 }

@@ -1,6 +1,8 @@
 // A pool is the calling thread and its workers.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
@@ -17,7 +19,7 @@ namespace specphase {
 class ThreadPool {
  public:
   explicit ThreadPool(std::size_t threads);
-  ~ThreadPool() { close(); }
+  ~ThreadPool();
 
   // Joins the workers. Later stages run on their caller alone.
   void close();
@@ -26,7 +28,7 @@ class ThreadPool {
 
   // The lock is held for a whole native call, since callers have released the GIL. A forward that waits for
   // other ranks' experts calls back in meanwhile, to run its own for them.
-  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(caller_); }
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock();
 
   // Calls body(task, thread) for every task, and returns when all are done. `body` must not throw.
   template <class Body>
@@ -44,15 +46,22 @@ class ThreadPool {
     std::size_t tasks;
   };
 
+  // A forked child has none of these threads, and its copies of the locks may be held or waited on for ever.
+  struct Crew {
+    const pid_t process = getpid();
+    std::vector<std::thread> workers;
+    std::recursive_mutex caller;
+    std::mutex sleep;
+    std::condition_variable wake;
+  };
+
+  Crew& crew() const { return *crew_; }
   void run(const Stage& stage);
   void take_tasks(std::size_t thread);
   bool await_tasks();
 
   const std::size_t threads_;
-  std::vector<std::thread> workers_;
-  std::recursive_mutex caller_;
-  std::mutex sleep_;
-  std::condition_variable wake_;
+  std::atomic<Crew*> crew_{nullptr};
   std::atomic<std::size_t> sleepers_{0};
   std::atomic<bool> closing_{false};
   alignas(kCacheLine) std::atomic<std::size_t> unclaimed_{0};

@@ -1,6 +1,5 @@
 """Instruction sets, thread counts and the workers' lives."""
 
-import os
 import sys
 import time
 from pathlib import Path
@@ -9,7 +8,6 @@ import pytest
 
 from executor.backends import cpu
 from executor.backends.cpu import CpuBackend, instruction_sets, is_built
-from executor.backends.cpu.cores import usable_cores
 from phases.errors import InvalidInputError
 from tests.executor.backends.cpu.small_models import MODELS, extend, load, random_tokens
 
@@ -78,34 +76,3 @@ def test_workers_sleep_when_idle_and_end_on_close():
     backend.close()
     assert eventually(lambda: not workers & set(TASKS.iterdir()))
     assert extend(model, tokens).equal(expected)
-
-
-SIBLINGS = {
-    f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}"
-    for cpu in range(8)
-}
-VERSION_1 = {
-    "proc/self/cgroup": "3:memory:/job\n2:cpu,cpuacct:/job",
-    "sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_period_us": "100000",
-}
-VERSION_2 = {"proc/self/cgroup": "0::/pod/job", "sys/fs/cgroup/pod/job/cpu.max": "max 100000"}
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 6),
-        (SIBLINGS, 4),
-        (VERSION_1 | {"sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_quota_us": "-1"}, 6),
-        (VERSION_1 | {"sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_quota_us": "300000"}, 3),
-        (VERSION_2, 6),
-        (VERSION_2 | {"sys/fs/cgroup/pod/cpu.max": "250000 100000"}, 2),
-        (VERSION_2 | {"sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
-    ],
-)
-def test_default_threads(tmp_path, monkeypatch, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path) == cores

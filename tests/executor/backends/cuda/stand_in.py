@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import importlib
+import sys
 import types
 from unittest import mock
 
 import torch
 
-from executor.backends.cuda import CudaBackend, layers
+from executor.backends.cuda import CudaBackend, kernels, layers
 from executor.backends.cuda.gpu import Gpu
 from executor.ranks.group import Group
 from tests.executor.backends.cuda import recorded_graph, stand_in_experts, stand_in_kernels
@@ -111,6 +112,7 @@ def install():
         (flashinfer.norm, "get_norm_module", lambda: stand_in_kernels),
         (flashinfer.norm, "_USE_CUDA_NORM", True),
         (flashinfer.activation, "get_act_and_mul_module", lambda name: stand_in_kernels),
+        (kernels, "_nvcc", lambda: sys.executable),  # Nothing is compiled, so any program will do.
         (layers, "WORKSPACE_BYTES", 1024),
         (flashinfer.fused_moe.core, "torch", TorchWithoutCuda()),
         *stand_in_experts.replacements(flashinfer),

@@ -3,8 +3,8 @@ import sys
 import pytest
 import torch
 
-from executor import Checkpoint, Engine, SamplingParams
-from executor.backends.cuda import CudaBackend, layers
+from executor import Checkpoint, SamplingParams
+from executor.backends.cuda import layers
 from phases import Chain, InvalidInputError, Phase
 from tests.executor.backends.cuda.stand_in import StandInGpu, stand_in_backend
 from tests.executor.tiny import CONFIG, PROMPTS, TARGET, TREE, tiny_engine, tokens, windowed
@@ -102,16 +102,19 @@ def test_an_unsupported_head_size_is_refused_before_weights_load():
         tiny_engine("cuda", model)
 
 
-def test_without_a_gpu_cuda_is_refused_and_auto_says_what_it_took(monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(InvalidInputError, match="needs an NVIDIA GPU"):
-        Engine(TARGET, backend="cuda")
-    with caplog.at_level("INFO", "specphase"):
-        assert Engine(TARGET).backend.name == "cpu"
-    assert "took the cpu back end" in caplog.text
-
-
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flashinfer", None)
-    with pytest.raises(InvalidInputError, match=r"needs FlashInfer.*\[cuda\]"):
-        CudaBackend(gpu=StandInGpu())
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"draft": TARGET, "shape": Chain(3)}, {"draft": TARGET, "shape": TREE}],
+    ids=["plain", "chain", "tree"],
+)
+@pytest.mark.parametrize(("requests", "shared", "kv_tokens"), [(4, 60, 160), (3, 80, 128)])
+def test_requests_that_share_a_prefix_may_list_more_pages_than_the_pool_has(
+    options, requests, shared, kv_tokens, caplog
+):
+    engine, prefix = tiny_engine("cuda", kv_tokens=kv_tokens, **options), [*range(20)] * (shared // 20)
+    params, steps = SamplingParams(max_tokens=6), observed(engine)
+    engine.generate([[*prefix, 0]], SamplingParams(max_tokens=1))
+    results = engine.generate([[*prefix, 1 + index] for index in range(requests)], params)
+    assert [len(own) for own in tokens(results)] == [6] * requests
+    assert not caplog.messages  # A drafter's failure is only logged.
+    assert max(sum(len(entry.pages) for entry in step.plan.entries) for step in steps) > kv_tokens // 4

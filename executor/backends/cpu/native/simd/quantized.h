@@ -16,6 +16,14 @@ struct Operand {
   static constexpr size_t kScale = kIntegers, kCorrection = kIntegers + 1, kWords = kIntegers + 2;
 };
 
+// GCC has a built-in for this only from version 11.
+template <class To, class From>
+inline To bit_cast(From value) {
+  To result;
+  __builtin_memcpy(&result, &value, sizeof result);
+  return result;
+}
+
 inline Ints magnitude_bits(Floats values) { return (Ints)values & 0x7FFFFFFF; }
 
 // This is exact for |values| < 2^22.
@@ -41,7 +49,7 @@ void encode_blocks(const float* row, size_t count, float* operand) {
     }
     std::int32_t top = 0;
     for (size_t lane = 0; lane < kLanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
-    const float scale = __builtin_bit_cast(float, top) / (kMask / 2);
+    const float scale = bit_cast<float>(top) / (kMask / 2);
 
     Pair integers[kInputs], words[Row::kWords] = {}, sum = 0;
     UNROLLED for (size_t vector = 0; vector < kVectors; ++vector) {
@@ -53,7 +61,7 @@ void encode_blocks(const float* row, size_t count, float* operand) {
         words[word] |= (integers[field * Row::kIntegers + word] & kMask) << field * Row::kBits;
       }
     }
-    words[Row::kScale] = __builtin_bit_cast(Pair, scale);
+    words[Row::kScale] = bit_cast<Pair>(scale);
     words[Row::kCorrection] = -(sum * Block<kFormat>::kBias);
     __builtin_memcpy(operand, words, sizeof words);
   }

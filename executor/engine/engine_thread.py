@@ -1,0 +1,160 @@
+"""The thread behind an `AsyncEngine` steps the engine, and posts its events to their event loops."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from executor.engine.engine import Engine
+from phases import Event, SamplingParams
+from phases.host.validation import whole_number
+
+# An idle rank asks this often whether another has work. A first token waits for it, but asking costs CPU.
+IDLE_SECONDS = 0.02
+
+Requests = Sequence[tuple[list[int], SamplingParams]]
+
+
+class QueueFullError(RuntimeError):
+    """The engine has as many unfinished requests as it takes. Try again later."""
+
+
+class Inbox:
+    """Holds the events of requests that were submitted together, until their event loop reads them."""
+
+    def __init__(self) -> None:
+        self.events: asyncio.Queue[tuple[int, Event] | Exception] = asyncio.Queue()
+        self.requests: list[int] = []  # The engine's thread fills in their ids.
+        self._loop = asyncio.get_running_loop()
+
+    def deliver(self, item: tuple[int, Event] | Exception) -> None:
+        with contextlib.suppress(RuntimeError):  # The reader's event loop has closed.
+            self._loop.call_soon_threadsafe(self.events.put_nowait, item)
+
+
+class _Admit(NamedTuple):
+    requests: Requests
+    inbox: Inbox
+
+
+class _Abort(NamedTuple):
+    inbox: Inbox
+
+
+# None tells the thread to stop. No command refers to the engine, so a queue keeps no weights alive.
+_Commands = queue.SimpleQueue[_Admit | _Abort | None]
+
+
+class EngineThread:
+    """It never refers to its `AsyncEngine` or to a `Stream`, so those are freed once they are dropped."""
+
+    def __init__(self, engine: Engine, max_requests: int) -> None:
+        self._engine, self._max_requests = engine, max_requests
+        self._lock = threading.Lock()  # It guards the next three.
+        self._inboxes: weakref.WeakSet[Inbox] = weakref.WeakSet()
+        self.unfinished = 0
+        self.stopped: Exception | None = None
+        self._commands = _Commands()
+        self._exiting = threading.Event()
+        self._places: dict[int, tuple[Inbox, int]] = {}  # Each request has an inbox, and an index there.
+
+    def start(self, owner: object) -> threading.Thread:
+        """The thread runs until `stop` is called, `owner` is collected or the interpreter exits."""
+        thread = threading.Thread(target=self._run, name="specphase", daemon=True)
+        # A collection can come at any moment, and a `SimpleQueue` is safe to use from one.
+        weakref.finalize(owner, self._commands.put, None).atexit = False
+        # This one is tied to the thread, which may still be in a forward after its owner has gone.
+        weakref.finalize(thread, _finish_step, weakref.ref(thread), self._commands, self._exiting)
+        thread.start()
+        return thread
+
+    def check_room(self, count: int) -> None:
+        if self.stopped is not None:
+            raise self.stopped.with_traceback(None)
+        whole_number("the number of requests submitted together", count, 0, self._max_requests)
+        if self.unfinished + count > self._max_requests:
+            raise QueueFullError(
+                f"{self.unfinished} requests are unfinished; the limit is {self._max_requests}"
+            )
+
+    def admit(self, requests: Requests) -> Inbox:
+        inbox = Inbox()
+        with self._lock:
+            self.check_room(len(requests))
+            self.unfinished += len(requests)
+            self._inboxes.add(inbox)
+            self._commands.put(_Admit(requests, inbox))
+        return inbox
+
+    def abort(self, inbox: Inbox) -> None:
+        self._commands.put(_Abort(inbox))
+
+    def stop(self, reason: Exception) -> None:
+        with self._lock:
+            self.stopped = self.stopped or reason
+            self._commands.put(None)
+
+    def _run(self) -> None:
+        try:
+            while self._obey():
+                self._step()
+            for request in self._places:
+                self._engine.abort(request)
+            while self._engine.busy and not self._exiting.is_set():
+                self._step()
+        except (
+            BaseException
+        ) as error:  # Whatever a rule or an observer raises, no reader may be left waiting.
+            reason = _for_readers(error)
+            self.stop(reason)
+            for inbox in self._inboxes:
+                inbox.deliver(reason)
+
+    def _obey(self) -> bool:
+        """Carries out commands until there is a step to take. It gives False once it is told to stop."""
+        while not (self._engine.busy and self._commands.empty()):
+            try:
+                command = self._commands.get(timeout=IDLE_SECONDS if self._engine.ranks > 1 else None)
+            except queue.Empty:
+                break
+            match command:
+                case None:
+                    return False
+                case _Admit(requests, inbox):
+                    inbox.requests = self._engine.loop.submit_all(requests)
+                    self._places |= {request: (inbox, index) for index, request in enumerate(inbox.requests)}
+                case _Abort(inbox):
+                    for request in inbox.requests:
+                        self._engine.abort(request)
+        return True
+
+    def _step(self) -> None:
+        for event in self._engine.step():
+            inbox, index = self._places[event.request_id]
+            if event.result is not None:
+                del self._places[event.request_id]
+                with self._lock:
+                    self.unfinished -= 1
+            inbox.deliver((index, event))
+
+
+def _for_readers(error: BaseException) -> Exception:
+    """Raised as they are, some would cancel a reader, stop its event loop or end its stream in silence."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
+        return error
+    wrapped = RuntimeError(f"the engine was stopped by {error!r}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def _finish_step(
+    reference: weakref.ref[threading.Thread], commands: _Commands, exiting: threading.Event
+) -> None:
+    """Waits for the step, since an interpreter aborts if it exits with a daemon thread in native code."""
+    if thread := reference():
+        exiting.set()
+        commands.put(None)
+        thread.join()
