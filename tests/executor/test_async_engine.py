@@ -186,9 +186,8 @@ model = Checkpoint.random(sizes | dict(vocab_size=99, max_position_embeddings=40
 engine = AsyncEngine(Engine(model, backend=CpuBackend(threads=2), chunk_tokens=512, prefix_cache=False))
 
 async def main():
-    await engine.generate([1], SamplingParams(max_tokens=1))
-    await engine.submit([([1] * 4000, SamplingParams())] * 50)
-    await asyncio.sleep(0.1)
+    stream = await engine.submit([([1] * 4000, SamplingParams(max_tokens=1))] * 50)
+    await anext(stream)  # From here on, the thread is in one long forward after another.
 
 asyncio.run(main())
 assert engine.unfinished

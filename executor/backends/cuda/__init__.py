@@ -96,7 +96,7 @@ class CudaBackend(Backend):
     def weight_bytes(self, description: Description, quantize: str | None) -> int:
         """Experts that this GPU can multiply in FP4 take 4.5 bits. Everything else becomes bfloat16."""
         size = super().weight_bytes(description, quantize)
-        if keeps_nvfp4(self.choose_kernels(description)[Phase.DECODE]):
+        if keeps_nvfp4(self.choose_kernels(description, [Phase.DECODE])[Phase.DECODE]):
             experts = (expert for mixture in description.mixtures for expert in mixture.experts)
             values = count_values(weight for e in experts for weight in (e.gate, e.up, e.down))
             size -= int(values * (16 - 4.5)) // 8
