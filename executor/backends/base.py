@@ -1,49 +1,54 @@
-"""What every back end provides."""
+"""Defines what every back end provides."""
 
 import contextlib
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor
 
-from executor.backends import gumbel
+from executor.backends import gumbel, host
 from executor.backends.batch import Batch
 from executor.backends.gumbel import Draws
 from executor.backends.kernel_table import MODEL_PHASES, Capability, Choice, choose_kernels
+from executor.backends.sizes import count_values, format_bytes
 from executor.models.description import Description
+from executor.models.operations import Operation
 from executor.models.weights import WeightSource
 from executor.ranks.group import Group
 from executor.ranks.peers import Peers
-from phases.contract.reports import Attention, Forward
+from phases.contract.reports import Forward
 from phases.errors import InvalidInputError, Rule, RuleViolationError
 from phases.host.shapes import DraftShape
 from phases.loop import Reading
 
-HOST_POOL_BYTES = 4 << 30
+HOST_POOL_BYTES = 4 << 30  # A default pool on the host is larger only to hold one whole context.
+HOST_POOL_SHARE = 0.5  # The rest of the free memory is for activations and for other programs.
+POOL_STEP = 256  # A pool that is smaller than the context has a multiple of this many tokens.
 
 Metadata = TypeVar("Metadata")
 
 
 class Contents(NamedTuple):
-    """A forward's inputs, on the device."""
+    """These are a forward's inputs, on the device."""
 
     tokens: Tensor  # [rows] int64
-    mask: Tensor | None  # [rows, tree columns] bool, given with `batch.tree_starts`.
-    logit_rows: Tensor | None  # [any number] int64: the rows that get logits, or None for every row.
-    states: Tensor | None  # [rows, state size], for a head: features from this back end.
+    mask: Tensor | None  # [rows, tree columns] bool. It comes with `batch.tree_starts`.
+    logit_rows: Tensor | None  # [any number] int64. These rows get logits; None stands for all.
+    states: Tensor | None  # [rows, state size]. A draft head takes features from this back end here.
 
 
 class Outputs(NamedTuple):
-    """The caller owns both."""
+    """The caller owns both tensors."""
 
     logits: Tensor  # [logit rows, vocab] float32
-    features: Tensor | None  # [rows, feature size], from a model with taps.
+    features: Tensor | None  # [rows, feature size]. Only a model with taps gives them.
 
 
 class Model(ABC, Generic[Metadata]):
-    """A description, its weights and its KV pool on one back end.
+    """Holds a description, its weights and its KV pool on one back end.
 
     As in FlashInfer, `plan` takes host lengths and `run` takes device contents. A plan serves one run.
     """
@@ -58,7 +63,7 @@ class Model(ABC, Generic[Metadata]):
     def run(
         self, batch: Batch, tokens: Tensor, mask: Tensor | None = None, logit_rows: Tensor | None = None
     ) -> tuple[Tensor, Forward]:
-        """The logits alone, of a model that takes no states."""
+        """Gives the logits alone, for a model that takes no states."""
         outputs, forward = self.run_with_features(batch, Contents(tokens, mask, logit_rows, None))
         return outputs.logits, forward
 
@@ -67,13 +72,7 @@ class Model(ABC, Generic[Metadata]):
         if held is None or held[0] != batch:
             detail = f"planned {held[0] if held else 'nothing'}, but ran {batch}"
             raise RuleViolationError(Rule.PLAN_BEFORE_RUN, batch.phase, detail)
-        return self._run(held[1], contents), self._report(batch, held[1])
-
-    def _report(self, batch: Batch, metadata: Metadata) -> Forward:
-        """For a back end that does not pad."""
-        attention = Attention(batch.rows, batch.kv_lens, self.description.attention_groups)
-        kernel = self.kernels[batch.phase]
-        return Forward(kernel.name, attention, attention, layout=kernel.layout)
+        return self._run(batch, held[1], contents)
 
     @abstractmethod
     def serve(self, batch: Batch) -> None:
@@ -94,7 +93,8 @@ class Model(ABC, Generic[Metadata]):
     def _plan(self, batch: Batch) -> Metadata: ...
 
     @abstractmethod
-    def _run(self, metadata: Metadata, contents: Contents) -> Outputs: ...
+    def _run(self, batch: Batch, metadata: Metadata, contents: Contents, /) -> tuple[Outputs, Forward]:
+        """The report's `kernel` and `ran` must come from the code that did the work, never from the plan."""
 
 
 class Backend(ABC):
@@ -102,15 +102,46 @@ class Backend(ABC):
     kv_dtype: ClassVar[torch.dtype]
     device: torch.device
     gpu_capability: Capability | None = None
-    group: Group | None = None  # For sharded experts.
+    group: Group | None = None  # Sharded experts exchange their rows in this group.
+    local_ranks = 1  # This many ranks share the host's memory.
+    operations: ClassVar[tuple[type, ...]] = get_args(Operation)  # It can run these kinds of operation.
     quantizations: ClassVar[tuple[str, ...]] = ()
-    draft_quantization: ClassVar[str | None] = None  # What `draft_quantize="auto"` stands for.
+    draft_quantization: ClassVar[str | None] = None  # `draft_quantize="auto"` stands for this.
     default_max_batch: ClassVar[int] = 32
     default_chunk_tokens: ClassVar[int] = 128
     is_asynchronous: ClassVar[bool] = False  # Kernels run while the host goes on, so overlap pays.
 
-    def prepare(self, descriptions: Sequence[Description]) -> None:  # noqa: B027
-        """Refuse a model that this back end cannot run, before any weights load."""
+    def prepare(self, descriptions: Sequence[Description]) -> None:
+        """Refuses a model that this back end cannot run, before any weights load."""
+        for description in descriptions:
+            self._check_operations(description)
+
+    def _check_operations(self, description: Description) -> None:
+        # A subclass is refused too, since it would run as its parent.
+        for kind in map(type, description.operations):
+            if kind not in self.operations:
+                raise InvalidInputError(f"the {self.name} back end cannot run the operation {kind.__name__}")
+
+    def check_fits(self, descriptions: Sequence[Description], quantizations: Sequence[str | None]) -> None:
+        """Refuses models whose weights cannot fit, before any load. The target comes first in both."""
+        target, *drafters = map(self.weight_bytes, descriptions, quantizations)
+        room = self.free_bytes() - sum(drafters)
+        if target <= room:
+            return
+        fitting = [name for name in self.quantizations if self.weight_bytes(descriptions[0], name) <= room]
+        advice = f"set quantize to {fitting[0]}, or use" if fitting else "use"
+        raise InvalidInputError(
+            f"out of memory on {self.device}: the weights need {format_bytes(target + sum(drafters))}, and "
+            f"{format_bytes(room + sum(drafters))} are free: {advice} a smaller model"
+        )
+
+    def weight_bytes(self, description: Description, quantize: str | None) -> int:
+        """Estimates what the loaded weights take. It errs low, so that no model that fits is refused."""
+        return self.kv_dtype.itemsize * count_values(description.weights)
+
+    def free_bytes(self) -> int:
+        """Counts the memory that this rank may still take on the device."""
+        return host.free_memory() // self.local_ranks
 
     def connect(self, peers: Peers) -> None:
         """Every rank calls this before it loads a model whose experts are sharded."""
@@ -132,6 +163,7 @@ class Backend(ABC):
         kernels: Choice | None = None,
     ) -> Model[Any]:
         """`quantize` is one of `quantizations`."""
+        self._check_operations(description)
         return self._load(description, weights, quantize, kernels or self.choose_kernels(description))
 
     @abstractmethod
@@ -144,12 +176,29 @@ class Backend(ABC):
         return torch.inference_mode()
 
     def default_kv_tokens(self, bytes_per_token: int, max_context: int, max_batch: int) -> int:
-        """The pool's size, asked once the weights are loaded. Host memory is committed only as it is used."""
-        return min(max_batch * max_context, max(max_context, HOST_POOL_BYTES // bytes_per_token))
+        """Sizes the pool from what the weights leave free, since the prefix cache fills it all in time."""
+        free = self.free_bytes()
+        tokens = self._pool_bytes(free, max_context * bytes_per_token) // bytes_per_token
+        if tokens >= max_context:
+            return min(tokens, max_batch * max_context)
+        if tokens < POOL_STEP:
+            raise InvalidInputError(
+                f"out of memory on {self.device}: the weights leave {format_bytes(free)}, too little for KV"
+            )
+        tokens -= tokens % POOL_STEP
+        logging.getLogger("specphase").warning(
+            f"a context of {tokens} tokens fits, not the whole {max_context}: the KV pool takes "
+            f"{format_bytes(tokens * bytes_per_token)} of the {format_bytes(free)} that are free on "
+            f"{self.device}; set kv_tokens to give it more"
+        )
+        return tokens
+
+    def _pool_bytes(self, free: int, context_bytes: int) -> int:
+        return min(int(free * HOST_POOL_SHARE), max(context_bytes, HOST_POOL_BYTES))
 
     @contextlib.contextmanager
     def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
-        """The batch sizes to run through the table before the first request, in order."""
+        """Gives the batch sizes to run through the table before the first request, in order."""
         yield ()
 
     @contextlib.contextmanager
@@ -165,12 +214,16 @@ class Backend(ABC):
             raise
 
     def choose(self, logits: Tensor, draws: Draws | None, count: int) -> Tensor:
-        """[rows, count] int64: each row's best tokens, best first, after noise unless `draws` is None."""
+        """Gives each row's best tokens as [rows, count] int64, best first. `draws` adds the noise."""
         return gumbel.choose(logits, draws, count)
 
     def log_normalizers(self, logits: Tensor) -> Tensor:
-        """[rows] float32: what a row's logits exceed its log-probabilities by."""
+        """Gives what each row's logits exceed its log-probabilities by, as [rows] float32."""
         return logits.logsumexp(-1)
+
+    def finite_rows(self, logits: Tensor) -> Tensor:
+        """Says which rows have a finite logit and no NaN or +inf, as [rows] bool on the device."""
+        return logits.amax(-1).isfinite()  # A maximum is NaN if any value is.
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)

@@ -11,7 +11,7 @@
 namespace specphase {
 namespace {
 
-// Dimension i turns with dimension i + half. turn: [cosines, sines][half]
+// Dimension i turns with dimension i + half. `turn` is [cosines, sines][half].
 void rotate(float* head, const float* turn, size_t half) {
   for (size_t i = 0; i < half; ++i) {
     const float first = head[i], second = head[i + half];
@@ -20,7 +20,7 @@ void rotate(float* head, const float* turn, size_t half) {
   }
 }
 
-// The matrix that the operation multiplies x by, if any.
+// Gives the matrix that the operation multiplies x by, if any.
 const Matrix* first_matrix(const Operation& operation) {
   if (const auto* const linear = std::get_if<Linear>(&operation)) return &linear->matrix;
   if (const auto* const mixture = std::get_if<Mixture>(&operation)) return &mixture->router;
@@ -42,7 +42,7 @@ class Forward {
     cut_spans();
   }
 
-  void run() {
+  Report run() {
     const std::vector<Operation>& operations = architecture_.operations;
     for (size_t i = 0; i + 1 < operations.size(); ++i) {
       next_ = first_matrix(operations[i + 1]);
@@ -55,14 +55,32 @@ class Forward {
         kernels_.soft_cap(row_of(outputs_.logits, row), outputs_.logits.stride, cap);
       });
     }
+    return report();
   }
 
  private:
-  // Rows of one request that attend together.
+  // A span holds rows of one request that attend together.
   struct Span {
     const Plan::Request* request;
     size_t begin, rows;
   };
+
+  // The tasks of one span gave the attention kernel these sizes.
+  struct SpanRun {
+    size_t rows, slots;
+  };
+
+  Report report() {
+    const std::vector<Plan::Request>& requests = inputs_.plan.requests;
+    Report report{std::vector<size_t>(requests.size()), std::vector<size_t>(requests.size()),
+                  std::move(layers_run_)};
+    for (size_t span = 0; span < spans_run_.size(); ++span) {
+      const size_t request = spans_[span].request - requests.data();
+      report.rows[request] += spans_run_[span].rows;
+      report.kv_lens[request] = std::max(report.kv_lens[request], spans_run_[span].slots);
+    }
+    return report;
+  }
 
   void lay_out_registers() {
     const size_t rows = std::max(rows_, inputs_.logit_rows.size());
@@ -83,7 +101,7 @@ class Forward {
     context_.pool.each(rows_, [&](size_t row, size_t) {
       float* turn = row_of(turns_, row);
       for (size_t i = 0; i < frequencies.size(); ++i) {
-        const float angle = static_cast<float>(inputs_.sights[row].position) * frequencies[i];
+        const float angle = static_cast<float>(inputs_.row_masks[row].position) * frequencies[i];
         turn[i] = std::cos(angle);
         turn[i + frequencies.size()] = std::sin(angle);
       }
@@ -252,10 +270,10 @@ class Forward {
     });
   }
 
-  // As wide as x.
+  // The scratch is as wide as x.
   float* scratch_for(size_t row) const { return spare_.data + row * x_.stride; }
 
-  // A norm with no residual stream.
+  // Applies a norm with no residual stream.
   void normalize(float* x, const std::vector<float>& weight, float eps, float* scratch) const {
     std::fill_n(scratch, weight.size(), 0.f);
     kernels_.add_norm(x, scratch, weight.data(), weight.size(), eps);
@@ -268,6 +286,8 @@ class Forward {
     const Rows queries = replace_x(architecture_.heads * head_dim);
     const Rows scratch = context_.thread_scratch(attention_scratch_);
     const KvPool& kv_pool = *inputs_.plan.kv_pool;
+    spans_run_.resize(spans_.size());
+    AttentionSettings& settings_run = layers_run_.emplace_back();
     // A thread's neighbouring tasks share a head, whose keys and values are then in its cache.
     context_.pool.each(kv_heads * spans_.size(), [&](size_t task, size_t thread) {
       const size_t head = task / spans_.size(), column = head * group_ * head_dim;
@@ -276,7 +296,7 @@ class Forward {
       AttentionTask work;
       work.queries = {row_of(queries, row) + column, queries.stride};
       work.outputs = {row_of(x_, row) + column, x_.stride};
-      work.sights = &inputs_.sights[row];
+      work.row_masks = &inputs_.row_masks[row];
       work.rows = rows;
       work.group = group_;
       work.head_dim = head_dim;
@@ -288,6 +308,9 @@ class Forward {
       work.value_offsets = request->value_offsets.data();
       work.settings = attend.settings;
       kernels_.attend(work, row_of(scratch, thread));
+      // Every head does the same, so the first one's tasks speak for all.
+      if (head == 0) spans_run_[task] = {work.rows, work.slots};
+      if (task == 0) settings_run = work.settings;
     });
   }
 
@@ -316,23 +339,25 @@ class Forward {
   const Architecture& architecture_;
   const Inputs& inputs_;
   const Outputs& outputs_;
-  const size_t group_;  // Query heads per KV head.
+  const size_t group_;  // This many query heads share a KV head.
   size_t rows_, width_ = 0;
-  size_t mixtures_ = 0;  // That have run.
+  size_t mixtures_ = 0;  // This many have run.
   Rows x_, spare_, residual_, spare_residual_;
-  const Matrix* next_ = nullptr;  // What the next operation multiplies x by, if anything.
-  Rows operands_;                 // x as that product reads it, while `encoded_`.
+  const Matrix* next_ = nullptr;  // The next operation multiplies x by this, if by anything.
+  Rows operands_;                 // While `encoded_`, this is x as that product reads it.
   bool encoded_ = false;
   Rows turns_;  // [rows][cosines, sines][head_dim / 2]
   std::vector<Span> spans_;
-  size_t attention_scratch_ = 0;  // Floats per thread.
+  std::vector<SpanRun> spans_run_;
+  std::vector<AttentionSettings> layers_run_;
+  size_t attention_scratch_ = 0;  // Each thread needs this many floats.
 };
 
 }  // namespace
 
-void forward(Context& context, const Architecture& architecture, const Inputs& inputs,
-             const Outputs& outputs) {
-  Forward(context, architecture, inputs, outputs).run();
+Report forward(Context& context, const Architecture& architecture, const Inputs& inputs,
+               const Outputs& outputs) {
+  return Forward(context, architecture, inputs, outputs).run();
 }
 
 }  // namespace specphase

@@ -1,4 +1,4 @@
-// A batch's lengths and pages, checked and turned into addresses. See executor/backends/batch.py.
+// A plan checks a batch's lengths and pages, and turns them into addresses. See executor/backends/batch.py.
 #pragma once
 
 #include <memory>
@@ -31,7 +31,7 @@ struct Plan {
   std::shared_ptr<KvPool> kv_pool;
   bool has_trees;
   std::vector<Request> requests;
-  std::vector<size_t> pool_slots;  // [rows]: where each row's KV goes.
+  std::vector<size_t> pool_slots;  // [rows]. Each row's KV goes here.
 };
 
 struct Mask {
@@ -39,18 +39,18 @@ struct Mask {
   size_t rows, columns;
 };
 
-// What each row sees, which the mask settles only at run time.
-class Sights {
+// These say what each row sees, which a tree's mask settles only at run time.
+class RowMasks {
  public:
-  Sights(const Plan& plan, const std::optional<Mask>& mask, size_t max_context);
-  Sights(const Sights&) = delete;
+  RowMasks(const Plan& plan, const std::optional<Mask>& mask, size_t max_context);
+  RowMasks(const RowMasks&) = delete;
 
-  const Sight& operator[](size_t row) const { return sights_[row]; }
+  const RowMask& operator[](size_t row) const { return masks_[row]; }
 
  private:
-  Sight trace_branch(const Mask& mask, size_t row, size_t slot, size_t tree_start);
+  RowMask trace_branch(const Mask& mask, size_t row, size_t slot, size_t tree_start);
 
-  std::vector<Sight> sights_;
+  std::vector<RowMask> masks_;
   std::vector<size_t> branches_;
 };
 
