@@ -1,6 +1,7 @@
-"""The production loop: facts -> transition -> plan -> kernels -> outcome -> commit."""
+"""The production loop goes one way: facts -> transition -> plan -> kernels -> outcome -> commit."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 
@@ -23,20 +24,20 @@ from phases.scheduling.intake import check_request, new_request
 from phases.stages import describe, stage_of
 from phases.table import TABLE
 
-Reading = Callable[[], float | None]  # Seconds, or None while the device has not got that far.
+Reading = Callable[[], float | None]  # It gives seconds, or None while the device has not got that far.
 Stopwatch = Callable[[], Callable[[], Reading]]  # Calling it starts it, and calling the result stops it.
 
 
 @attrs.frozen
 class Step:
-    """One transition, as observers see it: in order, each once it is committed or has gone wrong."""
+    """Observers get the transitions in order, each once it is committed or has gone wrong."""
 
     rank: int
     number: int
     row: Row
     plan: Plan
     started: float
-    seconds: float = 0.0  # The host's time in launching it and in waiting for it.
+    seconds: float = 0.0  # The host spent this long on launching it and on waiting for it.
     outcome: Outcome | None = None
     picks: Sequence[Pick] = ()
     exception: Exception | None = None  # The executor raised this, and it still has its traceback.
@@ -56,7 +57,7 @@ Observer = Callable[[Step], None]
 
 
 class Loop:
-    """Drives an executor by a table. `phases` reads no clock of its own; without one, all times are 0.
+    """A loop drives an executor by a table. It reads no clock of its own; without one, all times are 0.
 
     Where kernels run while the host goes on, the planner needs a `stopwatch` on the device.
     One of several ranks needs a `poll`, or else a caller that passes `vote`s to `advance` itself.
@@ -85,12 +86,12 @@ class Loop:
         self._unmeasured: list[Step] = []
         self._cursor = Cursor(table.initial)
         self._steps = 0
-        self._submitted = 0
+        self.submitted = 0  # This is the id of the next request.
         self._in_flight: Step | None = None
 
     @property
     def phase(self) -> str:
-        """The phase of the last step."""
+        """Give the phase of the last step."""
         return self._cursor.state
 
     @property
@@ -99,11 +100,11 @@ class Loop:
 
     @property
     def busy(self) -> bool:
-        """Whether another step would do or report anything."""
+        """Say whether another step would do or report anything."""
         return self.has_requests or bool(self.scheduler.events) or self.phase != self.machine.table.initial
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> list[int]:
-        """The prompt as plain integers, if `submit` would take the request."""
+        """Give the prompt as plain integers, if `submit` would take the request."""
         config, vocab_size = self.scheduler.config, self.scheduler.capabilities.vocab_size
         return check_request(prompt, params, config, vocab_size, has_text=self._decode is not None)
 
@@ -114,28 +115,26 @@ class Loop:
         """Queue every request, or none if one is refused."""
         accepted = [
             new_request(number, self.check(prompt, params), params, self.scheduler.config, self._decode)
-            for number, (prompt, params) in enumerate(requests, self._submitted)
+            for number, (prompt, params) in enumerate(requests, self.submitted)
         ]
-        self._submitted += len(accepted)
-        self.scheduler.waiting += accepted
+        self.submitted += len(accepted)
+        self.scheduler.waiting.update({request.id: request for request in accepted})
         return [request.id for request in accepted]
 
     def abort(self, request_id: int) -> None:
         """The next step reports the result. A request that has ended already is left alone."""
         scheduler = self.scheduler
-        request = scheduler.active.get(request_id)
-        if request is None:
-            request = next((request for request in scheduler.waiting if request.id == request_id), None)
-            if request is None:
-                return
-            scheduler.waiting.remove(request)
-        self.machine.fire(self._cursor, Trigger.ABORT)
-        scheduler.emit(cut_short(request, scheduler.clock()))
-        self._release(scheduler.reclaim())
+        if request := scheduler.active.get(request_id) or scheduler.waiting.get(request_id):
+            with self._recovering():
+                self.machine.fire(self._cursor, Trigger.ABORT)
+                scheduler.emit(cut_short(request, scheduler.clock()))
+                self._release(scheduler.reclaim([request_id]))
 
     def step(self) -> list[Event]:
         """Take one transition."""
-        return self.advance(self._poll(self.vote()) if self._poll else [self._prepare()])
+        with self._recovering():
+            votes = self._poll(self.vote()) if self._poll else [self._prepare()]
+        return self.advance(votes)
 
     def vote(self) -> SyncInfo:
         """Settle who is active, and say what this rank needs of the next step. `advance` must follow."""
@@ -147,6 +146,19 @@ class Loop:
 
     def advance(self, votes: Sequence[SyncInfo]) -> list[Event]:
         """Take the transition that the votes of all ranks enable."""
+        with self._recovering():
+            settled = self._take_row(votes)
+        # Observers come last, so that one that raises leaves the loop sound and the events still to be had.
+        for step in settled:
+            for observer in self.observers:
+                observer(step)
+            if step.violation:
+                raise step.violation
+        events, self.scheduler.events = self.scheduler.events, []
+        return events
+
+    def _take_row(self, votes: Sequence[SyncInfo]) -> list[Step]:
+        """Launch the next step, and return those that have been settled."""
         scheduler, agreed = self.scheduler, agree(votes)
         row = self.machine.fire(self._cursor, Trigger.STEP, agreed.facts)
         stage = stage_of(self.machine.table, row.target)
@@ -158,22 +170,31 @@ class Loop:
         stage.begin(scheduler, plan)
         step = Step(self.rank, self._steps, row, plan, started)
         self._steps += 1
-        # Taken first, so that an interrupt drops the step in flight, whose work is then simply done again.
         earlier, self._in_flight, scheduler.in_flight = self._in_flight, None, None
         step = self._guarded(self._launch, step)
 
         # The device now has this step to work on while the host waits for the one before and commits it.
-        if earlier:
-            self._settle(earlier)
+        settled = [self._settle(earlier)] if earlier else []
         if step.went_well and self.machine.enabled(self.phase, Trigger.OVERLAP, agreed.facts):
             self.machine.fire(self._cursor, Trigger.OVERLAP, agreed.facts)
             self._in_flight, scheduler.in_flight = step, plan
         else:
-            self._settle(step)
+            settled.append(self._settle(step))
+        if not any(step.violation for step in settled):
+            self._release(scheduler.reclaim(list(scheduler.ledger.held)))
+        return settled
 
-        self._release(scheduler.reclaim())
-        events, scheduler.events = scheduler.events, []
-        return events
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """An interrupt can leave any change half made, so the active requests are then given up."""
+        try:
+            yield
+        except (RuleViolationError, RankError):
+            raise
+        except BaseException:
+            self._in_flight = None
+            self._release(self.scheduler.start_over())
+            raise
 
     def _prepare(self) -> SyncInfo:
         scheduler = self.scheduler
@@ -222,8 +243,8 @@ class Loop:
             step = attrs.evolve(step, exception=error)
         return attrs.evolve(step, seconds=clock() - began)
 
-    def _settle(self, step: Step) -> None:
-        """Read a step's picks and commit them, or else fail its requests. Then tell the observers."""
+    def _settle(self, step: Step) -> Step:
+        """Read a step's picks and commit them, or else fail its requests."""
         stage = stage_of(self.machine.table, step.row.target)
         if isinstance(step.outcome, TargetOutcome) and step.went_well:
             step = self._guarded(self._read, step)
@@ -235,10 +256,7 @@ class Loop:
             stage.commit(self.scheduler, step.plan, step.outcome, step.picks)
             if self.scheduler.config.measures_costs:
                 self._measure(step)
-        for observer in self.observers:
-            observer(step)
-        if step.violation:
-            raise step.violation
+        return step
 
     def _measure(self, newest: Step) -> None:
         self._unmeasured.append(newest)
@@ -250,6 +268,6 @@ class Loop:
             self.scheduler.costs = learn_cost(self.scheduler.costs, step.plan, step.outcome, seconds)
             del self._unmeasured[0]
 
-    def _release(self, requests: Sequence[int]) -> None:
+    def _release(self, requests: Iterable[int]) -> None:
         for request in requests:
             self.executor.release(request)

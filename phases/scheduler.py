@@ -1,7 +1,7 @@
 """The scheduler holds one rank's requests and pages. It admits, preempts and reclaims."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -16,6 +16,7 @@ from phases.planner import Choice
 from phases.plans import DecodePlan, Entry, Handle, Plan, Prefix, Proposal
 from phases.protocol import Capabilities
 from phases.requests import Change, Request, State
+from phases.scheduling.commit import cut_short
 from phases.scheduling.reuse import Reuse
 
 
@@ -29,7 +30,7 @@ class Scheduler:
     reuse: Reuse = attrs.field()
 
     # Both are oldest first, and every active request is older than every waiting one.
-    waiting: deque[Request] = attrs.field(factory=deque)
+    waiting: OrderedDict[int, Request] = attrs.field(factory=OrderedDict)
     active: dict[int, Request] = attrs.field(factory=dict)
 
     # These say how far the round has got, and `end_round` clears them.
@@ -134,30 +135,35 @@ class Scheduler:
         preempted = []
         for request in list(self.active.values()):
             while request.id in self.active and not self._covers(request):
-                _, victim = self.active.popitem()
+                victim = next(reversed(self.active.values()))
+                self.waiting[victim.id] = victim
+                self.waiting.move_to_end(victim.id, last=False)
                 victim.change(Change.PREEMPT)
                 victim.prefilled = victim.drafter_len = 0
                 victim.preemptions += 1
                 self.ledger.resize(victim.id, 0)
-                self.waiting.appendleft(victim)
+                del self.active[victim.id]
                 preempted.append(victim.id)
         return preempted
 
     def admit(self) -> None:
         """Requests are admitted in order of arrival, so that a long prompt is not starved by short ones."""
-        while self.waiting and len(self.active) < self.config.max_batch and self._take_pages(self.waiting[0]):
-            request = self.waiting.popleft()
+        while self.waiting and len(self.active) < self.config.max_batch:
+            request = next(iter(self.waiting.values()))
+            if not self._take_pages(request):
+                break
+            self.active[request.id] = request
+            del self.waiting[request.id]
             request.change(Change.ADMIT)
             if request.admitted_at is None:
                 request.admitted_at = self.clock()
-            self.active[request.id] = request
 
-    def reclaim(self) -> list[int]:
-        """Release the pages that nothing needs any more, and return the ended requests that held some."""
+    def reclaim(self, owners: Iterable[int]) -> list[int]:
+        """Release those of the owners' pages that nothing needs, and return the ended ones that held some."""
         busy = {entry.request for entry in self.in_flight.entries} if self.in_flight else set()
         counts = self.proposal.counts if self.proposal else {}
         ended = []
-        for owner in [owner for owner in self.ledger.held if owner not in busy]:
+        for owner in [owner for owner in owners if owner in self.ledger.held and owner not in busy]:
             if request := self.active.get(owner):
                 nodes = counts.get(owner, 0)
                 needed = len(request.tokens) + (nodes + 1 if nodes else 0)
@@ -172,6 +178,22 @@ class Scheduler:
         self.events.append(event)
         if event.result is not None:
             self.active.pop(event.request_id, None)
+            self.waiting.pop(event.request_id, None)
+
+    def start_over(self) -> set[int]:
+        """Abort the active requests and empty the pool. Return whoever may have had pages."""
+        reported = {event.request_id for event in self.events if event.result}
+        owners = {*self.ledger.held, *self.active, *reported}
+        ended = (request for request in self.waiting.values() if request.state is State.FINISHED)
+        for request in [*self.active.values(), *ended]:
+            if request.id not in reported:
+                self.events.append(cut_short(request, self.clock()))
+            self.waiting.pop(request.id, None)
+        self.active.clear()
+        self.ledger.clear()
+        self.carry = self.in_flight = None
+        self.end_round()
+        return owners
 
     def offer_pages(self, request: Request, kv_len: int) -> None:
         self.reuse.offer_pages(self.ledger, request, kv_len)
@@ -179,6 +201,10 @@ class Scheduler:
     def _take_pages(self, request: Request) -> bool:
         # A head cannot catch up later, since the target's features are not kept.
         needs_drafter_kv = self.feature_size > 0 and self.draft_room(request) > 0
+        if self.reuse.is_being_computed(
+            self.ledger, request, [*self.prefilling, *self.with_features()], needs_drafter_kv=needs_drafter_kv
+        ):
+            return False
         return self.reuse.take_pages(self.ledger, request, needs_drafter_kv=needs_drafter_kv)
 
     def _covers(self, request: Request) -> bool:

@@ -230,6 +230,8 @@ class DraftExtend(DrafterStage[DraftExtendPlan, DraftExtendOutcome]):
         for request, entry in scheduler.live(plan):
             request.drafter_len = min(entry.end, len(request.tokens))
             scheduler.offer_pages(request, request.kv_len)
+        for request in scheduler.active.values():
+            scheduler.reuse.take_drafter_kv(scheduler.ledger, request)
 
 
 def _longest_paths(scheduler: Scheduler, verify: VerifyPlan) -> tuple[Entry, ...]:

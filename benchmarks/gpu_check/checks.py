@@ -23,7 +23,7 @@ from executor.backends.cuda import CudaBackend
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.kernel_table import KERNELS
 from executor.backends.reference import ReferenceBackend
-from executor.engine.assembly import Draft
+from executor.engine.drafters import Draft
 from executor.testing.shadow import ShadowedBackend
 from phases import Chain, DynamicTree, InvalidInputError, Phase, StaticTree
 from phases.contract.kernels import GATE_UP
@@ -88,7 +88,9 @@ def expert_kernels(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], F
     model, drafter, checks = nvfp4_mixture(), random_model(FAMILIES["Qwen3"]), {}
     capability = Gpu().capability
     for entry in KERNELS:
-        if entry.unfit(model.description, "cuda", capability) is None and Phase.DECODE in entry.kernel.phases:
+        if entry.unfit(model.description, "cuda", capability) is None and entry.kernel.serves(
+            Phase.DECODE, entry.kernel.layout
+        ):
             names = [
                 entry.kernel.name,
                 "grouped-mm-eager" if entry.kernel.layout == GATE_UP else "cutlass-nvfp4",

@@ -109,6 +109,7 @@ class Backend(ABC):
     draft_quantization: ClassVar[str | None] = None  # `draft_quantize="auto"` stands for this.
     default_max_batch: ClassVar[int] = 32
     default_chunk_tokens: ClassVar[int] = 128
+    supports_mixed = True  # A chunk may share a round's forward.
     is_asynchronous: ClassVar[bool] = False  # Kernels run while the host goes on, so overlap pays.
 
     def prepare(self, descriptions: Sequence[Description]) -> None:

@@ -17,8 +17,8 @@ from phases.scheduling.intake import check_request
 
 if TYPE_CHECKING:
     from executor.drafters.base import Drafter
-    from executor.engine.assembly import Options, Progress
     from executor.engine.engine import Engine
+    from executor.engine.options import Options, Progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "auto"

@@ -1,20 +1,25 @@
-"""Puts an executor together: checks first, then weights, then the KV pool, then warm-up."""
+"""An executor is put together in order: checks, weights, the KV pool, the drafter and warm-up."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
 from executor.backends.base import Backend, Model
-from executor.backends.kernel_table import DRAFTER_PHASES, TARGET_PHASES
-from executor.drafters.base import Drafter
-from executor.drafters.eagle import EagleDrafter
-from executor.drafters.ensemble import Ensemble, check_members, keeps_state
-from executor.drafters.lookup import LookupDrafter
-from executor.drafters.model import ModelDrafter
+from executor.backends.kernel_table import DRAFTER_PHASES, TARGET_PHASES, Choice
+from executor.engine.drafters import Draft, Member, build_drafter, members_of
+from executor.engine.options import (
+    MAX_PAGES,
+    Options,
+    Progress,
+    check_candidates,
+    configure,
+    largest_shape,
+    quantization,
+)
 from executor.engine.warm_up import warm_up
 from executor.models.checkpoint import Checkpoint
-from executor.models.head import Head, HeadWeights
+from executor.models.head import Head
 from executor.models.tokenization import Tokenizer
 from executor.models.vocabulary import TokenizerVocabulary
 from executor.models.weights import Stored, Weight, WeightSource
@@ -24,82 +29,16 @@ from executor.runner.runner import Runner
 from executor.runner.sharded import ShardedRunner
 from executor.sampling.constraints import Constraints
 from executor.sampling.sampler import Sampler
-from phases import TABLE, Chain, Config, DrafterCapabilities, DynamicTree, InvalidInputError, Table
-from phases.host.shapes import DraftShape
-from phases.host.validation import whole_number
-
-OneDraft = Checkpoint | Head | Drafter | str
-Draft = OneDraft | Sequence[OneDraft] | None
-Progress = Callable[[str, int, int], None]  # A model's name, tensors read, tensors in all.
-
-DEFAULT_SLOWDOWN = 3.0
-MAX_PAGE_SIZE = 4096
-MAX_PAGES = 1 << 24
+from phases import TABLE, Config
 
 
-class Options(TypedDict, total=False):
-    """Leaving one out, or None for a size, lets the model and the back end decide."""
+@attrs.frozen
+class _ModelSpec:
+    """This says how to load the target, or the drafter that has weights."""
 
-    shape: DraftShape | None
-    draft_len_schedule: Mapping[int, int] | None
-    max_context: int | None
-    max_batch: int | None
-    kv_tokens: int | None
-    page_size: int | None
-    chunk_tokens: int | None
-    max_slowdown: float | None  # None lets every chunk have `chunk_tokens` rows.
-    overlap: bool | None
-    mixed: bool | None
-    prefix_cache: bool
+    checkpoint: Checkpoint
     quantize: str | None
-    draft_quantize: str | None
-    kernels: Sequence[str] | None
-    table: Table
-    distributed: bool | None
-    rank_timeout: float
-    progress: Progress | None
-
-
-def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
-    """Everything but the default size of the pool, which is known only once the weights are loaded."""
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise InvalidInputError(
-            f"unknown option {min(unknown)!r}; known: {', '.join(Options.__annotations__)}"
-        )
-
-    if not isinstance(table := options.get("table", TABLE), Table):
-        raise InvalidInputError(f"table must be a Table, not {table!r:.40}")
-
-    def number(name: str, default: int, low: int = 1, high: int | None = None) -> int:
-        value = options.get(name)
-        return default if value is None else whole_number(name, value, low, high)
-
-    context, shape, overlap = target.description.max_context, options.get("shape"), options.get("overlap")
-    page_size = number("page_size", 16, high=MAX_PAGE_SIZE)
-    config = Config(
-        max_context=number("max_context", context, 2, context),
-        pages=-(-number("kv_tokens", 2, 2, MAX_PAGES * page_size) // page_size),
-        page_size=page_size,
-        max_batch=number("max_batch", backend.default_max_batch),
-        chunk_tokens=number("chunk_tokens", backend.default_chunk_tokens),
-        max_slowdown=options.get("max_slowdown", DEFAULT_SLOWDOWN),
-        shape=Chain(1) if shape is None else shape,
-        adapt=shape is None,
-        draft_len_schedule=options.get("draft_len_schedule"),
-        overlap=backend.is_asynchronous if overlap is None else overlap,
-        # Another table may have its own way with prompts, which mixing would go around.
-        mixed=table is TABLE if (mixed := options.get("mixed")) is None else mixed,
-        prefix_cache=options.get("prefix_cache", True),
-        eos_token_ids=target.eos_token_ids,
-    )
-    _check_candidates(config.shape, target.description.vocab_size)
-    return config
-
-
-def _check_candidates(shape: DraftShape, vocab_size: int) -> None:
-    ranks = shape.top_k if isinstance(shape, DynamicTree) else 1 + max(map(max, shape.paths))
-    if ranks > vocab_size:
-        raise InvalidInputError("the tree ranks more candidates than the vocabulary has tokens")
+    kernels: Choice
 
 
 def assemble(
@@ -110,129 +49,103 @@ def assemble(
     tokenizer: Tokenizer | None = None,
     peers: Peers | None = None,
 ) -> tuple[Runner, Config]:
-    options = {"draft_quantize": "auto", "table": TABLE, **options}
     config = configure(target, backend, options)
-    wanted, whole = _wanted_drafters(draft), target
+    members, table = members_of(draft), options.get("table", TABLE)
+    own_share = target
     if peers:
-        peers.check_same(settings_of(target, wanted, config, backend.name, options))
-        peers.check_same({f"row {index}": row for index, row in enumerate(options["table"].rows)})
-        share = target.description.sharded(peers.place.rank, peers.place.ranks)
-        target = attrs.evolve(target, description=share)
-    checkpoints = [target, *(member for member in wanted if isinstance(member, Checkpoint))]
-    if head := next((member for member in wanted if isinstance(member, Head)), None):
-        checkpoints = list(head.pair_with(target))
-        _check_candidates(config.shape, head.config.draft_vocab_size)
-    formats = [_quantization(backend, "quantize", options.get("quantize"))]
-    formats += [_quantization(backend, "draft_quantize", options["draft_quantize"])]
-    kernels = [backend.choose_kernels(target.description, TARGET_PHASES, options.get("kernels"))]
-    kernels += [backend.choose_kernels(drafter.description, DRAFTER_PHASES) for drafter in checkpoints[1:]]
-    backend.check_fits([checkpoint.description for checkpoint in checkpoints], formats)
-    backend.prepare([checkpoint.description for checkpoint in checkpoints])
-    sources = [_Counted(c, c.open_weights(), options.get("progress")) for c in checkpoints]
+        settings = settings_of(target, members, config, backend.name, {"draft_quantize": "auto", **options})
+        peers.check_same(settings | {f"row {index}": row for index, row in enumerate(table.rows)})
+        own_share = attrs.evolve(
+            target, description=target.description.sharded(peers.place.rank, peers.place.ranks)
+        )
+
+    # Whatever can be refused is refused before any weights load.
+    specs = _specify_models(own_share, members, config, backend, options)
+    descriptions = [spec.checkpoint.description for spec in specs]
+    backend.check_fits(descriptions, [spec.quantize for spec in specs])
+    backend.prepare(descriptions)
+    weights = [spec.checkpoint.open_weights() for spec in specs]
     if peers:
-        peers.check_same({"the checksum of the weights": weights_checksum(whole, sources[0].weights)})
-        if target.description.is_sharded:
+        peers.check_same({"the checksum of the weights": weights_checksum(target, weights[0])})
+        if own_share.description.is_sharded:
             backend.connect(peers)
 
-    with backend.allocating("the weights"):
-        models = [
-            backend.load(source.checkpoint.description, source, quantize, own)
-            for source, quantize, own in zip(sources, formats, kernels, strict=False)
-        ]
+    models = [
+        _load(spec, own, backend, options.get("progress")) for spec, own in zip(specs, weights, strict=True)
+    ]
     if options.get("kv_tokens") is None:
-        pages = _default_pages(checkpoints, backend, config)
-        # Equal pools make every rank take the same prompts, and warm up alike.
-        config = attrs.evolve(config, pages=min(peers.share(pages)) if peers else pages)
+        config = attrs.evolve(config, pages=_default_pages(models, backend, config, peers))
     with backend.allocating(f"a KV pool of {config.kv_tokens} tokens"):
         for model in models:
             model.allocate(1 + config.pages, config.page_size, config.max_context)
 
-    vocabulary = target.description.vocab_size, config.eos_token_ids
-    token_table = None if tokenizer is None else TokenizerVocabulary(tokenizer)
-    sampler = Sampler(backend, *vocabulary, Constraints(token_table, *vocabulary))
-    members = [
-        _neural_drafter(models[1], sources[1].weights, sampler) if isinstance(m, Checkpoint | Head) else m
-        for m in wanted
-    ]
-    drafter = Ensemble(members, backend) if len(members) > 1 else next(iter(members), None)
+    sampler = _sampler(backend, target.description.vocab_size, config, tokenizer)
+    drafter = build_drafter(members, (models[1], weights[1]) if models[1:] else None, sampler)
     if drafter is not None and config.adapt:
         config = attrs.evolve(config, shape=largest_shape(drafter.capabilities, backend))
-    kind = ShardedRunner if target.description.is_sharded else Runner
-    drafter_kernels = [kernel for choice in kernels[1:] for kernel in choice.values()]
-    runner = kind(models[0], drafter, sampler, config.page_size, drafter_kernels)
+    runner_type = ShardedRunner if own_share.description.is_sharded else Runner
+    drafter_kernels = [kernel for spec in specs[1:] for kernel in spec.kernels.values()]
+    runner = runner_type(models[0], drafter, sampler, config.page_size, drafter_kernels)
+
     shape = None if drafter is None else drafter.capabilities.drafted_shape(config.shape)
     with backend.warming_up(shape, config.max_batch) as batch_sizes:
         for batch_size in batch_sizes:
-            warm_up(runner, config, options["table"], batch_size, peers.poll if peers else None)
+            warm_up(runner, config, table, batch_size, peers.poll if peers else None)
     return runner, config
 
 
-def _neural_drafter(model: Model[Any], weights: WeightSource, sampler: Sampler) -> Drafter:
-    if isinstance(weights, HeadWeights):
-        return EagleDrafter(model, weights.token_ids, sampler)
-    return ModelDrafter(model, sampler)
-
-
-def _quantization(backend: Backend, option: str, value: str | None) -> str | None:
-    if (option, value) == ("draft_quantize", "auto"):
-        return backend.draft_quantization
-    if value is not None and value not in backend.quantizations:
-        offered = " or ".join([*map(repr, backend.quantizations), "None"])
-        raise InvalidInputError(
-            f"on the {backend.name} back end, {option} must be {offered}, not {value!r:.40}"
+def _specify_models(
+    target: Checkpoint, members: Sequence[Member], config: Config, backend: Backend, options: Options
+) -> list[_ModelSpec]:
+    """The target comes first."""
+    drafter = next((member for member in members if isinstance(member, Checkpoint | Head)), None)
+    if isinstance(drafter, Head):
+        check_candidates(config.shape, drafter.config.draft_vocab_size)
+        target, drafter = drafter.pair_with(target)
+    quantize = quantization(backend, options, of_drafter=False)
+    draft_quantize = quantization(backend, options, of_drafter=True)
+    kernels = backend.choose_kernels(target.description, TARGET_PHASES, options.get("kernels"))
+    specs = [_ModelSpec(target, quantize, kernels)]
+    if drafter is not None:
+        specs.append(
+            _ModelSpec(drafter, draft_quantize, backend.choose_kernels(drafter.description, DRAFTER_PHASES))
         )
-    return value
+    return specs
 
 
-def largest_shape(drafter: DrafterCapabilities, backend: Backend) -> DraftShape:
-    """The most that the planner may draft. A graph always runs at its full width, so that stays small."""
-    if backend.is_asynchronous:
-        return Chain(5)
-    return DynamicTree(depth=12, top_k=3, nodes=15) if drafter.cuts_by_confidence else Chain(15)
+def _load(spec: _ModelSpec, weights: WeightSource, backend: Backend, progress: Progress | None) -> Model[Any]:
+    source = weights if progress is None else _Counted(spec.checkpoint, weights, progress)
+    with backend.allocating("the weights"):
+        return backend.load(spec.checkpoint.description, source, spec.quantize, spec.kernels)
 
 
-def _wanted_drafters(draft: Draft) -> list[Checkpoint | Head | Drafter]:
-    if draft is None:
-        return []
-    listed = draft if isinstance(draft, list | tuple) else [draft]
-    wanted = [
-        member if isinstance(member, Checkpoint | Head) else _drafter_without_weights(member)
-        for member in listed
-    ]
-    check_members([isinstance(member, Checkpoint | Head) or keeps_state(member) for member in wanted])
-    return wanted
-
-
-def _drafter_without_weights(draft: object) -> Drafter:
-    if draft == "lookup":
-        return LookupDrafter()
-    if not isinstance(draft, Drafter):
-        raise InvalidInputError(
-            f"draft must be a model, 'lookup', a Drafter, a list of those or None, not {draft!r:.60}"
-        )
-    if draft.capabilities.needs_target_features:
-        raise InvalidInputError("the drafter needs target features, which only an EAGLE-3 head is given")
-    return draft
-
-
-def _default_pages(checkpoints: Sequence[Checkpoint], backend: Backend, config: Config) -> int:
-    values = sum(checkpoint.description.kv_values_per_token for checkpoint in checkpoints)
+def _default_pages(
+    models: Sequence[Model[Any]], backend: Backend, config: Config, peers: Peers | None
+) -> int:
+    values = sum(model.description.kv_values_per_token for model in models)
     context = -(-config.max_context // config.page_size) * config.page_size
     tokens = backend.default_kv_tokens(values * backend.kv_dtype.itemsize, context, config.max_batch)
-    return max(1, min(tokens // config.page_size, MAX_PAGES))
+    pages = max(1, min(tokens // config.page_size, MAX_PAGES))
+    # Equal pools make every rank take the same prompts, and warm up alike.
+    return min(peers.share(pages)) if peers else pages
+
+
+def _sampler(backend: Backend, vocab_size: int, config: Config, tokenizer: Tokenizer | None) -> Sampler:
+    vocabulary = None if tokenizer is None else TokenizerVocabulary(tokenizer)
+    constraints = Constraints(vocabulary, vocab_size, config.eos_token_ids)
+    return Sampler(backend, vocab_size, config.eos_token_ids, constraints)
 
 
 @attrs.define
 class _Counted:
-    """Reports progress as a back end reads the weights."""
+    """This reports progress as a back end reads the weights."""
 
-    checkpoint: Checkpoint
-    weights: WeightSource
-    _progress: Progress | None
+    _checkpoint: Checkpoint
+    _weights: WeightSource
+    _progress: Progress
     _read: int = 0
 
     def read(self, weight: Weight) -> Stored:
         self._read += 1
-        if self._progress:
-            self._progress(self.checkpoint.name, self._read, len(self.checkpoint.description.weights))
-        return self.weights.read(weight)
+        self._progress(self._checkpoint.name, self._read, len(self._checkpoint.description.weights))
+        return self._weights.read(weight)

@@ -1,4 +1,4 @@
-"""The engine: prompts in, results out."""
+"""The engine takes prompts and gives results."""
 
 import contextlib
 import os
@@ -10,8 +10,11 @@ import attrs
 
 from executor.backends import open_backend
 from executor.backends.base import Backend
-from executor.engine.assembly import Draft, Options, assemble, largest_shape
+from executor.engine.assembly import assemble
+from executor.engine.drafters import Draft
+from executor.engine.options import Options, largest_shape
 from executor.engine.pretrained import NamedDraft, open_pretrained, resolve_auto
+from executor.engine.turns import Turns
 from executor.models.checkpoint import Checkpoint
 from executor.models.tokenization import Prompt, Tokenizer, encode
 from executor.ranks.peers import Peers
@@ -40,7 +43,7 @@ _DEFAULT_PARAMS = SamplingParams()
 class Engine:
     """Built from parts, it needs no download; without a tokenizer it takes token ids and gives no text.
 
-    One thread at a time may use it. Under `torchrun` it is one rank, and every rank must take each step.
+    Any number of threads may use it. Under `torchrun` it is one rank, and every rank must take each step.
     """
 
     def __init__(
@@ -73,7 +76,9 @@ class Engine:
             raise
         self.constraints, self._vocabulary = runner.constraints, runner.constraints.vocabulary
         self._loop: Loop | None = self._new_loop(runner, config, options.get("table", TABLE))
-        self._undelivered: list[Event] = []  # Those of `submit`'s requests that arose during `generate`.
+        self._undelivered: list[Event] = []  # `step` has yet to return these.
+        self._awaited: dict[int, Result | None] = {}  # Calls of `generate` wait for these, by request.
+        self._turns = Turns()
 
     @classmethod
     def from_pretrained(
@@ -90,19 +95,19 @@ class Engine:
 
     @property
     def loop(self) -> Loop:
-        """The state machine, for observers such as `TraceWriter`."""
+        """Give the state machine, for observers such as `TraceWriter`."""
         if self._loop is None:
             raise InvalidInputError("the engine is closed")
         return self._loop
 
     @property
     def phase(self) -> str:
-        """The phase of the last step."""
+        """Give the phase of the last step."""
         return self.loop.phase
 
     @property
     def busy(self) -> bool:
-        """Whether `step` has anything left to do or report. Only a step tells of another rank's new work."""
+        """Say whether `step` has anything to do or report. Only a step tells of another rank's new work."""
         return self.loop.busy or bool(self._undelivered)
 
     @property
@@ -114,7 +119,7 @@ class Engine:
         self.loop.observers.append(observer)
 
     def check(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> list[int]:
-        """The prompt's token ids, if `submit` would take the request. Any thread may call this."""
+        """Give the prompt's token ids, if `submit` would take the request. This never waits for a step."""
         ids = self.loop.check(encode(prompt, self.tokenizer, self.loop.scheduler.config.max_context), params)
         if self._vocabulary is not None:
             self._vocabulary.check_stops(params.stop)
@@ -123,7 +128,7 @@ class Engine:
         return ids
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to the text, which may be part of a character."""
+        """Give what a token adds to the text, which may be part of a character."""
         if self._vocabulary is None:
             raise InvalidInputError("this engine has no tokenizer")
         return self._vocabulary.token_bytes(token)
@@ -131,44 +136,48 @@ class Engine:
     def generate(
         self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] = _DEFAULT_PARAMS
     ) -> list[Result]:
-        """Results in the prompts' order. If any prompt is refused, none runs."""
+        """Give results in the prompts' order. If any prompt is refused, none runs."""
         if not isinstance(prompts, list | tuple):
             raise InvalidInputError(f"generate takes a list of prompts, not {type(prompts).__name__}")
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise InvalidInputError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
-        requests = self.loop.submit_all(
-            [(self.check(p, own), own) for p, own in zip(prompts, each, strict=True)]
-        )
-        ours = set(requests)
-        results: dict[int, Result] = {}
+        checked = [(self.check(prompt, own), own) for prompt, own in zip(prompts, each, strict=True)]
+        requests = range(0)
         try:
-            unheard = self.peers is not None  # Even with no prompts here, another rank may have some.
-            while unheard or len(results) < len(requests) or (self.loop.busy and not self.loop.has_requests):
-                unheard = False
-                for event in self._step():
-                    if event.request_id not in ours:
-                        self._undelivered.append(event)
-                    elif event.result is not None:
-                        results[event.request_id] = event.result
+            with self._turns.take():
+                # The ids are noted first, so that no interrupt can leave a request without an owner.
+                requests = range(self.loop.submitted, self.loop.submitted + len(checked))
+                self._awaited |= dict.fromkeys(requests)
+                self.loop.submit_all(checked)
+            if self.peers:
+                self._step()  # Even with no prompts here, another rank may have some.
+            results = [self._step_until_ended(request) for request in requests]
+            self._wind_down()
+            return results
+        except BaseException:
+            self._abandon(requests)
+            raise
         finally:
             for request in requests:
-                if request not in results:
-                    self.abort(request)
-        return [results[request] for request in requests]
+                self._awaited.pop(request, None)
 
     def submit(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> int:
-        return self.loop.submit(self.check(prompt, params), params)
+        ids = self.check(prompt, params)
+        with self._turns.take():
+            return self.loop.submit(ids, params)
 
     def step(self) -> list[Event]:
         """Take one transition. Some phases give no events."""
-        events = self._undelivered + self._step()
-        self._undelivered = []
+        self._step()
+        with self._turns.lock:
+            events, self._undelivered = self._undelivered, []
         return events
 
     def abort(self, request_id: int) -> None:
         """The next step reports the result. A request that has ended already is left alone."""
-        self.loop.abort(request_id)
+        with self._turns.take():
+            self.loop.abort(request_id)
 
     @contextlib.contextmanager
     def with_shape(self, shape: DraftShape | None) -> Iterator[None]:
@@ -195,14 +204,14 @@ class Engine:
 
         One of several ranks first goes on stepping until all are closing, since they need it.
         """
-        if self._loop is None:
-            return
         try:
             self._stay_for_the_others()
         finally:
-            self._loop = None
-            self._drop_out()
-            self.backend.close()
+            with self._turns.take():
+                if self._loop is not None:
+                    self._loop = None
+                    self._drop_out()
+                    self.backend.close()
 
     def __enter__(self) -> Self:
         return self
@@ -224,21 +233,51 @@ class Engine:
             poll=self.peers.poll if self.peers else None,
         )
 
-    def _step(self) -> list[Event]:
-        loop = self.loop
+    def _step(self) -> None:
+        """Take one transition, and put each event where its reader will look for it."""
         try:
-            with self.backend.in_use():
-                return loop.step()
+            with self._turns.take(), self.backend.in_use():
+                for event in self.loop.step():
+                    if event.request_id not in self._awaited:
+                        self._undelivered.append(event)
+                    elif event.result is not None:
+                        self._awaited[event.request_id] = event.result
         except BaseException:
             self._drop_out()  # The others may be in the middle of a step that this rank will never finish.
             raise
+
+    def _step_until_ended(self, request: int) -> Result:
+        while (result := self._awaited[request]) is None:
+            with self._turns.lock:
+                if self._awaited[request] is None and not self.loop.busy:
+                    raise RuntimeError("the result was lost when another thread's step was interrupted")
+            self._step()
+        return result
+
+    def _wind_down(self) -> None:
+        """Go back to idle if no request is left. Among ranks, that includes serving the others' requests."""
+        while self.loop.busy and not self.loop.has_requests:
+            self._step()
+
+    def _abandon(self, requests: Sequence[int]) -> None:
+        with self._turns.take():
+            if (loop := self._loop) is None:
+                return
+            for request in requests:
+                loop.abort(request)
+            scheduler = loop.scheduler
+            scheduler.events = [event for event in scheduler.events if event.request_id not in requests]
+            if not self.peers:
+                # The caller must see the first error, and not one that it has led to.
+                with contextlib.suppress(Exception):
+                    self._wind_down()
 
     def _stay_for_the_others(self) -> None:
         if (peers := self.peers) is None or not peers.group.is_open:
             return
         scheduler = self.loop.scheduler
-        for request in [*scheduler.active.values(), *scheduler.waiting]:
-            self.abort(request.id)
+        for request in [*scheduler.active, *scheduler.waiting]:
+            self.abort(request)
         peers.is_leaving = True
         with contextlib.suppress(RankError):  # Nobody is left to stay for.
             while not peers.all_leaving:

@@ -7,7 +7,7 @@ from typing import Any
 
 from executor.drafters.base import Drafter
 from executor.drafters.ensemble import keeps_state
-from executor.engine.assembly import Draft, OneDraft
+from executor.engine.drafters import Draft, OneDraft
 from executor.models.checkpoint import Checkpoint, checkpoint_of
 from executor.models.eagle import is_head
 from executor.models.files import ModelFiles

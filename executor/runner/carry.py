@@ -29,7 +29,7 @@ class Carry:
         """Give the [batch] rows of that plan at which the accepted paths end."""
         assert self.lengths is not None
         indices, first_rows = self.backend.upload([self._indices(plan), first_rows_of(plan.entries)])
-        return first_rows + self.lengths[indices]
+        return self.lengths[indices].add(first_rows)
 
     def features_for(self, plan: Plan) -> Tensor:
         """Give each of the plan's rows the feature of the position before it."""

@@ -11,6 +11,8 @@ from phases.host.results import TokenLogprob
 from phases.outcomes import Pick
 from phases.plans import Entry
 
+NOT_FINITE = "the model gave logits that are NaN or infinite: its weights may be damaged"
+
 
 def read_back(
     backend: Backend,
@@ -23,6 +25,7 @@ def read_back(
 ) -> Callable[[], list[Pick]]:
     """Entry i has `counts[i]` rows of logits, root first. `lengths` and `paths` are from `accepted_paths`."""
     wanted = {"tokens": samples.tokens, "keys": samples.noise_keys, "lengths": lengths, "paths": paths}
+    wanted["finite"] = backend.finite_rows(logits)
     if alternatives := [entry.params.logprobs for entry in entries if entry.params.logprobs is not None]:
         ids = samples.tokens[:, None]
         if most := min(max(alternatives), logits.shape[1]):
@@ -33,6 +36,10 @@ def read_back(
 
     def wait() -> list[Pick]:
         host = dict(zip(tensors, download(), strict=True))
+        failures = {
+            **samples.failures,
+            **{row: NOT_FINITE for row, ok in enumerate(host["finite"]) if not ok},
+        }
 
         def logprob(row: int, top: int) -> TokenLogprob:
             chosen, *likeliest = zip(host["ids"][row], host["logprobs"][row], strict=True)
@@ -43,15 +50,13 @@ def read_back(
             cells = [0] if paths is None else host["paths"][index][: 1 + host["lengths"][index]]
             rows, top = [first + cell for cell in cells], entry.params.logprobs
             # A path ends at the first row whose token could not be chosen.
-            rows = rows[
-                : next((depth + 1 for depth, row in enumerate(rows) if row in samples.failures), None)
-            ]
+            rows = rows[: next((depth + 1 for depth, row in enumerate(rows) if row in failures), None)]
             picks.append(
                 Pick(
                     tokens=tuple(host["tokens"][row] for row in rows),
                     path=tuple(row - first - 1 for row in rows[1:]),
                     logprobs=None if top is None else tuple(logprob(row, top) for row in rows),
-                    error=samples.failures.get(rows[-1]),
+                    error=failures.get(rows[-1]),
                     noise_keys=None if entry.params.greedy else tuple(host["keys"][row] for row in rows),
                 )
             )

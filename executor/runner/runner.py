@@ -73,8 +73,7 @@ class Runner:
             kernels=tuple(dict.fromkeys([*target.kernels.values(), *drafter_kernels])),
             weight_layout=target.kernels[Phase.EXTEND].layout,
             supports_overlap=True,
-            # A graph cannot hold a chunk, so there a round would lose more by mixing than it gains.
-            supports_mixed=not self._backend.is_asynchronous,
+            supports_mixed=self._backend.supports_mixed,
         )
 
     def idle(self, plan: IdlePlan) -> IdleOutcome:

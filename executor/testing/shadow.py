@@ -26,6 +26,7 @@ class ShadowedBackend(Backend):
 
     def __init__(self, primary: Backend, oracle: Backend) -> None:
         self.primary, self.oracle, self.device = primary, oracle, primary.device
+        self.supports_mixed = primary.supports_mixed
         # Each phase has its worst |row - oracle's| / |oracle's| of logits and features. A NaN counts as inf.
         self.errors: dict[str, float] = {}
 

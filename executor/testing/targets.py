@@ -10,7 +10,8 @@ from executor.backends.cpu import CpuBackend
 from executor.backends.cuda import CudaBackend
 from executor.backends.reference import ReferenceBackend
 from executor.drafters.base import Drafter, Drafts
-from executor.engine.assembly import Draft, assemble
+from executor.engine.assembly import assemble
+from executor.engine.drafters import Draft
 from executor.models.checkpoint import Checkpoint
 from phases import Config, DrafterCapabilities, DraftPlan, Executor
 from phases.fuzz import DrafterKind, DrafterSetup, Setup, Target

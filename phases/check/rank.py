@@ -64,7 +64,7 @@ class Rank:
     @property
     def requests(self) -> dict[int, Request]:
         scheduler = self.loop.scheduler
-        return scheduler.active | {request.id: request for request in scheduler.waiting}
+        return scheduler.active | scheduler.waiting
 
     @property
     def abortable(self) -> list[int]:

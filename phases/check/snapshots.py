@@ -1,7 +1,7 @@
 """Copies of a rank, and the key that says when two ranks have the same future."""
 
 import functools
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -29,10 +29,12 @@ def clone(value: T) -> T:
 
 @functools.cache
 def _copier(kind: type) -> Callable[[Any], Any] | None:
-    if kind in (list, deque, set):
+    if kind in (list, set):
         return lambda items: kind([item if type(item) in _ATOMS else clone(item) for item in items])
     if kind is dict:
         return lambda items: {k: item if type(item) in _ATOMS else clone(item) for k, item in items.items()}
+    if kind is OrderedDict:
+        return lambda items: OrderedDict(clone(dict(items)))
     if kind is Loop:
         return lambda loop: _copy(loop, tuple(vars(loop)))
     # The toy never changes a job's results once it has run.
@@ -88,7 +90,7 @@ def key(rank: Rank) -> Hashable:
         tuple((request, c.number, c.tiny, c.received, c.state) for request, c in rank.clients.items()),
         tuple(getattr(scheduler, name) for name in _SCHEDULER),
         tuple(_request_key(rank, request) for request in scheduler.active.values()),
-        tuple(_request_key(rank, request) for request in scheduler.waiting),
+        tuple(_request_key(rank, request) for request in scheduler.waiting.values()),
         tuple(event.request_id for event in scheduler.events),
         tuple((owner, len(pages)) for owner, pages in sorted(scheduler.ledger.held.items())),
         proposal and frozenset(item for item in proposal.counts.items() if item[0] in scheduler.active),

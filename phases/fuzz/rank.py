@@ -73,7 +73,7 @@ class Rank:
             prompt = (*(*last.prompt, *last.tokens)[: 4 + 2 * prompt[0]], *prompt)
         prompt = prompt[: min(self._config.max_context, self._config.kv_tokens) - 1]
         number = self.loop.submit(prompt, action.params)
-        self.loop.scheduler.waiting[-1].lifecycle = self._lifecycle
+        self.loop.scheduler.waiting[number].lifecycle = self._lifecycle
         plain = self._target.plain(self._setup, prompt, action.params)
         self.requests[number] = Expectation(self._target, self._setup, number, prompt, action.params, plain)
 
@@ -150,7 +150,7 @@ class Rank:
                 raise BrokenError(
                     Property.ENDS_ONCE, f"request {request.id} was cut short, but has no result"
                 )
-        queued = [*scheduler.active, *(request.id for request in scheduler.waiting)]
+        queued = [*scheduler.active, *scheduler.waiting]
         if sorted(queued) != (unfinished := [request.id for request in self.unfinished]):
             raise BrokenError(
                 Property.ENDS_ONCE, f"requests {queued} are queued, but {unfinished} are unfinished"

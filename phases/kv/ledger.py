@@ -36,6 +36,9 @@ class Ledger:
         held = sum(map(len, self.held.values())) - sum(self.sharers.values())
         return PoolUse(len(self.free), held, len(self.cache.idle))
 
+    def clear(self) -> None:
+        self.free, self.held, self.cache, self.sharers = self._every_page(), {}, PrefixCache(), {}
+
     def partition_fault(self, *, shared: bool) -> str | None:
         """Page by page, where each step only adds up the counts. Without `shared`, a page has one holder."""
         held = [page for table in self.held.values() for page in table]

@@ -2,7 +2,7 @@
 
 from phases.host.results import DrafterStats, Event, FinishReason, Result, Stats
 from phases.outcomes import Pick
-from phases.requests import Change, Request
+from phases.requests import Change, Request, State
 
 
 def commit(request: Request, pick: Pick, eos_token_ids: frozenset[int], now: float) -> Event:
@@ -47,7 +47,8 @@ def commit(request: Request, pick: Pick, eos_token_ids: frozenset[int], now: flo
 
 def cut_short(request: Request, now: float, error: str | None = None) -> Event:
     """End a request between tokens. That is an abort, or a failure if there is an `error`."""
-    request.change(Change.ABORT if error is None else Change.FAIL)
+    if request.state is not State.FINISHED:  # An interrupt may have come between its end and its result.
+        request.change(Change.ABORT if error is None else Change.FAIL)
     rest = request.stream.rest()
     request.pieces.append(rest)
     result = _result(request, "abort" if error is None else "error", now, error)

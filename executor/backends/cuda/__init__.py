@@ -25,7 +25,7 @@ from executor.ranks.watchdog import Watchdog
 from phases.errors import InvalidInputError
 from phases.host.shapes import DraftShape
 from phases.loop import Reading
-from phases.table import Phase
+from phases.machine.rows import Phase
 
 POOL_SHARE = 0.85  # The rest of the free memory is for activations, graphs and the sampler.
 RESERVED_BYTES = 1 << 30
@@ -42,6 +42,7 @@ class CudaBackend(Backend):
     default_max_batch = 64
     default_chunk_tokens = 2048
     is_asynchronous = True
+    supports_mixed = False  # No graph holds a chunk, so a round would lose its graph by taking one along.
 
     def __init__(self, *, graphs: bool = True, gpu: Gpu | None = None) -> None:
         self.gpu = gpu or Gpu()

@@ -18,7 +18,7 @@ import executor
 from executor.backends.cpu.model import CpuModel
 from executor.cli import app
 from executor.cli.engine_options import ENGINE_FLAGS
-from executor.engine.assembly import Options
+from executor.engine.options import Options
 from phases.cli.flags import as_flags
 
 TESTS = Path(__file__).parents[2]

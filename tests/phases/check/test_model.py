@@ -128,9 +128,9 @@ class TestPlantedLoopBugs:
     def test_pages_freed_under_a_step_in_flight(self, monkeypatch):
         reclaim = Scheduler.reclaim
 
-        def hasty(self):
+        def hasty(self, owners):
             in_flight, self.in_flight = self.in_flight, None
-            ended = reclaim(self)
+            ended = reclaim(self, owners)
             self.in_flight = in_flight
             return ended
 
@@ -138,7 +138,7 @@ class TestPlantedLoopBugs:
         assert failure(bounds=narrow(overlap=True, page_size=8)).broken.name is Property.FREED_AFTER_FLIGHT
 
     def test_pages_never_freed(self, monkeypatch):
-        monkeypatch.setattr(Scheduler, "reclaim", lambda self: [])
+        monkeypatch.setattr(Scheduler, "reclaim", lambda self, owners: [])
         assert failure().broken.name is Rule.PAGE_LEDGER
 
     def test_a_page_given_out_twice(self, monkeypatch):

@@ -128,7 +128,8 @@ def a_preempted_request_recomputes_only_its_output(take_pages, scheduler, reques
 @bug(3, "no-starvation", Scheduler, "make_room")
 def the_preempted_go_to_the_back_of_the_queue(make_room, self):
     preempted = make_room(self)
-    self.waiting.rotate(-len(preempted))
+    for request in preempted:
+        self.waiting.move_to_end(request)
     return preempted
 
 
@@ -157,7 +158,8 @@ def chunks_run_back_to_back(derive_facts, *arguments):
 
 @bug(3, "progress", Scheduler, "admit")
 def the_preempted_wait_for_more_pages_than_the_pool_has(admit, self):
-    if not (self.waiting and self.waiting[0].admitted_at is not None and len(self.ledger.free) < 8):
+    first = next(iter(self.waiting.values()), None)
+    if not (first and first.admitted_at is not None and len(self.ledger.free) < 8):
         admit(self)
 
 
@@ -243,19 +245,19 @@ def trimming_a_draft_frees_one_page_twice(resize, self, request, slots):
 
 
 @bug(7, "page-ledger", Scheduler, "reclaim")
-def pages_of_rejected_drafts_are_kept(reclaim, self):
+def pages_of_rejected_drafts_are_kept(reclaim, self, owners):
     held = self.ledger.held
     kept = {request: held.pop(request) for request in self.active if request in held}
-    ended = reclaim(self)
+    ended = reclaim(self, owners)
     held |= kept
     return ended
 
 
 @bug(7, "page-ledger", Scheduler, "reclaim")
-def pages_are_freed_under_a_step_in_flight(reclaim, self):
+def pages_are_freed_under_a_step_in_flight(reclaim, self, owners):
     for request in self.ledger.held.keys() - self.active.keys() if self.in_flight else ():
         self.ledger.resize(request, 0)
-    return reclaim(self)
+    return reclaim(self, owners)
 
 
 @bug(7, "page-ledger", Scheduler, "make_room")
