@@ -4,7 +4,7 @@ PROMPT ?= Write a Python function that checks whether a word is a palindrome, an
 REPORT ?= gpu-check.json
 NATIVE := CMakeLists.txt $(shell find executor/backends/cpu/native -type f)
 
-.PHONY: run test lint gpu-check
+.PHONY: run test quick lint gpu-check
 
 run: .venv/installed
 	@$(BIN)/specphase generate "$$PROMPT"
@@ -13,9 +13,13 @@ export PROMPT
 test: lint
 	$(BIN)/pytest
 
+quick: .venv/dev-installed
+	$(BIN)/pytest -m 'not slow'
+
 lint: .venv/dev-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 # Uses $(PYTHON) as it is, with the dependencies and the `cuda` extra: nothing is built or downloaded.

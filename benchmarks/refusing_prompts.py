@@ -1,4 +1,4 @@
-"""`python -m benchmarks.long_prompts`: how long a huge prompt takes to refuse, and how long others wait."""
+"""`python -m benchmarks.refusing_prompts` times the refusal of a huge prompt, and others waiting for it."""
 
 import argparse
 import contextlib
