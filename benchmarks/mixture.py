@@ -1,4 +1,7 @@
-"""A mixture of experts on the cpu back end, beside transformers: greedy text, and decode speed at batch 1."""
+"""This benchmark compares a mixture of experts on the cpu back end with transformers.
+
+It compares the greedy text, and the decode speed at batch 1.
+"""
 
 import statistics
 import time
@@ -22,7 +25,7 @@ EXPERT_IMPLEMENTATIONS = ("grouped_mm", "eager")  # "batched_mm" copies the weig
 
 
 def their_rate(model: Any, prompt: Sequence[int]) -> float:
-    """Tokens per second after the first."""
+    """Return transformers' tokens per second after the first token."""
     times: list[float] = []
 
     def noting(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -40,7 +43,7 @@ def our_rate(engine: Engine, prompt: Sequence[int]) -> float:
 
 
 def shortfalls(model: Any, prompt: Sequence[int], output: Sequence[int]) -> torch.Tensor:
-    """How far transformers' logit for each of our tokens lies below its best, given our text so far."""
+    """Return how far transformers' logit for each of our tokens lies below its best, given our text."""
     with torch.no_grad():
         logits: torch.Tensor = model(torch.tensor([[*prompt, *output[:-1]]])).logits[0, len(prompt) - 1 :]
     return logits.amax(1) - logits[range(len(output)), output]

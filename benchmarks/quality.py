@@ -1,4 +1,4 @@
-"""What quantised weights cost on the cpu back end: the KL divergence from the bf16 model over a text.
+"""This benchmark measures the KL divergence of quantised weights from bf16 on the cpu back end.
 
 The text is cut and scored as `llama-perplexity --kl-divergence` does it, so that the figures compare.
 """
@@ -24,7 +24,7 @@ SCORED = range(CHUNK // 2, CHUNK - 1)  # The first half of a chunk is only conte
 
 
 def log_probabilities(model: Model[Any], chunks: Tensor) -> Tensor:
-    """chunks: [count, CHUNK]. Returns [count * len(SCORED), vocab]."""
+    """Turn [count, CHUNK] tokens into [count * len(SCORED), vocab] log-probabilities."""
     model.allocate(pages=1, page_size=CHUNK, max_context=CHUNK)
     batch = Batch(Phase.EXTEND, (CHUNK,), (CHUNK,), ((0,),))
     rows = []

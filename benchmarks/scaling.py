@@ -1,6 +1,6 @@
-"""Work that must grow linearly, timed at two sizes, and the longest pause that a constraint gives a stream.
+"""This benchmark times work that must grow linearly, and the longest pause that a constraint gives a stream.
 
-python -m benchmarks.scaling
+Run it with `python -m benchmarks.scaling`.
 """
 
 import functools
@@ -62,7 +62,7 @@ def generating(engine: Engine, size: int, **options: Any) -> float:
 
 
 def longest_pause(engine: Engine, options: dict[str, Any], tokens: int) -> tuple[float, str]:
-    """The longest step while another thread checks the constraint, and then while its request runs."""
+    """Time the longest step while another thread checks the constraint, and then while its request runs."""
     params = SamplingParams(max_tokens=tokens, temperature=1, seed=0, **options)
     refusals: list[str] = []
 

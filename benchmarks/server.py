@@ -1,4 +1,4 @@
-"""This module starts `specphase serve` on a free loopback port."""
+"""The benchmarks start `specphase serve` on a free loopback port."""
 
 import contextlib
 import subprocess

@@ -37,8 +37,8 @@ MEMORY = "process_resident_memory_bytes"
 
 @attrs.frozen
 class Answer:
-    ending: str  # This is a finish reason, or "refusal".
-    text: str  # After a refusal or an error, this is its message.
+    ending: str  # It holds a finish reason, or "refusal".
+    text: str  # After a refusal or an error, it holds the message.
     logprobs: list[Any] = attrs.field(factory=list)
 
 

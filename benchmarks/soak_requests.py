@@ -1,4 +1,4 @@
-"""These are the soak's requests. A line of options means the same over HTTP and in Python."""
+"""The soak draws its requests from these cases. Their options mean the same over HTTP and in Python."""
 
 import json
 import random
@@ -38,7 +38,7 @@ def _not_a_number(prompt_ids: Sequence[int], output_ids: Sequence[int], logits: 
 @attrs.frozen
 class Case:
     name: str
-    prompt: Any  # This is chat messages, text or token ids.
+    prompt: Any  # It may be chat messages, text or token ids.
     options: dict[str, Any] = attrs.field(factory=dict)
     # With "any", a short refusal or error will do, and so will an answer that `holds`.
     expected: Literal["answer", "refusal", "error", "any"] = "answer"

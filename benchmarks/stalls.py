@@ -27,9 +27,8 @@ from benchmarks.server import Server, serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_EXTRA_SECONDS = 0.25
-MARGIN_SECONDS = (
-    0.3  # The stream is watched for this long after the reply, since freeing memory can stall too.
-)
+# The stream is watched for this long after the reply, since freeing memory can stall too.
+MARGIN_SECONDS = 0.3
 Json = dict[str, Any]
 
 
@@ -108,7 +107,7 @@ class Client:
     model: str
 
     def prepare(self, options: Json) -> Callable[[], http.client.HTTPResponse]:
-        """Encodes the body ahead of time, so that this process is free to watch the stream."""
+        """Encode the body ahead of time, so that this process is free to watch the stream."""
         is_chat = "messages" in options
         # Each request is a caller of its own, so none finds its twin in the prefix cache.
         plain = {"model": self.model, "max_tokens": 8, "user": uuid.uuid4().hex}
@@ -126,7 +125,7 @@ class Client:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[list[float]]:
-        """Runs a stream meanwhile. The list holds the time at which each of its tokens came."""
+        """Run a stream meanwhile, and yield a list of the times at which its tokens came."""
         endless = {"max_tokens": 10**6, "ignore_eos": True, "speculate": False, "stream": True}
         times: list[float] = []
         is_over = threading.Event()
@@ -151,7 +150,7 @@ class Client:
             reading.result()
 
     def longest_gap(self, options: Json | None) -> tuple[float, int, bytes]:
-        """Returns the stream's longest gap beside a request, or on its own, with the status and the reply."""
+        """Return the stream's longest gap beside a request, or on its own, with the status and the reply."""
         send, status, content = None if options is None else self.prepare(options), 0, b""
         with self.watching() as times:
             if send:

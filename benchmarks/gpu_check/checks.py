@@ -1,4 +1,4 @@
-"""Correctness on a real GPU. Each check returns its figures, with `passed` among them."""
+"""These checks test correctness on a real GPU. Each returns its figures, with `passed` among them."""
 
 import functools
 import random
@@ -31,9 +31,9 @@ from phases.host.shapes import DraftShape
 
 Figures = dict[str, Any]
 
-MAX_ERROR = 0.05  # Of a row of logits, relative to its length.
+MAX_ERROR = 0.05  # This limits the error of a row of logits, relative to its norm.
 MAX_FP4_ERROR = 0.3  # Rounding inputs to four bits gives about 0.2.
-NEAR_TIE = 0.25  # In logits, whose standard deviation is about 1.
+NEAR_TIE = 0.25  # It is measured in logits, whose standard deviation is about 1.
 TREE = StaticTree([[0], [1], [0, 0], [0, 1], [1, 0], [0, 0, 0]])
 DYNAMIC = DynamicTree(depth=5, top_k=4, nodes=8)
 ROUND = (Phase.DECODE, Phase.DRAFT, Phase.VERIFY, Phase.DRAFT_EXTEND)
@@ -66,7 +66,7 @@ def shadowed(
     max_error: float = MAX_ERROR,
     **more: Any,
 ) -> Figures:
-    """Every forward of a mixed, padded batch against the oracle's, with graphs and overlap on."""
+    """Compare every forward of a mixed, padded batch with the oracle's, with graphs and overlap on."""
     cuda = CudaBackend()
     backend = ShadowedBackend(cuda, oracle())
     params = [SamplingParams(max_tokens=14), SAMPLED, SamplingParams(max_tokens=24, speculate=False)]
@@ -84,7 +84,7 @@ def shadowed(
 
 
 def expert_kernels(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], Figures]]:
-    """Each that this GPU can decode with, beside one for the prompt that takes the same order."""
+    """Check each kernel that this GPU can decode with, beside a prefill kernel of the same weight layout."""
     model, drafter, checks = nvfp4_mixture(), random_model(FAMILIES["Qwen3"]), {}
     capability = Gpu().capability
     for entry in KERNELS:

@@ -1,4 +1,4 @@
-"""Seeded random models in the shapes of Llama-3.1-8B and Llama-3.2-1B, and small ones of other families."""
+"""Seeded random models take the shapes of Llama-3.1-8B and Llama-3.2-1B, or small ones of other families."""
 
 import functools
 import math
@@ -55,14 +55,14 @@ def random_model(config: Mapping[str, Any]) -> Checkpoint:
 
 
 def random_head() -> Head:
-    """An EAGLE-3 head for the small model."""
+    """Build an EAGLE-3 head for the small model."""
     return Head.random(
         {**SMALL, "num_hidden_layers": 1, "draft_vocab_size": 32000, "tie_word_embeddings": False}
     )
 
 
 def windowed_model() -> Checkpoint:
-    """Four of the small model's layers: a short window in two, and a soft cap with its own scale in two."""
+    """Build four small layers: two have a short window, and two have a soft cap and their own scale."""
     model = random_model({**SMALL, "num_hidden_layers": 4})
     groups = AttentionSettings(0.125, window=7), AttentionSettings(0.3, soft_cap=2.0)
     operations = tuple(
@@ -96,7 +96,7 @@ class _Nvfp4Experts:
 
 
 def counting_model(config: Mapping[str, Any], accuracy: float) -> Checkpoint:
-    """A model that follows token t with t + 1, for a random share `accuracy` of the tokens.
+    """Build a model that follows token t with t + 1, for a random share `accuracy` of the tokens.
 
     Two such models agree at a known rate, while every kernel does its full work on random numbers.
     """
@@ -110,7 +110,7 @@ class _CountingWeights:
 
     def read(self, weight: Weight) -> Tensor:
         random = RandomWeights(device="cuda")
-        if weight.name == "model.embed_tokens.weight":  # Large enough to outweigh what the layers add.
+        if weight.name == "model.embed_tokens.weight":  # It must outweigh what the layers add.
             return random.read(weight) * 4 * math.sqrt(weight.shape[1])
         if weight.name == "lm_head.weight":
             table = random.read(Weight("model.embed_tokens.weight", weight.shape))

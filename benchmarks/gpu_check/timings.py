@@ -1,4 +1,4 @@
-"""Decoding speed on a real GPU, with the 8B shape as the target and the 1B shape as the drafter."""
+"""Decoding is timed on a real GPU, with the 8B shape as the target and the 1B shape as the drafter."""
 
 import contextlib
 import statistics
@@ -16,7 +16,7 @@ from benchmarks.gpu_check.models import LARGE, SMALL, counting_model
 from executor import Engine, SamplingParams
 from phases import Chain
 
-ACCURACY = 0.8  # Synthetic: the share of tokens that the drafter is built to get right.
+ACCURACY = 0.8  # The synthetic drafter is built to get this share of the tokens right.
 BATCH_SIZES = (1, 8, 64)
 PROMPT_TOKENS = 128
 ROUNDS = 48
@@ -42,7 +42,7 @@ def _rounds(engine: Engine, count: int) -> int:
 @contextlib.contextmanager
 def _running(engine: Engine, batch_size: int, params: SamplingParams) -> Iterator[None]:
     requests = [engine.submit(prompt, params) for prompt in prompts(*[PROMPT_TOKENS] * batch_size)]
-    _rounds(engine, 12)  # Past every prompt.
+    _rounds(engine, 12)  # These rounds take it past every prompt.
     yield
     for request in requests:
         engine.abort(request)
@@ -63,7 +63,7 @@ def _rate(engine: Engine, batch_size: int, params: SamplingParams) -> Figures:
 
 
 def _device_ms(engine: Engine, params: SamplingParams) -> dict[str, float]:
-    """For each phase, the median time between events queued before and after its work, sampling included."""
+    """Return each phase's median time between events queued before and after its work, sampling included."""
     executor, marks = engine.loop.executor, defaultdict(list)
 
     def timed(name: str) -> Any:
@@ -89,7 +89,7 @@ def _device_ms(engine: Engine, params: SamplingParams) -> dict[str, float]:
 
 
 def _busy_share(engine: Engine, params: SamplingParams) -> float:
-    """The share of the time from first kernel to last in which any kernel or copy ran, under the profiler."""
+    """Profile the share of the time from first kernel to last in which any kernel or copy ran."""
     activities = [torch.profiler.ProfilerActivity.CUDA]
     with _running(engine, 1, params), torch.profiler.profile(activities=activities) as profile:
         _rounds(engine, 16)
@@ -123,7 +123,7 @@ def specphase_speed() -> Figures:
 
 
 def transformers_speed() -> Figures:
-    """`generate` with its defaults in bfloat16. The time of a one-token call is taken off for the prompt."""
+    """Time `generate` with its defaults in bfloat16, less the time of a one-token call for the prompt."""
     with torch.device("cuda"):
         model: Any = AutoModelForCausalLM.from_config(LlamaConfig(**LARGE), dtype=torch.bfloat16).eval()
 
