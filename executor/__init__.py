@@ -1,4 +1,7 @@
-"""Carries plans out on tensors. Names load on first use, so that the torch-free commands start quickly."""
+"""The executor carries plans out on tensors.
+
+Names load on first use, so that the torch-free commands start quickly.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The drafter protocol. A drafter can change the speed, and never the output."""
+"""A drafter proposes tokens through this protocol. It can change the speed, and never the output."""
 
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
@@ -13,23 +13,24 @@ from phases.protocol import DrafterCapabilities
 
 @attrs.frozen(eq=False)
 class Backlog:
-    """The contents of a `DraftExtendPlan`'s rows, on the back end's device."""
+    """A backlog holds the contents of a `DraftExtendPlan`'s rows, on the back end's device."""
 
     tokens: Tensor  # [rows]
-    last_rows: Tensor  # [batch]: each entry's newest real token. Under overlap, rows after it mean nothing.
-    features: Tensor | None = None  # [rows, feature_size], for a drafter that needs the target's features.
+    # [batch] has the row of each entry's newest real token. Under overlap, rows after it mean nothing.
+    last_rows: Tensor
+    features: Tensor | None = None  # [rows, feature_size] is given if the drafter needs target features.
 
 
 @attrs.frozen(eq=False)
 class Drafts:
-    """A draft for each entry of a `DraftPlan`, as lists or as int64 [batch, budget] tensors.
+    """A drafter returns a draft for each entry of a `DraftPlan`, as lists or int64 [batch, budget] tensors.
 
     Nodes past an entry's budget are dropped. A tensor is never read on the host: it gives each entry its
     `counts`, or else its whole budget. Values out of range are clamped, which only makes a guess wrong.
     """
 
     tokens: Sequence[Sequence[int]] | Tensor
-    # Each node's parent: an earlier node, or -1 for the root. None stands for chains.
+    # Each node's parent is an earlier node, or -1 for the root. None stands for chains.
     parents: Sequence[Sequence[int]] | Tensor | None = None
     # The rest has a value for each entry; see `phases.Proposal`.
     counts: Sequence[int] | None = None
@@ -43,7 +44,7 @@ class Drafts:
 class Drafter(Protocol):
     """Subclass this and write `propose`; the rest suits a drafter that proposes chains and keeps no state."""
 
-    name: str = "custom"  # In statistics.
+    name: str = "custom"  # Statistics show this name.
     capabilities: DrafterCapabilities = DrafterCapabilities()
 
     def propose(self, plan: DraftPlan) -> Drafts:

@@ -1,4 +1,4 @@
-"""Grows dynamic trees on the device. Every count is fixed beforehand, so nothing is read back."""
+"""Dynamic trees grow on the device. Every count is fixed beforehand, so nothing is read back."""
 
 import math
 from collections.abc import Sequence
@@ -20,12 +20,12 @@ SUREST = 0.99  # A child is always less likely than its parent, so sorting keeps
 
 @attrs.frozen(eq=False)
 class _Candidates:
-    """The children of one frontier, as [batch, top_k * top_k]. A cell with no child scores -inf."""
+    """One frontier's children lie in [batch, top_k * top_k] tensors. A cell with no child scores -inf."""
 
     tokens: Tensor
-    scores: Tensor  # The log-probability of the whole path.
-    parents: Tensor  # As columns of all levels' candidates, laid side by side.
-    rows: Tensor  # The parent's row in its frontier.
+    scores: Tensor  # A score is the log-probability of the whole path.
+    parents: Tensor  # They are columns of all levels' candidates, laid side by side.
+    rows: Tensor  # Each parent has this row in its frontier.
 
 
 def grow(plan: DraftPlan, top_k: int, frontier: Frontier, expand: Expand, sampler: Sampler) -> Drafts:
@@ -34,7 +34,7 @@ def grow(plan: DraftPlan, top_k: int, frontier: Frontier, expand: Expand, sample
         plan.batch, max(o.scratch for o in orders), dtype=torch.int64, device=backend.device
     )
     widths, used, found = [1] * plan.batch, [0] * plan.batch, [0] * plan.batch
-    # For each row of the frontier: its path's score, its column, and the scratch slots on its path.
+    # Each row of the frontier has its path's score, its column, and a mask of its path's scratch slots.
     scores, columns = torch.zeros(plan.batch, device=backend.device), backend.upload([ROOT] * plan.batch)
     mask = torch.zeros_like(scratch, dtype=torch.bool)
     members = list(range(plan.batch))
@@ -47,7 +47,7 @@ def grow(plan: DraftPlan, top_k: int, frontier: Frontier, expand: Expand, sample
         )
         tokens, log_chances = sampler.rank(frontier.logits, entries, counts, uncommitted, top_k)
         log_chances = log_chances.clamp_(max=math.log(SUREST))
-        children = backend.upload(_child_grid(widths, top_k))  # Flat indices; -1 for none.
+        children = backend.upload(_child_grid(widths, top_k))  # These flat indices have -1 for no child.
         rows = children // top_k
         path_scores = (scores[:, None] + log_chances).take(children).masked_fill_(children < 0, -torch.inf)
         levels.append(level := _Candidates(tokens.take(children), path_scores, columns.take(rows), rows))
@@ -81,7 +81,7 @@ def _child_grid(widths: Sequence[int], top_k: int) -> list[list[int]]:
 
 
 def _next_widths(orders: Sequence[Order], depth: int, top_k: int, used: Sequence[int]) -> list[int]:
-    """How many of each request's best nodes at `depth` get children."""
+    """Count how many of each request's best nodes at `depth` get children."""
     return [
         min(top_k, order.scratch - slots)
         if depth < min(order.depth, order.nodes) and (slots or depth == 1)
@@ -93,7 +93,7 @@ def _next_widths(orders: Sequence[Order], depth: int, top_k: int, used: Sequence
 def _keep_best(
     plan: DraftPlan, levels: Sequence[_Candidates], found: Sequence[int], forwards: Sequence[Forward]
 ) -> Drafts:
-    # Columns for every node of the budget, even if the tree stopped short of that many.
+    # Every node of the budget needs a column, even if the tree stopped short of that many.
     scores = torch.nn.functional.pad(
         torch.cat([level.scores for level in levels], 1), (0, plan.budget), value=-torch.inf
     )

@@ -1,4 +1,4 @@
-"""Drafts with an EAGLE-3 head, which continues from the target's features."""
+"""An EAGLE-3 head drafts by continuing from the target's features."""
 
 from typing import Any
 

@@ -20,14 +20,14 @@ from phases import (
 from phases.estimates.acceptance import REQUEST_FADE, Acceptance
 from phases.host.shapes import ROOT, accepted_path, lineage
 
-FIRST_GUESS = 0.5  # Low enough that a stateless drafter must earn its turn.
-GOOD_ENOUGH = 2.0  # Expected accepted tokens at which a free draft beats running a network.
+FIRST_GUESS = 0.5  # It is low enough that a stateless drafter must earn its turn.
+GOOD_ENOUGH = 2.0  # With this many expected accepted tokens, a free draft beats running a network.
 _HOST = ReferenceBackend()
 
 
 @attrs.frozen
 class _Guess:
-    """A stateless drafter's last draft for a request, and its record before that."""
+    """A guess holds a stateless drafter's last draft for a request, and its record before that."""
 
     start: int
     tokens: Sequence[int]
@@ -44,7 +44,7 @@ class _Guess:
         return sum(chance**depth for depth in set(self.depths))
 
     def record_after(self, entry: Entry) -> Acceptance:
-        """Judged by the text that came, whether or not this draft was the one verified."""
+        """Judge the draft by the text that came, whether or not it was the one verified."""
         depths = [0, *self.depths]
         actual = entry.tokens[self.start : self.start + max(depths)]
         picks = [actual[depth] if depth < len(actual) else -1 for depth in depths]

@@ -1,4 +1,4 @@
-"""The nodes of one depth that get children: the rows of one drafter forward."""
+"""A frontier is the nodes of one depth that get children. They are the rows of one drafter forward."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,13 +13,13 @@ from phases.plans import DraftPlan
 @attrs.frozen(eq=False)
 class Frontier:
     logits: Tensor  # [rows, vocab]
-    states: Tensor | None = None  # [rows, width]: what a head hands on to a node's children.
+    states: Tensor | None = None  # [rows, width] is what a head hands on to a node's children.
 
     def states_of(self, rows: Tensor) -> Tensor | None:
         return None if self.states is None else self.states[rows]
 
 
-# `NeuralDrafter.forward`: a batch, its tokens, their parents' states, the mask and the rows that get logits.
+# `NeuralDrafter.forward` takes a batch, its tokens, their parents' states, the mask and the logit rows.
 Expand = Callable[[Batch, Tensor, Tensor | None, Tensor | None, Tensor | None], tuple[Frontier, Forward]]
 
 

@@ -1,4 +1,4 @@
-"""This module drafts by suffix lookup: it proposes what followed the end of the text the last time."""
+"""Suffix lookup proposes what followed the end of the text the last time that it occurred."""
 
 from executor.drafters.base import Drafter, Drafts
 from executor.drafters.suffix_search import GAP, MAX_MATCH, Match, find_suffix, pack
@@ -10,7 +10,7 @@ MAX_WINDOW = 1 << 20
 
 
 class LookupDrafter(Drafter):
-    """It searches the newest `window` tokens of a request, and `history` tokens of requests that have ended.
+    """Lookup searches a request's newest `window` tokens, and `history` tokens of requests that have ended.
 
     A token held costs up to 4 bytes. `history` is off by default, since with it one request's text changes
     another's speed, which could reveal that text.

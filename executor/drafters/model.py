@@ -1,4 +1,4 @@
-"""Drafts with a separate, smaller model that has the target's tokenizer."""
+"""A separate, smaller model drafts with the target's tokenizer."""
 
 from typing import Any
 

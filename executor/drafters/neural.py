@@ -1,4 +1,4 @@
-"""What every drafter with a network shares: catching up, and growing trees level by level."""
+"""Every drafter with a network catches up in the same way, and grows its trees level by level."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ from phases.protocol import DrafterCapabilities
 
 
 class NeuralDrafter(Drafter, ABC):
-    """It shares the target's sampler and page tables, and has KV of its own."""
+    """A neural drafter shares the target's sampler and page tables, and has KV of its own."""
 
     def __init__(self, sampler: Sampler, max_context: int, feature_size: int = 0) -> None:
         self.capabilities = DrafterCapabilities(
@@ -33,7 +33,8 @@ class NeuralDrafter(Drafter, ABC):
             max_context=max_context,
         )
         self._sampler = sampler
-        self._roots: dict[int, tuple[Tensor, Tensor | None]] = {}  # Logits and state, by request.
+        # Each request has its root's logits and state here.
+        self._roots: dict[int, tuple[Tensor, Tensor | None]] = {}
         # Budgets repeat from round to round.
         levels = functools.partial(static_tree.levels, backend=sampler.backend)
         self._levels = functools.lru_cache(maxsize=32)(levels)

@@ -1,4 +1,4 @@
-"""This module drafts from `SamplingParams.prediction`, which the caller expects the output to resemble."""
+"""Drafts can come from `SamplingParams.prediction`, which the caller expects the output to resemble."""
 
 from executor.drafters.base import Drafter, Drafts
 from executor.drafters.suffix_search import MAX_MATCH, find_suffix, pack
@@ -6,7 +6,7 @@ from phases.plans import DraftPlan, Entry
 
 
 class PredictionDrafter(Drafter):
-    """It follows the prediction from its start, and finds its place again where the output departs."""
+    """This drafter follows the prediction from its start, and finds its place again after a departure."""
 
     name = "prediction"
 

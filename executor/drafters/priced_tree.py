@@ -1,4 +1,4 @@
-"""This module grows dynamic trees on the host, for back ends where reading a value is free.
+"""Dynamic trees grow on the host on back ends where reading a value is free.
 
 A node is expanded, and kept, only while its chance of being accepted is worth the time that it takes.
 """
@@ -26,7 +26,7 @@ from phases.plans import DraftPlan, Order
 @attrs.define(eq=False)
 class _Node:
     token: int
-    chance: float  # This is the chance that the whole path down to this node is accepted.
+    chance: float  # The whole path down to this node is accepted with this chance.
     parent: "_Node | None" = None
     parent_row: int = 0  # The parent had this row in the drafter's forward.
     # Once the node is expanded, these are the scratch KV slots of its path, with its own last.
@@ -34,13 +34,13 @@ class _Node:
 
     @property
     def is_in_place(self) -> bool:
-        """Its drafter KV, and its ancestors', already lie where they belong if it is accepted."""
+        """Say whether its drafter KV, and its ancestors', already lie where they belong if it is accepted."""
         return bool(self.slots) and self.slots[-1] == len(self.slots) - 1
 
 
 @attrs.frozen
 class _Candidates:
-    """These are the drafter's best next tokens for one row of its forward."""
+    """The drafter ranks these tokens highest for one row of its forward."""
 
     row: int
     tokens: list[int]
@@ -49,17 +49,17 @@ class _Candidates:
 
 @attrs.define
 class _Tree:
-    """This is one request's draft while it grows."""
+    """A tree holds one request's draft while it grows."""
 
     index: int  # The request has this place among the plan's entries.
     order: Order
     prices: Prices
     frontier: list[_Node] = attrs.field(factory=lambda: [_Node(ROOT, 1.0)])
     nodes: list[_Node] = attrs.field(factory=list)
-    scratch: list[int] = attrs.field(factory=list)  # This holds the token in each scratch slot.
+    scratch: list[int] = attrs.field(factory=list)  # Each scratch slot holds one of these tokens.
 
     def add_level(self, candidates: Sequence[_Candidates], depth: int, top_k: int) -> None:
-        """Adds the frontier's children, at `depth`. Those that are worth expanding become the frontier."""
+        """Add the frontier's children, at `depth`. Those that are worth expanding become the frontier."""
         children = []
         for parent, own in zip(self.frontier, candidates, strict=True):
             for token, logprob in zip(own.tokens, own.logprobs, strict=True):
@@ -73,7 +73,7 @@ class _Tree:
             self.scratch.append(node.token)
 
     def worth_verifying(self) -> list[_Node]:
-        """Returns the likeliest nodes, as many as give the most expected tokens beyond their price.
+        """Return the likeliest nodes, as many as give the most expected tokens beyond their price.
 
         One node is always kept: the drafter has run already, and the planner learns only from a try.
         """
@@ -95,7 +95,7 @@ class _Tree:
 
 
 def grow(plan: DraftPlan, top_k: int, frontier: Frontier, expand: Expand, sampler: Sampler) -> Drafts:
-    """Grows every entry's tree a level at a time. `frontier` starts with one row for each entry's root."""
+    """Grow every entry's tree a level at a time. `frontier` starts with one row for each entry's root."""
     trees = [_Tree(index, order, order.prices) for index, order in enumerate(plan.orders) if order.prices]
     growing = trees
     uncommitted = None
@@ -125,7 +125,7 @@ def _likeliest(nodes: Sequence[_Node], count: int) -> list[_Node]:
 
 
 def _paths(trees: Sequence[_Tree], nodes: Sequence[_Node], backend: Backend) -> Uncommitted:
-    """Uploads the scratch tokens, [trees, slots], and a mask of each node's path, [nodes, slots]."""
+    """Upload the scratch tokens, [trees, slots], and a mask of each node's path, [nodes, slots]."""
     width = max(len(tree.scratch) for tree in trees)
     tokens = [tree.scratch + [0] * (width - len(tree.scratch)) for tree in trees]
     mask = [[slot in node.slots for slot in range(width)] for node in nodes]

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def checked_drafts(drafts: Drafts, plan: DraftPlan, backend: Backend, drafter: Drafter) -> Drafts:
-    """Give the same drafts with every field filled in, and with tensors in the planned shapes."""
+    """Return the same drafts with every field filled in, and with tensors in the planned shapes."""
     if not isinstance(drafts, Drafts):
         raise InvalidInputError(f"propose must return Drafts, not {type(drafts).__name__}")
     if drafts.parents is not None and not drafter.capabilities.supports_trees:

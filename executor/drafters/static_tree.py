@@ -1,4 +1,4 @@
-"""Grows drafts of a fixed shape, with index tensors that depend on the shape and the budgets alone."""
+"""Drafts of a fixed shape grow with index tensors that depend on the shape and the budgets alone."""
 
 from collections.abc import Sequence
 
@@ -17,19 +17,19 @@ from phases.plans import DraftPlan
 
 @attrs.frozen(eq=False)
 class Level:
-    """The nodes of one depth that have children, as rows. Cells index the flat [batch, budget] tokens."""
+    """A level has a row for each parent node of one depth. Cells index the flat [batch, budget] tokens."""
 
-    members: tuple[int, ...]  # The entries that have rows.
-    counts: tuple[int, ...]  # Rows for each of them.
-    earlier: int  # Scratch slots that each filled at the levels above.
-    member_rows: Tensor  # `members`, on the device.
+    members: tuple[int, ...]  # These entries have rows.
+    counts: tuple[int, ...]  # Each member has this many rows.
+    earlier: int  # Each member filled this many scratch slots at the levels above.
+    member_rows: Tensor  # It holds `members` on the device.
     own_cells: Tensor  # [rows]
-    parent_rows: Tensor  # [rows] into the rows of the level above.
-    lineage: Tensor  # [rows, budget] bool: the row's node and its ancestors.
-    scratch_mask: Tensor | None  # [rows, scratch slots] bool: the same, by slot. None for a chain.
+    parent_rows: Tensor  # [rows] indexes the rows of the level above.
+    lineage: Tensor  # [rows, budget] marks the row's node and its ancestors.
+    scratch_mask: Tensor | None  # [rows, scratch slots] marks the same by slot. A chain has None.
     candidates: int
     child_cells: Tensor  # [children]
-    child_sources: Tensor  # [children] into the flat [rows, candidates] picks.
+    child_sources: Tensor  # [children] indexes the flat [rows, candidates] picks.
 
 
 def levels(shape: DraftShape, budgets: Sequence[int], backend: Backend) -> list[Level]:
@@ -37,7 +37,7 @@ def levels(shape: DraftShape, budgets: Sequence[int], backend: Backend) -> list[
     budget = max(budgets)
     widest, cuts = shape.first(budget), [shape.first(nodes) for nodes in budgets]
     sees = [row[1:] for row in tree_mask(widest.parents)]
-    scratch: list[int] = []  # The node in each slot. A cut shape's are the first of the widest one's.
+    scratch: list[int] = []  # It lists each slot's node. A cut shape uses the first of these slots.
     built = []
     above: dict[tuple[int, int], int] = {}
     for depth, frontier in enumerate([(ROOT,), *widest.frontiers]):
@@ -98,7 +98,7 @@ def grow(
 
 
 def _cached_nodes(shape: DraftShape) -> int:
-    """How many of the first nodes form a chain and get drafter KV, which then lies in its final slots."""
+    """Count the first nodes that form a chain and get drafter KV, which then lies in its final slots."""
     for depth, frontier in enumerate(shape.frontiers):
         if frontier[0] != depth:
             return depth

@@ -1,4 +1,4 @@
-"""This module finds where the end of a text occurred before.
+"""A suffix search finds where the end of a text occurred before.
 
 Tokens are held as a string with one character each. `str.rfind` scans thousands of them in microseconds, so
 there is no index that a step would have to build first.
@@ -11,7 +11,7 @@ import attrs
 
 SUFFIX_SIZES = (2, 3, 4, 8, 16)  # These lengths are tried, and the longest that occurs wins.
 MAX_MATCH = 33  # A match this long earns the longest draft that a shape allows.
-GAP = chr(sys.maxunicode)  # This stands between two requests' texts. No vocabulary is that large.
+GAP = chr(sys.maxunicode)  # It separates two requests' texts. No vocabulary is that large.
 
 
 @attrs.frozen
@@ -25,7 +25,7 @@ def pack(tokens: Iterable[int]) -> str:
 
 
 def find_suffix(text: str, source: str, count: int) -> Match:
-    """Finds the end of `text` in `source`, and returns up to `count` of the tokens that follow it there."""
+    """Find the end of `text` in `source`, and return up to `count` of the tokens that follow it there."""
     end = 0
     for size in SUFFIX_SIZES:
         # A longer suffix cannot end later than a shorter one, so `source` is scanned only once in all.
@@ -41,7 +41,7 @@ def find_suffix(text: str, source: str, count: int) -> Match:
 
 
 def _last_end(suffix: str, source: str, limit: int) -> int:
-    """Returns the end of the last occurrence in `source[:limit]` that a token follows, or else 0."""
+    """Return the end of the last occurrence in `source[:limit]` that a token follows, or else 0."""
     while (start := source.rfind(suffix, 0, limit)) >= 0:
         end = start + len(suffix)
         if source[end] != GAP:

@@ -34,7 +34,7 @@ from phases import TABLE, Config
 
 @attrs.frozen
 class _ModelSpec:
-    """This says how to load the target, or the drafter that has weights."""
+    """A spec says how to load the target, or the drafter that has weights."""
 
     checkpoint: Checkpoint
     quantize: str | None
@@ -97,7 +97,7 @@ def assemble(
 def _specify_models(
     target: Checkpoint, members: Sequence[Member], config: Config, backend: Backend, options: Options
 ) -> list[_ModelSpec]:
-    """The target comes first."""
+    """Return the specs of the models to load, with the target's first."""
     drafter = next((member for member in members if isinstance(member, Checkpoint | Head)), None)
     if isinstance(drafter, Head):
         check_candidates(config.shape, drafter.config.draft_vocab_size)
@@ -138,7 +138,7 @@ def _sampler(backend: Backend, vocab_size: int, config: Config, tokenizer: Token
 
 @attrs.define
 class _Counted:
-    """This reports progress as a back end reads the weights."""
+    """This wrapper reports progress as a back end reads the weights."""
 
     _checkpoint: Checkpoint
     _weights: WeightSource

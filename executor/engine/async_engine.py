@@ -14,7 +14,7 @@ _DEFAULT_PARAMS = SamplingParams()
 
 
 class Stream:
-    """Yields the events of requests that were submitted together, as (the request's index, event).
+    """A stream yields the events of requests that were submitted together, as (request's index, event).
 
     Events wait here until they are read, so a slow reader holds nobody up. Use it in `async with`, or call
     `abort`, so that leaving early frees the requests' pages.
@@ -49,7 +49,7 @@ class Stream:
 
 
 class AsyncEngine:
-    """Takes over an idle `Engine`, and closes it. Observers run on the engine's thread.
+    """An async engine takes over an idle `Engine`, and closes it. Observers run on the engine's thread.
 
     If it is dropped with all its streams instead, it aborts their requests and lets go of the engine.
     """
@@ -64,7 +64,7 @@ class AsyncEngine:
 
     @property
     def unfinished(self) -> int:
-        """Counts the requests that are running or waiting."""
+        """Count the requests that are running or waiting."""
         return self._stepper.unfinished
 
     @property
@@ -73,7 +73,7 @@ class AsyncEngine:
 
     @property
     def lost_rank(self) -> RankError | None:
-        """Gives the error that stopped the engine, if that was the loss of a rank."""
+        """Return the error that stopped the engine, if that was the loss of a rank."""
         return self._stepper.stopped if isinstance(self._stepper.stopped, RankError) else None
 
     async def submit(self, requests: Sequence[tuple[Prompt, SamplingParams]]) -> Stream:

@@ -95,14 +95,14 @@ class Engine:
 
     @property
     def loop(self) -> Loop:
-        """Give the state machine, for observers such as `TraceWriter`."""
+        """Return the state machine, for observers such as `TraceWriter`."""
         if self._loop is None:
             raise InvalidInputError("the engine is closed")
         return self._loop
 
     @property
     def phase(self) -> str:
-        """Give the phase of the last step."""
+        """Return the phase of the last step."""
         return self.loop.phase
 
     @property
@@ -119,7 +119,7 @@ class Engine:
         self.loop.observers.append(observer)
 
     def check(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> list[int]:
-        """Give the prompt's token ids, if `submit` would take the request. This never waits for a step."""
+        """Return the prompt's token ids, if `submit` would take the request. It never waits for a step."""
         ids = self.loop.check(encode(prompt, self.tokenizer, self.loop.scheduler.config.max_context), params)
         if self._vocabulary is not None:
             self._vocabulary.check_stops(params.stop)
@@ -128,7 +128,7 @@ class Engine:
         return ids
 
     def token_bytes(self, token: int) -> bytes:
-        """Give what a token adds to the text, which may be part of a character."""
+        """Return the bytes that a token adds to the text, which may be part of a character."""
         if self._vocabulary is None:
             raise InvalidInputError("this engine has no tokenizer")
         return self._vocabulary.token_bytes(token)
@@ -136,7 +136,7 @@ class Engine:
     def generate(
         self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] = _DEFAULT_PARAMS
     ) -> list[Result]:
-        """Give results in the prompts' order. If any prompt is refused, none runs."""
+        """Return results in the prompts' order. If any prompt is refused, none runs."""
         if not isinstance(prompts, list | tuple):
             raise InvalidInputError(f"generate takes a list of prompts, not {type(prompts).__name__}")
         each = params if isinstance(params, Sequence) else [params] * len(prompts)

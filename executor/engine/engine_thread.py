@@ -23,7 +23,7 @@ class QueueFullError(RuntimeError):
 
 
 class Inbox:
-    """Holds the events of requests that were submitted together, until their event loop reads them."""
+    """An inbox holds the events of requests submitted together, until their event loop reads them."""
 
     def __init__(self) -> None:
         self.events: asyncio.Queue[tuple[int, Event] | Exception] = asyncio.Queue()
@@ -49,7 +49,7 @@ _Commands = queue.SimpleQueue[_Admit | _Abort | None]
 
 
 class EngineThread:
-    """It never refers to its `AsyncEngine` or to a `Stream`, so those are freed once they are dropped."""
+    """The thread never refers to its `AsyncEngine` or a `Stream`, so those are freed once dropped."""
 
     def __init__(self, engine: Engine, max_requests: int) -> None:
         self._engine, self._max_requests = engine, max_requests
@@ -105,16 +105,15 @@ class EngineThread:
                 self._engine.abort(request)
             while self._engine.busy and not self._exiting.is_set():
                 self._step()
-        except (
-            BaseException
-        ) as error:  # Whatever a rule or an observer raises, no reader may be left waiting.
+        except BaseException as error:
+            # Whatever a rule or an observer raises, no reader may be left waiting.
             reason = _for_readers(error)
             self.stop(reason)
             for inbox in self._inboxes:
                 inbox.deliver(reason)
 
     def _obey(self) -> bool:
-        """Carries out commands until there is a step to take. It gives False once it is told to stop."""
+        """Carry out commands until there is a step to take. Return False once told to stop."""
         while not (self._engine.busy and self._commands.empty()):
             try:
                 command = self._commands.get(timeout=IDLE_SECONDS if self._engine.ranks > 1 else None)
@@ -142,7 +141,7 @@ class EngineThread:
 
 
 def _for_readers(error: BaseException) -> Exception:
-    """Raised as they are, some would cancel a reader, stop its event loop or end its stream in silence."""
+    """Wrap an error that would cancel a reader, stop its event loop or end its stream in silence."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
         return error
     wrapped = RuntimeError(f"the engine was stopped by {error!r}")
@@ -153,7 +152,7 @@ def _for_readers(error: BaseException) -> Exception:
 def _finish_step(
     reference: weakref.ref[threading.Thread], commands: _Commands, exiting: threading.Event
 ) -> None:
-    """Waits for the step, since an interpreter aborts if it exits with a daemon thread in native code."""
+    """Wait for the step, since an interpreter aborts if it exits with a daemon thread in native code."""
     if thread := reference():
         exiting.set()
         commands.put(None)

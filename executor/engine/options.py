@@ -9,9 +9,8 @@ from phases import TABLE, Chain, Config, DrafterCapabilities, DynamicTree, Inval
 from phases.host.shapes import DraftShape
 from phases.host.validation import whole_number
 
-Progress = Callable[
-    [str, int, int], None
-]  # It takes a model's name, the tensors read and the tensors in all.
+# It takes a model's name, the tensors read and the tensors in all.
+Progress = Callable[[str, int, int], None]
 
 DEFAULT_SLOWDOWN = 3.0
 MAX_PAGE_SIZE = 4096
@@ -19,7 +18,7 @@ MAX_PAGES = 1 << 24
 
 
 class Options(TypedDict, total=False):
-    """Leaving one out, or None for a size, lets the model and the back end decide."""
+    """The model and the back end decide any option that is left out, and any size that is None."""
 
     shape: DraftShape | None
     draft_len_schedule: Mapping[int, int] | None
@@ -96,7 +95,7 @@ def quantization(backend: Backend, options: Options, *, of_drafter: bool) -> str
 
 
 def largest_shape(drafter: DrafterCapabilities, backend: Backend) -> DraftShape:
-    """Give the most that the planner may draft. A graph runs at its full width, so that stays small."""
+    """Return the most that the planner may draft. A graph runs at its full width, so that stays small."""
     if backend.is_asynchronous:
         return Chain(5)
     return DynamicTree(depth=12, top_k=3, nodes=15) if drafter.cuts_by_confidence else Chain(15)

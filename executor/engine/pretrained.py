@@ -1,4 +1,4 @@
-"""This module opens a target and its drafters by name, without loading their weights."""
+"""A target and its drafters are opened by name, without loading their weights."""
 
 import logging
 import os

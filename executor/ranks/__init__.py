@@ -1,1 +1,1 @@
-"""Several processes in lockstep, started by `torchrun`."""
+"""Several processes, started by `torchrun`, run in lockstep."""

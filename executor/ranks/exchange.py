@@ -1,4 +1,4 @@
-"""This module takes rows to the ranks that hold their experts, and brings back each expert's own output.
+"""Rows travel to the ranks that hold their experts, and each expert's own output comes back.
 
 The row's owner then sums them as one process would, so sharding changes no bit.
 """
@@ -16,13 +16,13 @@ RunHeld = Callable[[int, Tensor, Tensor], Tensor]
 
 
 class Exchange:
-    """This serves back ends that can read tensors on the host. `capacity` is the most rows of any rank."""
+    """An exchange serves back ends that can read tensors on the host. No rank has over `capacity` rows."""
 
     def __init__(self, group: Group, description: Description, run_held: RunHeld) -> None:
         self._group, self._description, self._run_held = group, description, run_held
 
     def run(self, capacity: int, number: int, x: Tensor, experts: Tensor) -> Tensor:
-        """x [rows, hidden] float32 and experts [rows, top_k] give [rows, top_k, hidden]."""
+        """Turn x [rows, hidden] float32 and experts [rows, top_k] into outputs [rows, top_k, hidden]."""
         group, hidden, held = self._group, x.shape[1], len(self._description.mixtures[number].experts)
         own = x.new_full((capacity, hidden + experts.shape[1]), -1)  # No rank holds a filler row's expert.
         own[: len(x)] = torch.cat([x, experts], 1)
@@ -42,7 +42,7 @@ class Exchange:
         return received[holders.argsort(stable=True).argsort()].view(*experts.shape, hidden)
 
     def serve(self, capacity: int) -> None:
-        """Runs a whole forward's exchanges, for a rank with no rows."""
+        """Run a whole forward's exchanges, for a rank with no rows."""
         for number, mixture in enumerate(self._description.mixtures):
             x = torch.empty(0, self._description.hidden_size, dtype=torch.float32)
             self.run(capacity, number, x, torch.empty(0, mixture.top_k, dtype=torch.int64))

@@ -1,4 +1,4 @@
-"""This module connects ranks over gloo or NCCL, with none of torch's process-wide groups."""
+"""Ranks connect over gloo or NCCL, with none of torch's process-wide groups."""
 
 import contextlib
 import datetime
@@ -19,7 +19,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def open_store(place: Place, seconds: float) -> Any:
-    """Returns the store at which the ranks meet. Torchrun hosts it, or else rank 0 does."""
+    """Return the store at which the ranks meet. Torchrun hosts it, or else rank 0 does."""
     timeout = datetime.timedelta(seconds=seconds)
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or not _all_on_this_machine(place):
         return next(dist.rendezvous("env://", timeout=timeout))[0]
@@ -80,7 +80,7 @@ class Group:
         self._run(options, lambda backend: backend.alltoall_base(received, sent, from_each, to_each, options))
 
     def close(self, failure: str | None = None) -> None:
-        """Drops the connections, so that the other ranks need not wait for their timeout."""
+        """Drop the connections, so that the other ranks need not wait for their timeout."""
         backend, self._backend = self._backend, None
         if backend is not None:
             self._failure = failure or self._failure
@@ -98,7 +98,7 @@ class Group:
             return
         except RuntimeError as error:
             failure = describe_loss(self.rank, self.seconds, error)
-        # This is outside the handler, whose traceback would keep the connections alive.
+        # The group closes outside the handler, whose traceback would keep the connections alive.
         self.close(failure)
         raise RankError(failure)
 

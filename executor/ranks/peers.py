@@ -1,4 +1,4 @@
-"""One rank's dealings with the others: meeting them, comparing settings, voting and parting."""
+"""A rank meets the others, compares settings with them, agrees on each step, and parts from them."""
 
 import json
 import os
@@ -24,10 +24,10 @@ _HEADER = struct.Struct("<?Q")  # It says whether the message is a vote, and how
 
 class Peers:
     def __init__(self, place: Place, timeout: float) -> None:
-        """Waits for every rank to get here. They must build their engines in the same order."""
+        """Wait for every rank to get here. They must build their engines in the same order."""
         self.place, self.timeout = place, timeout
         self.is_leaving = False  # This rank has no more requests to come, and stays only for the others.
-        self.all_leaving = False  # As of the last vote.
+        self.all_leaving = False  # The last vote decided this.
         seconds = START_UP_FACTOR * timeout
         try:
             store = open_store(place, seconds)
@@ -45,11 +45,11 @@ class Peers:
         self.group.seconds = self.timeout
 
     def share(self, value: Any) -> list[Any]:
-        """Every rank's value, by way of JSON."""
+        """Return every rank's value, sent as JSON."""
         return self._exchange(value, is_vote=False)
 
     def check_same(self, settings: Mapping[str, object]) -> None:
-        """Raises on every rank, if any setting differs."""
+        """Raise on every rank if any setting differs."""
         first, *others = self.share({name: str(value) for name, value in settings.items()})
         for rank, other in enumerate(others, 1):
             for name in first | other:
@@ -60,7 +60,7 @@ class Peers:
                     )
 
     def poll(self, vote: SyncInfo) -> list[SyncInfo]:
-        """A step takes this one all-gather."""
+        """Return every rank's vote. A step needs only this one all-gather."""
         everyone = self._exchange([self.is_leaving, _encode(vote)], is_vote=True)
         self.all_leaving = all(is_leaving for is_leaving, _ in everyone)
         return [_decode(*encoded) for _, encoded in everyone]

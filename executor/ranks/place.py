@@ -28,7 +28,7 @@ class Place:
             raise InvalidInputError(f"distributed must be True, False or None, not {distributed!r:.40}")
         place = cls.from_environment() if (has_experts if distributed is None else distributed) else cls()
         if place.ranks > 1:
-            # This is a warning so that it shows in a program that has not set up logging.
+            # As a warning, it shows even in a program that has not set up logging.
             logging.getLogger("specphase").warning(
                 "rank %d waits for all %d ranks to build this engine%s",
                 place.rank,

@@ -1,4 +1,4 @@
-"""This module ends a GPU wait that a lost rank would make endless, as NCCL cannot time out in a graph."""
+"""A watchdog ends a GPU wait that a lost rank would make endless, as NCCL cannot time out in a graph."""
 
 import contextlib
 import threading

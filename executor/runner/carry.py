@@ -1,4 +1,4 @@
-"""A target forward leaves its results on the device, where the next step can use them unread."""
+"""A target forward leaves its results on the device, where the next step can use them with no host read."""
 
 import itertools
 from collections.abc import Sequence
@@ -20,19 +20,19 @@ class Carry:
     lengths: Tensor | None = None  # [picks] counts the accepted nodes, after a verify.
 
     def tokens_for(self, plan: Plan) -> Tensor:
-        """Give the [rows] tokens of a plan that was made while this round was in flight."""
+        """Return the [rows] tokens of a plan that was made while this round was in flight."""
         assert self.tokens is not None
         cells = first_cells(self._indices(plan), [entry.rows for entry in plan.entries], self.tokens.shape[1])
         return self.tokens.take(self.backend.upload(cells))
 
     def last_rows_for(self, plan: Plan) -> Tensor:
-        """Give the [batch] rows of that plan at which the accepted paths end."""
+        """Return the [batch] rows of that plan at which the accepted paths end."""
         assert self.lengths is not None
         indices, first_rows = self.backend.upload([self._indices(plan), first_rows_of(plan.entries)])
         return self.lengths[indices].add(first_rows)
 
     def features_for(self, plan: Plan) -> Tensor:
-        """Give each of the plan's rows the feature of the position before it."""
+        """Return, for each of the plan's rows, the feature of the position before it."""
         assert self.features is not None
         first_rows, rows = first_rows_of(self.entries), list[int]()
         for entry, index in zip(plan.entries, self._indices(plan), strict=True):

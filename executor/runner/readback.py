@@ -24,14 +24,14 @@ def read_back(
     paths: Tensor | None,
 ) -> Callable[[], list[Pick]]:
     """Entry i has `counts[i]` rows of logits, root first. `lengths` and `paths` are from `accepted_paths`."""
-    wanted = {"tokens": samples.tokens, "keys": samples.noise_keys, "lengths": lengths, "paths": paths}
-    wanted["finite"] = backend.finite_rows(logits)
+    to_read = {"tokens": samples.tokens, "keys": samples.noise_keys, "lengths": lengths, "paths": paths}
+    to_read["finite"] = backend.finite_rows(logits)
     if alternatives := [entry.params.logprobs for entry in entries if entry.params.logprobs is not None]:
         ids = samples.tokens[:, None]
         if most := min(max(alternatives), logits.shape[1]):
             ids = torch.cat([ids, backend.choose(logits, None, most)], 1)
-        wanted |= {"ids": ids, "logprobs": logits.gather(1, ids) - backend.log_normalizers(logits)[:, None]}
-    tensors = {name: tensor for name, tensor in wanted.items() if tensor is not None}
+        to_read |= {"ids": ids, "logprobs": logits.gather(1, ids) - backend.log_normalizers(logits)[:, None]}
+    tensors = {name: tensor for name, tensor in to_read.items() if tensor is not None}
     download = backend.download(*tensors.values())
 
     def wait() -> list[Pick]:

@@ -55,14 +55,14 @@ class DraftTrees:
         )
 
     def accept(self, picked: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From the target's [rows] picks, give the lengths and cells of `accepted_paths`, and their picks."""
+        """Return the lengths and cells of `accepted_paths`, and their picks. `picked` is [rows]."""
         picks = torch.full_like(self.tokens, -1).put_(self.filled, picked)
         lengths, paths = accepted_paths(self.tokens, picks, self.parents, self.mask, self.depth)
         return lengths, paths, picks.gather(1, paths).clamp_(min=0)
 
 
 def first_cells(rows: Sequence[int], counts: Sequence[int], width: int) -> list[int]:
-    """Give the flat indices of the first `counts[i]` cells in row `rows[i]` of a grid."""
+    """Return the flat indices of the first `counts[i]` cells in row `rows[i]` of a grid."""
     return [row * width + cell for row, count in zip(rows, counts, strict=True) for cell in range(count)]
 
 

@@ -1,4 +1,4 @@
-"""JSON-schema and regular-expression constraints, through llguidance."""
+"""JSON-schema and regular-expression constraints are enforced through llguidance."""
 
 import functools
 import random
@@ -16,19 +16,20 @@ from executor.sampling.grammars import MAX_OPTIONAL_PROPERTIES, regex_grammar, s
 from phases import Entry, InvalidInputError, SamplingParams
 from phases.host.text import Vocabulary
 
-TRIAL_TOKENS = 64  # How far a new constraint is followed, to refuse one that soon outgrows the limits.
-RECENT_CONSTRAINTS = 16  # How many stay compiled once their requests are gone.
+TRIAL_TOKENS = 64  # A new constraint is followed this far, to refuse one that soon outgrows the limits.
+RECENT_CONSTRAINTS = 16  # This many stay compiled once their requests are gone.
 # The limits cap the work for one mask, and so the time for which a row holds up its batch.
 _LIMITS = LLParserLimits(max_items_in_row=16 * MAX_OPTIONAL_PROPERTIES, verbose_errors=False)
 
-Mask = NDArray[np.bool_]  # [vocab]: the tokens that may follow.
+Mask = NDArray[np.bool_]  # [vocab] marks the tokens that may follow.
 
 
 @attrs.define
 class _Progress:
     matcher: LLMatcher
-    length: int  # The request's tokens that the matcher has taken, prompt included.
-    # The masks at this length, by uncommitted tokens. The target asks for those that the drafter had.
+    length: int  # The matcher has taken this many of the request's tokens, prompt included.
+    # The masks at this length are keyed by uncommitted tokens. The target asks for those that the drafter
+    # had.
     masks: dict[tuple[int, ...], Mask | None] = attrs.field(factory=dict)
 
 
@@ -40,7 +41,8 @@ class Constraints:
         self._eos_token_ids = sorted(eos_token_ids)
         self._tokenizer: LLTokenizer | None = None
         self._recent = functools.lru_cache(RECENT_CONSTRAINTS)(_compile)
-        # By the identity of a `SamplingParams`, for as long as it lives: a waiting request keeps its matcher.
+        # The key is a `SamplingParams`' identity, for as long as it lives, so a waiting request keeps its
+        # matcher.
         self._compiled: dict[int, tuple[weakref.ref[SamplingParams], LLMatcher]] = {}
         self._requests: dict[int, _Progress] = {}
 
@@ -56,7 +58,7 @@ class Constraints:
             self._tokenizer = LLTokenizer(TokenizerWrapper(table), eos_token=self._eos_token_ids)
 
     def compile(self, params: SamplingParams) -> LLMatcher:
-        """A shared matcher at its start. A malformed, unsupported or too complex constraint is refused."""
+        """Return a shared matcher at its start. Refuse a malformed, unsupported or too complex constraint."""
         compiled, key = self._compiled, id(params)
         if key not in compiled:
             self.prepare()
@@ -124,7 +126,7 @@ def _mask(matcher: LLMatcher, vocab_size: int) -> Mask:
 
 
 def _cause(error: str) -> str:
-    """llguidance's message, without the grammar and the parser's state that it quotes."""
+    """Return llguidance's message, without the grammar and the parser's state that it quotes."""
     line = error.rpartition("(in regex): ")[2].rpartition("\nerror: ")[2].partition("\n")[0]
     if line.startswith("NoExtension"):
         return "no token can continue the constrained text"

@@ -1,4 +1,4 @@
-"""Writes a request's constraint as an llguidance grammar, and refuses what that would only approximate."""
+"""A request's constraint becomes an llguidance grammar, or is refused if that would only approximate it."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-MAX_OPTIONAL_PROPERTIES = 500  # In one object. The parser follows all of them at once.
+MAX_OPTIONAL_PROPERTIES = 500  # The limit is for one object, since the parser follows all of them at once.
 
 # To force one spelling of a fixed text, llguidance would first read all of it, in time that has no limit.
 _HEADER = '%llguidance {"no_forcing": true}\nstart: '
@@ -41,7 +41,7 @@ def schema_grammar(text: str) -> str:
 
 
 def _enforceable(schema: Any) -> Any:
-    """A schema that admits nothing that this one does not, even as llguidance reads it."""
+    """Return a schema that admits nothing that this one does not, even as llguidance reads it."""
     if isinstance(schema, list):
         return [_enforceable(member) for member in schema]
     if not isinstance(schema, dict):

@@ -1,4 +1,4 @@
-"""The options that edit logits, in vLLM's order, each applied to every row from that row's own history.
+"""The options edit logits in vLLM's order, and each row is edited from its own history.
 
 Only exactly rounded arithmetic is used, so a row's result does not depend on the other rows.
 """
@@ -17,18 +17,18 @@ from phases import Entry
 
 @attrs.frozen(eq=False)
 class _History:
-    counts: Tensor  # [2, vocab]: how often each token occurs in the prompt, and in the committed output.
-    length: int  # The request's tokens that are counted.
+    counts: Tensor  # [2, vocab] counts each token in the prompt, and in the committed output.
+    length: int  # This many of the request's tokens are counted.
 
 
 class Histories:
-    """Running token counts of the requests with penalties, so that a step counts only the new tokens."""
+    """Requests with penalties keep running token counts, so that a step counts only the new tokens."""
 
     def __init__(self) -> None:
         self._requests: dict[int, _History] = {}
 
     def counts(self, entry: Entry, backend: Backend, logits: Tensor) -> Tensor:
-        """[2, vocab]: the counts of the entry's prompt and of its committed output."""
+        """Return the [2, vocab] counts of the entry's prompt and of its committed output."""
         vocab_size = logits.shape[1]
         history = self._requests.get(entry.request) or _History(logits.new_zeros(2, vocab_size), 0)
         if history.length < len(entry.tokens):
@@ -44,14 +44,14 @@ class Histories:
 
 
 def process(logits: Tensor, rows: Rows, eos_token_ids: frozenset[int], histories: Histories) -> Tensor:
-    """The edited [rows, vocab] logits. `logits` itself is left as it is, for logprobs."""
+    """Return the edited [rows, vocab] logits. `logits` itself is left as it is, for logprobs."""
     return _penalize(_bias(_hold_endings(logits, rows, eos_token_ids), rows), rows, histories)
 
 
 def _table(
     rows: Rows, logits: Tensor, ids: Sequence[Collection[int]], values: Sequence[float] | None = None
 ) -> Tensor:
-    """A [rows, vocab] table that has, at each of an entry's `ids`, its value from `values` or else 1."""
+    """Build a [rows, vocab] table with a value from `values`, or else 1, at each of an entry's `ids`."""
     vocab_size = logits.shape[1]
     places = rows.backend.upload(
         [index * vocab_size + token for index, own in enumerate(ids) for token in own]

@@ -1,4 +1,4 @@
-"""Says which request each row of logits belongs to, and which tokens the row follows."""
+"""Each row of logits belongs to one request, and follows certain tokens."""
 
 import functools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class Uncommitted:
     """Only the device knows these tokens past the committed ones, such as a draft node's ancestors."""
 
     tokens: Tensor  # [requests, columns]
-    visible: Tensor  # [rows, columns] bool: those of its request's tokens that the row follows.
+    visible: Tensor  # [rows, columns] marks those of its request's tokens that the row follows.
 
 
 @attrs.frozen(eq=False)
@@ -28,15 +28,15 @@ class Rows:
 
     @functools.cached_property
     def owners(self) -> Tensor:
-        """[rows]: each row's index into `entries`."""
+        """Return each row's index into `entries`, as [rows]."""
         return self.spread(range(len(self.entries)), torch.int64)
 
     @functools.cached_property
     def depths(self) -> Tensor:
-        """[rows]: how many tokens lie between the committed ones and the row's pick."""
+        """Count the tokens between the committed ones and each row's pick, as [rows]."""
         return torch.zeros_like(self.owners) if self.uncommitted is None else self.uncommitted.visible.sum(1)
 
     def spread(self, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
-        """A [rows] tensor in which each row has its entry's value."""
+        """Return a [rows] tensor in which each row has its entry's value."""
         pairs = zip(values, self.counts, strict=True)
         return self.backend.upload([value for value, count in pairs for _ in range(count)], dtype)

@@ -16,17 +16,17 @@ from phases.contract.noise import noise_key
 from phases.contract.reports import SeedKey
 from phases.plans import Entry
 
-RIVALS = 8  # The candidates among which a draft's chances are shared out.
+RIVALS = 8  # A draft's chances are shared out among this many candidates.
 
 
 @attrs.frozen(eq=False)
 class Samples:
-    """These are the target's picks, with what was really used to draw them."""
+    """Samples hold the target's picks, and what was really used to draw them."""
 
     tokens: Tensor  # [rows]
-    noise_keys: Tensor | None  # [rows], unless every request is greedy.
+    noise_keys: Tensor | None  # It is [rows], or None if every request is greedy.
     seed_keys: tuple[SeedKey, ...]
-    failures: Mapping[int, str]  # By row, why a request's own processor or constraint left nothing to choose.
+    failures: Mapping[int, str]  # It says, by row, why a processor or a constraint left nothing to choose.
 
 
 @attrs.frozen

@@ -1,1 +1,1 @@
-"""Tools for holding a back end against another."""
+"""These tools compare one back end with another."""

@@ -1,4 +1,4 @@
-"""Runs every forward of an engine on a second back end too, and records how far the logits differ."""
+"""Every forward of an engine runs on a second back end too, which shows how far the logits differ."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence

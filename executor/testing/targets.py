@@ -1,4 +1,7 @@
-"""Fuzz targets that run the real executor on a tiny random model: `--target executor.testing.targets:Cpu`."""
+"""These fuzz targets run the real executor on a tiny random model.
+
+Name one as in `--target executor.testing.targets:Cpu`.
+"""
 
 import random
 from abc import abstractmethod
@@ -31,7 +34,7 @@ _SIZES = {
 
 
 class _Hostile(Drafter):
-    """Random trees over a few tokens: twins, dead branches, too deep, too many or none."""
+    """This drafter's random trees may have twins, dead branches, too much depth, too many nodes or none."""
 
     def __init__(self, wish: DrafterSetup) -> None:
         self.capabilities = DrafterCapabilities(
@@ -100,7 +103,7 @@ class Reference(TinyModel):
 
 
 class Cpu(TinyModel):
-    """Held to identical bits."""
+    """The cpu back end must give identical bits."""
 
     def backend(self, setup: Setup) -> Backend:
         return CpuBackend(threads=1)
