@@ -1,4 +1,4 @@
-"""What happens next, and with which shapes. This package never imports torch."""
+"""This package decides what happens next, and with which shapes. It never imports torch."""
 
 from phases.contract.kernels import Kernel
 from phases.contract.lockstep import Load

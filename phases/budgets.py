@@ -23,7 +23,7 @@ class DraftBudget(NamedTuple):
 
     @property
     def slots(self) -> int:
-        """The request needs this many KV slots, for the drafter's scratch and for the verify."""
+        """Count the KV slots that the request needs, for the drafter's scratch and for the verify."""
         return len(self.request.tokens) + max(self.nodes + 1, self.scratch)
 
 
@@ -107,7 +107,7 @@ def catch_up_chunk(scheduler: Scheduler, requests: Iterable[Request]) -> tuple[E
 
 
 def _row_budget(scheduler: Scheduler, extra_seconds: Callable[[int], float]) -> int:
-    """Give the most rows for which the running requests may be kept waiting, by the measured costs."""
+    """Return the most rows for which the running requests may be kept waiting, by the measured costs."""
     most, slowdown = scheduler.config.chunk_tokens, scheduler.config.max_slowdown
     decode_seconds = scheduler.costs.target(len(scheduler.running))
     if slowdown is None or not decode_seconds:

@@ -1,10 +1,10 @@
-"""The ways in which things go wrong: bad input, a broken rule, and a lost rank."""
+"""Things go wrong in three ways: input is bad, a rule is broken, or a rank is lost."""
 
 from enum import StrEnum
 
 
 class InvalidInputError(ValueError):
-    """An argument, file or request that specphase refuses. The message names the cause."""
+    """An argument, a file or a request is refused. The message names the cause."""
 
 
 class RankError(RuntimeError):
@@ -28,7 +28,7 @@ class Rule(StrEnum):
 
 
 class RuleViolationError(RuntimeError):
-    """A bug in a table, an executor or the loop; never the fault of a request."""
+    """A table, an executor or the loop has a bug. A request is never at fault."""
 
     def __init__(self, rule: Rule, phase: str, detail: str) -> None:
         super().__init__(rule, phase, detail)

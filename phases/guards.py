@@ -1,4 +1,4 @@
-"""These are the guards of the shipped table. No two that leave one phase hold at once."""
+"""The shipped table uses these guards. No two that leave one phase hold at once."""
 
 from phases.machine.expressions import Fact, Guard
 

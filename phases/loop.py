@@ -86,12 +86,12 @@ class Loop:
         self._unmeasured: list[Step] = []
         self._cursor = Cursor(table.initial)
         self._steps = 0
-        self.submitted = 0  # This is the id of the next request.
+        self.submitted = 0  # The next request gets this id.
         self._in_flight: Step | None = None
 
     @property
     def phase(self) -> str:
-        """Give the phase of the last step."""
+        """Return the phase of the last step."""
         return self._cursor.state
 
     @property
@@ -104,7 +104,7 @@ class Loop:
         return self.has_requests or bool(self.scheduler.events) or self.phase != self.machine.table.initial
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> list[int]:
-        """Give the prompt as plain integers, if `submit` would take the request."""
+        """Return the prompt as plain integers, if `submit` would take the request."""
         config, vocab_size = self.scheduler.config, self.scheduler.capabilities.vocab_size
         return check_request(prompt, params, config, vocab_size, has_text=self._decode is not None)
 

@@ -1,4 +1,4 @@
-"""One frozen outcome for each phase, the same with and without overlap."""
+"""Each phase has one frozen outcome, which is the same with and without overlap."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,12 +11,12 @@ from phases.plans import Handle, Proposal
 
 @attrs.frozen
 class Pick:
-    """One request's tokens from one target forward: the accepted drafts, and one more."""
+    """A pick is one request's tokens from one target forward: the accepted drafts, and one more."""
 
     tokens: tuple[int, ...]
-    path: tuple[int, ...] = ()  # The accepted nodes, from depth 1 down.
+    path: tuple[int, ...] = ()  # These nodes were accepted, from depth 1 down.
     logprobs: tuple[TokenLogprob, ...] | None = None
-    error: str | None = None  # Why the last token could not be chosen. It then stands for nothing.
+    error: str | None = None  # It says why the last token could not be chosen. That token then means nothing.
     noise_keys: tuple[int, ...] | None = None  # The sampler drew each token with these, if it says.
 
 
@@ -27,10 +27,10 @@ class Outcome:
 
 @attrs.frozen(kw_only=True)
 class TargetOutcome(Outcome):
-    # The loop calls this once, maybe a step later, for a pick per entry of `plan.picking`.
-    # It is the only place where the host waits for the device.
+    # The loop calls this once, maybe a step later, for a pick per entry of `plan.picking`. It is the only
+    # place where the loop itself waits for the device.
     wait: Callable[[], Sequence[Pick]] = tuple
-    carry: Handle = None  # The picks and features where they lie, for the next plan.
+    carry: Handle = None  # It keeps the picks and features on the device, for the next plan.
 
 
 @attrs.frozen(kw_only=True)
@@ -55,7 +55,7 @@ class VerifyOutcome(TargetOutcome):
 
 @attrs.frozen(kw_only=True)
 class MixedOutcome(TargetOutcome):
-    """It promises what a `VerifyOutcome` does."""
+    """A mixed step promises what a `VerifyOutcome` does."""
 
 
 @attrs.frozen(kw_only=True)

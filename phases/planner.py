@@ -32,13 +32,13 @@ class Choice:
 
 
 class _DraftToken(NamedTuple):
-    chance: float  # This is the chance that it and all its ancestors are accepted.
+    chance: float  # It and all its ancestors are accepted with this chance.
     depth: int
     request: int
 
 
 class _Round:
-    """This adds up what a round would yield and cost, as draft tokens are added to it one by one."""
+    """A trial round adds up its yield and its cost, as draft tokens are added to it one by one."""
 
     def __init__(self, batch: int, costs: Costs) -> None:
         self._batch, self._costs = batch, costs
@@ -98,8 +98,8 @@ def choose(candidates: Mapping[int, Candidate], batch: int, costs: Costs) -> Cho
 class Prices:
     """A price is the tokens that the round could have made in the time that a piece of draft takes."""
 
-    nodes: tuple[float, ...]  # These are for verifying 1, 2, ... nodes.
-    level: float  # This is for one more forward of the drafter.
+    nodes: tuple[float, ...]  # Verifying 1, 2, ... nodes has these prices.
+    level: float  # One more forward of the drafter has this price.
 
 
 def prices(choice: Choice, own_depth: int, max_nodes: int, batch: int, costs: Costs) -> Prices:

@@ -1,4 +1,4 @@
-"""One frozen plan for each phase: what to run, and the shape of every buffer.
+"""Each phase has one frozen plan, which says what to run and gives the shape of every buffer.
 
 Plans hold counts. Contents that may live on a device travel as handles, which only the executor opens.
 """
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @attrs.frozen(eq=False)
 class Prefix(Sequence[int]):
-    """The first tokens of a list that only grows: a snapshot at no cost."""
+    """A prefix is a snapshot, at no cost, of the first tokens of a list that only grows."""
 
     _tokens: Sequence[int]
     _length: int
@@ -44,13 +44,13 @@ class Prefix(Sequence[int]):
 
 @attrs.frozen
 class Entry:
-    """One request's share of a step: `rows` rows, the first of which is the token at position `start`."""
+    """An entry is one request's share of a step: `rows` rows, starting with the token at position `start`."""
 
     request: int
     start: int
     rows: int
     pages: tuple[int, ...]
-    tokens: Sequence[int]  # The prompt and the committed output.
+    tokens: Sequence[int]  # They are the prompt and the committed output.
     prompt_len: int
     params: SamplingParams
     seed: int
@@ -61,33 +61,34 @@ class Entry:
 
     @property
     def tokens_in_flight(self) -> bool:
-        """The rows' tokens come from the step in flight, through the plan's `carry`."""
+        """Say whether the rows' tokens come from the step in flight, through the plan's `carry`."""
         return self.start >= len(self.tokens)
 
 
 @attrs.frozen
 class Proposal:
-    """What `DRAFT` made. Tokens and parents are behind the handle."""
+    """A proposal is what `DRAFT` made. Its tokens and parents are behind the handle."""
 
-    counts: Mapping[int, int]  # Nodes, by request.
+    counts: Mapping[int, int]  # Each request has this many nodes.
     handle: Handle = None
-    # How many of a request's first nodes form a chain whose drafter KV lies in its final slots.
+    # This many of a request's first nodes form a chain whose drafter KV lies in its final slots.
     cached: Mapping[int, int] = attrs.field(factory=dict)
-    expected: Mapping[int, float] = attrs.field(factory=dict)  # Accepted nodes, by the drafter's confidence.
-    sources: Mapping[int, str] = attrs.field(factory=dict)  # The drafter's name, for statistics.
-    # Where the host made the draft, its nodes' parents. Only traces use them.
+    # The drafter's confidence predicts this many accepted nodes.
+    expected: Mapping[int, float] = attrs.field(factory=dict)
+    sources: Mapping[int, str] = attrs.field(factory=dict)  # Statistics use these drafters' names.
+    # A draft that the host made has its nodes' parents here. Only traces use them.
     parents: Mapping[int, Sequence[int]] = attrs.field(factory=dict)
 
 
 @attrs.frozen
 class Order:
-    """What one request may draft."""
+    """An order says what one request may draft."""
 
     nodes: int
     depth: int
-    prices: Prices | None = None  # For a drafter that `cuts_by_confidence`, when the planner is on.
-    calibration: float = 1.0  # A factor on the drafter's probabilities.
-    scratch: int = 0  # KV slots past the committed tokens that the drafter may write.
+    prices: Prices | None = None  # A drafter that `cuts_by_confidence` gets these when the planner is on.
+    calibration: float = 1.0  # The drafter's probabilities are multiplied by this.
+    scratch: int = 0  # The drafter may write this many KV slots past the committed tokens.
 
 
 @attrs.frozen(kw_only=True)
@@ -95,13 +96,13 @@ class Plan:
     phase: ClassVar[str]
     # A phase of a table's own runs with the kernels of this shipped phase, and by default with its method.
     forward_mode: ClassVar[str | None] = None
-    # Each buffer's dimensions, as names of the plan's attributes.
+    # Each buffer's dimensions are names of the plan's attributes.
     buffers: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     entries: tuple[Entry, ...] = ()
     vocab_size: int = 0
-    feature_size: int = 0  # 0 unless the drafter needs the target's features.
-    # For a target forward among several ranks: what covers them all, so that they can run one shape.
+    feature_size: int = 0  # It is 0 unless the drafter needs the target's features.
+    # Among several ranks, this load covers every rank's target forward, so that they can run one shape.
     padding: Load | None = None
 
     @classmethod
@@ -110,7 +111,7 @@ class Plan:
 
     @property
     def mode(self) -> str:
-        """Kernels and graphs are chosen by this name."""
+        """Return the name by which kernels and graphs are chosen."""
         return self.forward_mode or self.phase
 
     @property
@@ -135,21 +136,21 @@ class Plan:
 
     @property
     def picking(self) -> tuple[Entry, ...]:
-        """The entries that get tokens from this step."""
+        """Return the entries that get tokens from this step."""
         return ()
 
     @property
     def runtime_draft_len(self) -> int:
-        """The most draft nodes, without the root, that this step verifies for one request."""
+        """Return the most draft nodes, without the root, that this step verifies for one request."""
         return 0
 
     @property
     def shift(self) -> int:
-        """How far a token's slot in the drafter's KV lies before its position."""
+        """Return how far a token's slot in the drafter's KV lies before its position."""
         return 1 if self.feature_size else 0
 
     def first_pick(self, entry: Entry) -> int:
-        """The position of the first token that this step picks or proposes for the entry."""
+        """Return the position of the first token that this step picks or proposes for the entry."""
         return max(len(entry.tokens), entry.start + 1)
 
     @functools.cached_property
@@ -169,7 +170,7 @@ class IdlePlan(Plan):
 
 @attrs.frozen(kw_only=True)
 class ExtendPlan(Plan):
-    """Chunks of prompts. After a preemption, the prompt includes the output so far."""
+    """The entries are chunks of prompts. After a preemption, the prompt includes the output so far."""
 
     phase: ClassVar[str] = Phase.EXTEND
     forward_mode = Phase.EXTEND
@@ -198,7 +199,7 @@ class DecodePlan(Plan):
         "features": ("batch", "feature_size"),
     }
 
-    carry: Handle = None  # From the last target forward.
+    carry: Handle = None  # The last target forward left this.
 
     @property
     def picking(self) -> tuple[Entry, ...]:
@@ -217,7 +218,7 @@ class DraftPlan(Plan):
     }
 
     shape: DraftShape
-    orders: tuple[Order, ...] = ()  # For each entry.
+    orders: tuple[Order, ...] = ()  # Each entry has one.
 
     @property
     def budget(self) -> int:
@@ -250,7 +251,7 @@ class VerifyPlan(Plan):
 
     @property
     def draft_lens(self) -> tuple[int, ...]:
-        """`runtime_draft_len` for each entry."""
+        """Count each entry's draft nodes."""
         return tuple(self.proposal.counts.get(entry.request, 0) for entry in self.entries)
 
     @property
@@ -322,4 +323,4 @@ class DraftExtendPlan(Plan):
         "features": ("rows", "feature_size"),
     }
 
-    carry: Handle = None  # From the last target forward.
+    carry: Handle = None  # The last target forward left this.

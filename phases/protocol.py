@@ -1,4 +1,4 @@
-"""What the loop needs of an executor."""
+"""The loop needs an executor to follow this protocol."""
 
 from typing import Protocol
 
@@ -22,7 +22,7 @@ class DrafterCapabilities:
     supports_trees: bool = False  # Without this, it drafts a chain as deep as the configured tree.
     keeps_state: bool = False  # It falls behind, and must catch up before it proposes.
     state_in_pages: bool = False  # That state is KV in the plans' pages, so the prefix cache can share it.
-    feature_size: int = 0  # The width of the target features that it takes after every target forward.
+    feature_size: int = 0  # It takes target features of this width after every target forward.
     supports_overlap: bool = False  # It can catch up on tokens that the host has not read.
     cuts_by_confidence: bool = False  # It weighs each node against the planner's prices.
     max_context: int | None = None
@@ -47,7 +47,7 @@ class Capabilities:
 
 
 class Executor(Protocol):
-    """Carries plans out. Work may still be under way when a method returns, but runs in the order given.
+    """An executor carries plans out in the order given. Work may still be under way when a method returns.
 
     Any plan may be empty. An exception fails that step alone, unless it is a `RankError`.
     """

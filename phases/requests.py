@@ -1,4 +1,4 @@
-"""A request, and the table of its lifecycle."""
+"""A request moves through the states of its lifecycle by a table."""
 
 from enum import StrEnum
 
@@ -49,28 +49,30 @@ _MACHINE = Machine(LIFECYCLE)
 @attrs.define(eq=False)
 class Request:
     id: int
-    tokens: list[int]  # The prompt, then the committed output. It only grows.
+    tokens: list[int]  # It holds the prompt, then the committed output, and only grows.
     prompt_len: int
     params: SamplingParams
     seed: int
-    limit: int  # The most tokens that it may hold, prompt included.
+    limit: int  # The request may hold this many tokens, prompt included.
     stream: TextStream
     _cursor: Cursor = attrs.field(factory=lambda: Cursor(LIFECYCLE.initial))
     lifecycle: Machine = _MACHINE
 
-    prefilled: int = 0  # Tokens with target KV, while it is not running.
-    drafter_len: int = 0  # Tokens that the drafter's state covers.
-    page_keys: list[bytes] = attrs.field(factory=list)  # For the prefix cache; hashing is dear.
-    offered: int = 0  # Pages that the cache knows of.
-    offered_drafts: int = 0  # Those of them that it knows to hold drafter KV.
+    prefilled: int = 0  # While the request is not running, this many tokens have target KV.
+    drafter_len: int = 0  # The drafter's state covers this many tokens.
+    # The prefix cache's keys are kept, since hashing is costly.
+    page_keys: list[bytes] = attrs.field(factory=list)
+    offered: int = 0  # The cache knows of this many of its pages.
+    offered_drafts: int = 0  # The cache knows this many of them to hold drafter KV.
     drafter_failed: bool = False
     acceptance: Acceptance = attrs.field(factory=Acceptance)
-    calibration: float = 1.0  # In the drafter's confidence.
+    calibration: float = 1.0  # The drafter's probabilities are multiplied by this.
 
     pieces: list[str] = attrs.field(factory=list)
     logprobs: list[TokenLogprob] = attrs.field(factory=list)
-    runs: list[int] = attrs.field(factory=list)  # For each target pass, the drafted tokens that it gave.
-    drafts: dict[int, tuple[str, int]] = attrs.field(factory=dict)  # By target pass: drafter and nodes.
+    runs: list[int] = attrs.field(factory=list)  # Each target pass gave this many drafted tokens.
+    # Each target pass that verified a draft has the drafter's name and the node count here.
+    drafts: dict[int, tuple[str, int]] = attrs.field(factory=dict)
     cached_tokens: int = 0
     preemptions: int = 0
     admitted_at: float | None = None
@@ -86,7 +88,7 @@ class Request:
 
     @property
     def kv_len(self) -> int:
-        """Tokens with target KV. A running request's newest token, the root, has none yet."""
+        """Count the tokens with target KV. A running request's newest token, the root, has none yet."""
         return len(self.tokens) - 1 if self.running else self.prefilled
 
     def change(self, change: Change) -> None:

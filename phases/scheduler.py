@@ -26,7 +26,7 @@ class Scheduler:
     capabilities: Capabilities
     clock: Callable[[], float]
     ledger: Ledger = attrs.field()
-    shape: DraftShape = attrs.field()  # This is the configured shape, as far as the drafter can follow it.
+    shape: DraftShape = attrs.field()  # It follows the configured shape as far as the drafter can.
     reuse: Reuse = attrs.field()
 
     # Both are oldest first, and every active request is older than every waiting one.
@@ -71,7 +71,7 @@ class Scheduler:
 
     @property
     def sizes(self) -> dict[str, Any]:
-        """Every plan takes these arguments."""
+        """Return the arguments that every plan takes."""
         return {"vocab_size": self.capabilities.vocab_size, "feature_size": self.feature_size}
 
     @property

@@ -274,6 +274,6 @@ def stage_of(table: Table, phase: str) -> Stage[Any, Any]:
 
 
 def plan_types(table: Table) -> dict[str, type[Plan]]:
-    """Give the plan type of each of the table's phases that has a stage."""
+    """Return the plan type of each of the table's phases that has a stage."""
     stages = {**STAGES, **table.stages}
     return {phase: stages[phase].plan_type for phase in table.states if phase in stages}

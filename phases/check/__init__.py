@@ -1,4 +1,4 @@
-"""The model checker. The trace checker is `phases.check.trace`."""
+"""This package holds the model checker. The trace checker is `phases.check.trace`."""
 
 from phases.check.bounds import Bounds
 from phases.check.model import ModelReport, check_table

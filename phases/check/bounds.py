@@ -1,4 +1,4 @@
-"""How far the checker looks."""
+"""Bounds say how far the checker looks."""
 
 import functools
 from collections.abc import Mapping
@@ -18,25 +18,25 @@ DRAFTERS: Mapping[str, ToyDrafter | None] = {
     "model": ModelDrafter(),
     "head": HeadDrafter(),
 }
-# Far past what can be explored, and small enough that the first steps cost little.
+# These limits lie far past what can be explored, and are small enough that the first steps cost little.
 MAX_REQUESTS = MAX_RANKS = 8
 MAX_SIZE = 256
 
 
 @attrs.frozen(kw_only=True)
 class Bounds:
-    requests: int = 2  # In all. Each may go to any rank, and may be tiny: one token in and one out.
+    requests: int = 2  # The ranks share these in any way. Each may be tiny: one token in and one out.
     ranks: int = 2
     shape: DraftShape = attrs.field(factory=lambda: StaticTree([[0], [1], [0, 0]]))
     prompt_tokens: int = 3
     max_tokens: int = 5
     chunk_tokens: int = 2
-    pages: int = 5  # On each rank.
+    pages: int = 5  # Each rank has this many.
     page_size: int = 2
     drafters: tuple[str, ...] = tuple(DRAFTERS)
     overlap: tuple[bool, ...] = (False, True)
-    mixed: bool = True  # Each drafter and overlap setting once more, with mixed chunks.
-    prefix_cache: bool = False  # Each drafter once more, on one rank, with the cache and equal prompts.
+    mixed: bool = True  # Each drafter and overlap setting is checked again with mixed chunks.
+    prefix_cache: bool = False  # Each drafter is checked again on one rank, with the cache and equal prompts.
     max_states: int = 1_000_000
 
     def __attrs_post_init__(self) -> None:
@@ -79,7 +79,7 @@ class Bounds:
 
 @attrs.frozen
 class Scenario:
-    """What is fixed before the first move."""
+    """A scenario is what is fixed before the first move."""
 
     bounds: Bounds
     drafter: str

@@ -1,4 +1,4 @@
-"""The toy executor with every outcome left open: failure, acceptance and ending are choices."""
+"""This toy executor leaves every outcome open: failure, acceptance and ending are choices."""
 
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -18,7 +18,7 @@ Choices = tuple[int, ...]
 
 
 class Chooser:
-    """Answers the questions of one step from a list, and with the first option once that runs out."""
+    """A chooser answers one step's questions from a list, and with the first option once that runs out."""
 
     def __init__(self) -> None:
         self.begin(())
@@ -27,8 +27,8 @@ class Chooser:
         self._given = choices
         self.made: Choices = ()
         self._widths: list[int] = []
-        # What the choices came to, by request.
-        self.endings: dict[int, int] = {}  # The position of EOS.
+        # These record what the choices came to, by request.
+        self.endings: dict[int, int] = {}  # Each value is the position of EOS.
         self.failed: set[int] = set()
 
     def choose(self, options: Sequence[T]) -> T:
@@ -75,7 +75,7 @@ class OpenExecutor(ToyExecutor):
     """Work runs at launch. It runs in order, so a later time would give the same results."""
 
     chooser: Chooser = attrs.field(kw_only=True)
-    # The path along which each request's draft is right, until it is verified.
+    # Each request's draft is right along this path, which is kept until it is verified.
     paths: dict[int, tuple[int, ...]] = attrs.field(init=False, factory=dict)
     in_flight: list[Job] = attrs.field(init=False, factory=list)  # `Rank` takes them off as they settle.
 
@@ -104,7 +104,7 @@ class OpenExecutor(ToyExecutor):
         super().release(request)
 
     def _choose_drafts(self, plan: DraftPlan) -> Script:
-        """For each request: the last node that is right, the root if none is, or no draft at all."""
+        """Choose for each request the last node that is right, the root if none is, or no draft at all."""
         ends = {e.request: self.chooser.choose((*range(ROOT, e.rows), None)) for e in plan.entries}
         accept = {request: node for request, node in ends.items() if node is not None}
         self.paths = {request: lineage(plan.shape.parents, node) for request, node in accept.items()}

@@ -1,4 +1,4 @@
-"""The moves that lead to a failure, told by making them again on fresh loops."""
+"""A counterexample tells the moves that lead to a failure, by making them again on fresh loops."""
 
 import itertools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The model checker: the tables as graphs, then the production loop in every interleaving."""
+"""The model checker checks the tables as graphs, and then the production loop in every interleaving."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -25,11 +25,12 @@ class ModelReport:
     bounds: Bounds
     broken: tuple[BrokenError, ...]
     counterexample: Counterexample | None = None  # Flaws in a table as such have none.
-    states: Mapping[str, int] = attrs.field(factory=dict)  # By scenario.
+    states: Mapping[str, int] = attrs.field(factory=dict)  # They are counted by scenario.
     moves: int = 0
     loop_steps: int = 0
-    fact_sets: int = 0  # Pairs of a phase and facts for which the guards were asked.
-    rows_taken: Mapping[str, tuple[int, int]] = attrs.field(factory=dict)  # Out of how many, by table.
+    fact_sets: int = 0  # The guards were asked about this many pairs of a phase and facts.
+    # Each table has its rows taken, and its rows in all.
+    rows_taken: Mapping[str, tuple[int, int]] = attrs.field(factory=dict)
     untaken: tuple[Row, ...] = ()
 
     @property

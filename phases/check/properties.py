@@ -1,4 +1,4 @@
-"""What the checker proves besides the rules, each stated without reference to any table."""
+"""The checker proves these properties besides the rules. None is stated with reference to a table."""
 
 from enum import StrEnum
 
@@ -20,7 +20,7 @@ class Property(StrEnum):
 
 
 class BrokenError(Exception):
-    """A rule or a property that does not hold."""
+    """A rule or a property does not hold."""
 
     def __init__(self, name: Rule | Property, detail: str) -> None:
         super().__init__(name, detail)
@@ -31,7 +31,7 @@ class BrokenError(Exception):
 
 
 def most_urgent(previous: str, facts: Facts, *, after_chunk: bool) -> tuple[Phase, str]:
-    """Give the phase that must come next, and why. The first claim that holds wins."""
+    """Return the phase that must come next, and why. The first claim that holds wins."""
     rides = facts.can_mix and facts.prompt_admitted and not after_chunk
     must_wait = facts.running and (after_chunk or facts.can_mix)
     claims = (

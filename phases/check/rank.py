@@ -1,4 +1,4 @@
-"""One production loop, with what an outsider has seen of it. Every move is checked as it is made."""
+"""A rank pairs one production loop with what an outsider has seen of it. Every move is checked at once."""
 
 import functools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _MODEL = ToyModel(ends=False)
 
 @attrs.frozen(eq=False)
 class Setup:
-    """What all ranks of a scenario share."""
+    """All ranks of a scenario share one set-up."""
 
     scenario: Scenario
     phases: Machine
@@ -33,19 +33,19 @@ class Setup:
 
 @attrs.define
 class Client:
-    """A request whose result has not been reported."""
+    """A client stands for a request whose result has not been reported."""
 
-    number: int  # Among the requests of all ranks.
+    number: int  # The requests of all ranks share one numbering.
     tiny: bool
-    received: int = 0  # Tokens.
-    state: State = State.WAITING  # Going by where the scheduler has kept it, and by what it has emitted.
+    received: int = 0  # It has received this many tokens.
+    state: State = State.WAITING  # It follows from where the scheduler keeps it, and what it has emitted.
 
 
 @attrs.define
 class Rank:
     setup: Setup
     loop: Loop
-    clients: dict[int, Client] = attrs.field(factory=dict)  # By the loop's request id.
+    clients: dict[int, Client] = attrs.field(factory=dict)  # The key is the loop's request id.
     after_chunk: bool = False
 
     @classmethod

@@ -1,4 +1,4 @@
-"""One breadth-first search over all scenarios, so that the first failure found is a shortest one."""
+"""One breadth-first search covers all scenarios, so that the first failure found is a shortest one."""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
@@ -8,17 +8,17 @@ from phases.check.properties import BrokenError, Property
 from phases.check.space import Move, Space, StuckError, World
 from phases.errors import InvalidInputError, RuleViolationError
 
-# How each state was first reached, in the order of discovery.
+# Arrivals record how each state was first reached, in the order of discovery.
 _Arrivals = dict[Hashable, tuple[World, Move] | None]
 
 
 class Search:
     def __init__(self, spaces: Sequence[Space], max_states: int) -> None:
         self.moves = 0
-        self.worlds = [space.start for space in spaces]  # Nearest first.
+        self.worlds = [space.start for space in spaces]  # The nearest come first.
         self._max_states = max_states
         self._arrivals: _Arrivals = {world.key: None for world in self.worlds}
-        self._steps: dict[Hashable, set[Hashable]] = {}  # From each state that has work left.
+        self._steps: dict[Hashable, set[Hashable]] = {}  # Only states with work left have an entry.
 
     def run(self) -> Counterexample | None:
         for world in self.worlds:  # It grows meanwhile.

@@ -1,4 +1,4 @@
-"""Copies of a rank, and the key that says when two ranks have the same future."""
+"""The checker copies ranks, and compares keys to tell when two ranks have the same future."""
 
 import functools
 from collections import OrderedDict
@@ -18,7 +18,7 @@ _ATOMS = frozenset({int, bool, float, str, tuple, type(None)})
 
 
 def clone(value: T) -> T:
-    """A deep copy that shares all that is frozen, at a fraction of the cost of `copy.deepcopy`.
+    """Make a deep copy that shares all that is frozen, at a fraction of the cost of `copy.deepcopy`.
 
     No mutable object in a rank is reached by two routes, so there is no need to track identities.
     """
@@ -77,9 +77,9 @@ _REQUEST = _fields_but(
 
 
 def key(rank: Rank) -> Hashable:
-    """All that can affect a later step.
+    """Return all that can affect a later step.
 
-    Left out: statistics, step numbers, the names of pages, and leftovers in slots that are not committed.
+    It omits statistics, step numbers, the names of pages, and leftovers in slots that are not committed.
     """
     scheduler, executor = rank.loop.scheduler, rank.executor
     proposal = scheduler.proposal
@@ -133,7 +133,7 @@ def _request_key(rank: Rank, request: Request) -> Hashable:
     slots = len(entry.pages) * scheduler.ledger.page_size
     # Once a request has no room for a draft it never has again, and the drafter's state is of no account.
     drafts = scheduler.draft_room(request) > 0 or scheduler.config.prefix_cache
-    seen = request.drafter_len - (1 if scheduler.feature_size else 0) if drafts else 0
+    drafter_slots = request.drafter_len - (1 if scheduler.feature_size else 0) if drafts else 0
     return (
         request.state,
         tuple(request.tokens),
@@ -144,5 +144,5 @@ def _request_key(rank: Rank, request: Request) -> Hashable:
             if drafts or name not in ("drafter_len", "drafter_failed")
         ),
         tuple(executor.kv.read(entry, range(min(request.kv_len, slots)))),
-        tuple(executor.draft_kv.read(entry, range(min(seen, slots)))),
+        tuple(executor.draft_kv.read(entry, range(min(drafter_slots, slots)))),
     )

@@ -1,4 +1,4 @@
-"""The states of a scenario, and the moves between them.
+"""A space holds the states of a scenario, and the moves between them.
 
 Ranks affect each other through their votes alone. So each move is run once for each state of one rank, and
 a state of the whole system is a tuple of those. Ranks are alike, so their order does not matter.
@@ -35,7 +35,7 @@ class HostMove(NamedTuple):
 
 
 class StepMove(NamedTuple):
-    choices: tuple[Choices, ...]  # By rank.
+    choices: tuple[Choices, ...]  # Each rank has its own.
 
 
 Move = HostMove | StepMove
@@ -43,7 +43,7 @@ Move = HostMove | StepMove
 
 @attrs.define(eq=False)
 class Node:
-    """A state of one rank, and where its moves lead. `rank` never changes: moves are made on copies."""
+    """A node is one rank's state, and where its moves lead. Moves are made on copies of `rank`."""
 
     number: int
     rank: Rank
@@ -79,8 +79,6 @@ class StuckError(Exception):
 
 
 class Space:
-    """The states of one scenario."""
-
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.loop_steps = 0

@@ -1,4 +1,4 @@
-"""Checks on a table as a graph, and a machine that notes which rows a run takes."""
+"""A table is checked as a graph, and a watched machine notes which of its rows a run takes."""
 
 from collections.abc import Iterator
 
@@ -42,7 +42,7 @@ def _closure(start: str, edges: set[tuple[str, str]]) -> set[str]:
 class WatchedMachine(Machine):
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        self.cases: dict[tuple[str, str, Facts], list[Row]] = {}  # Every question put to it, and the answer.
+        self.cases: dict[tuple[str, str, Facts], list[Row]] = {}  # It keeps every question and its answer.
 
     def enabled(self, state: str, trigger: str, facts: Facts) -> list[Row]:
         rows = self.cases[state, trigger, facts] = super().enabled(state, trigger, facts)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from phases.errors import InvalidInputError
 
-# This matches a word that is no part of a path, a flag or a quoted value, and the value after its `=`.
+# It matches a word that is no part of a path, a flag or a quoted value, and the value after its `=`.
 _WORD = re.compile(r"""(?<![\w/.'"`-])(`?)([a-z_]+)\b(?![/'"-]|\.\w)(?:=(['"]?)(\w+)\3)?\1""")
 
 

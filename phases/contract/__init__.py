@@ -1,1 +1,1 @@
-"""The loop and an executor share these terms for kernels, reports, padding and noise."""
+"""The loop and an executor share these definitions of kernels, reports, padding and noise."""

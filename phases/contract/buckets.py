@@ -1,4 +1,4 @@
-"""The fixed shapes to which a back end pads its forwards, so that it can replay recorded graphs."""
+"""A back end pads its forwards to fixed shapes, so that it can replay recorded graphs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ from phases.machine.rows import Phase
 @attrs.frozen
 class Bucket:
     requests: int
-    width: int  # Rows per request.
+    width: int  # Each request has this many rows.
 
     @property
     def rows(self) -> int:
@@ -21,12 +21,12 @@ class Bucket:
 
 @attrs.frozen
 class Buckets:
-    batch_sizes: tuple[int, ...] = ()  # Ascending.
-    widths: Mapping[str, int] = attrs.field(factory=dict)  # By phase; a phase without one is never padded.
+    batch_sizes: tuple[int, ...] = ()  # They are in ascending order.
+    widths: Mapping[str, int] = attrs.field(factory=dict)  # A phase without a width is never padded.
 
     @classmethod
     def covering(cls, batch_sizes: Sequence[int], shape: DraftShape | None) -> "Buckets":
-        """One width for each phase of a round: the widest that `shape` needs."""
+        """Give each phase of a round one width: the widest that `shape` needs."""
         widths: dict[str, int] = {Phase.DECODE: 1}
         if shape is not None:
             widths[Phase.DRAFT] = shape.widest_frontier
@@ -35,7 +35,7 @@ class Buckets:
         return cls(tuple(sorted(set(batch_sizes))), widths)
 
     def fit(self, phase: str, load: Load) -> Bucket | None:
-        """The smallest bucket that holds the forward, if any does."""
+        """Return the smallest bucket that holds the forward, if any does."""
         width = self.widths.get(phase, 0)
         if not 0 < load.width <= width:
             return None

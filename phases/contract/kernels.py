@@ -1,4 +1,4 @@
-"""The `kernel-phase` rule: a kernel says which phases and which weight layout it serves."""
+"""Under the `kernel-phase` rule, a kernel says which phases and which weight layout it serves."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import attrs
 
 from phases.errors import Rule, RuleViolationError
 
-# The order of the two halves of a gated projection.
+# A layout gives the order of the two halves of a gated projection.
 GATE_UP, UP_GATE = "gate-up", "up-gate"
 
 
@@ -25,7 +25,7 @@ class Kernel:
 
 
 def choose_kernel(kernels: Sequence[Kernel], phase: str, layout: str) -> Kernel:
-    """The first kernel that serves `phase` with weights in `layout`."""
+    """Return the first kernel that serves `phase` with weights in `layout`."""
     for kernel in kernels:
         if kernel.serves(phase, layout):
             return kernel

@@ -25,7 +25,7 @@ class Load:
         return cls(len(rows), sum(rows), max(rows, default=0))
 
     def __or__(self, other: "Load") -> "Load":
-        """Give the smallest load that covers both."""
+        """Return the smallest load that covers both."""
         return Load(
             max(self.requests, other.requests), max(self.rows, other.rows), max(self.width, other.width)
         )

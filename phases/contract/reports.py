@@ -1,4 +1,4 @@
-"""What an executor says it really did in a step. The rules hold this against the plan."""
+"""An executor reports what it really did in a step. The rules hold the report against the plan."""
 
 from collections.abc import Mapping
 
@@ -9,37 +9,38 @@ Shape = tuple[int, ...]
 
 @attrs.frozen
 class AttentionSettings:
-    """What must be known of a layer before its attention can be planned."""
+    """These settings of a layer must be known before its attention can be planned."""
 
     scale: float
-    window: int | None = None  # Keys that a row sees, its own included.
+    window: int | None = None  # A row sees this many keys, its own included.
     soft_cap: float | None = None
 
 
 @attrs.frozen
 class Attention:
-    """The attention metadata of one forward, after padding. Filler requests come last."""
+    """Each forward has this attention metadata, after padding. Filler requests come last."""
 
     rows: tuple[int, ...]
-    kv_lens: tuple[int, ...]  # With this forward's rows appended.
-    settings: tuple[AttentionSettings, ...]  # One for each group of layers.
+    kv_lens: tuple[int, ...]  # They include this forward's rows.
+    settings: tuple[AttentionSettings, ...]  # Each group of layers has one.
 
 
 @attrs.frozen
 class Forward:
-    """One pass through a model."""
+    """A forward is one pass through a model."""
 
     kernel: str
-    planned: Attention | None  # None when nothing was planned.
+    planned: Attention | None  # It is None when nothing was planned.
     ran: Attention
     filler_rows: int = 0
-    filler_pages: frozenset[int] = frozenset()  # Where the filler rows' KV went.
-    layout: str | None = None  # Of this model's weights, if not the executor's `weight_layout`.
+    filler_pages: frozenset[int] = frozenset()  # The filler rows' KV went here.
+    # It is given if this model's weights differ from the executor's `weight_layout`.
+    layout: str | None = None
 
 
 @attrs.frozen
 class SeedKey:
-    """The noise behind a request's first pick of the step; each level below it takes the next position."""
+    """A key names the noise of a request's first pick in a step. Each level below takes the next position."""
 
     request: int
     seed: int
@@ -48,6 +49,6 @@ class SeedKey:
 
 @attrs.frozen
 class Report:
-    buffers: Mapping[str, Shape] = attrs.field(factory=dict)  # The real tensors, without padding.
+    buffers: Mapping[str, Shape] = attrs.field(factory=dict)  # These shapes leave out the padding.
     forwards: tuple[Forward, ...] = ()
     seed_keys: tuple[SeedKey, ...] = ()

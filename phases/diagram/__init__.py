@@ -1,4 +1,4 @@
-"""Pictures of tables, buffers, draft trees and traces."""
+"""This package draws tables, buffers, draft trees and traces."""
 
 from phases.diagram.drawing import Drawing
 from phases.diagram.formats import to_dot, to_mermaid, to_svg

@@ -1,4 +1,4 @@
-"""What a diagram holds, whatever its format."""
+"""A drawing is what a diagram holds, whatever its format."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,8 @@ import attrs
 
 from phases.machine.rows import Phase
 
-# (fill, outline): cool for the target's phases and warm for the drafter's, in the order of a request's life.
+# Each phase has a fill and an outline, cool for the target's phases and warm for the drafter's. They are in
+# the order of a request's life.
 COLOURS: Mapping[str, tuple[str, str]] = {
     Phase.IDLE: ("#eceff3", "#8792a2"),
     Phase.EXTEND: ("#e6e0fb", "#7c5fd3"),
@@ -24,7 +25,7 @@ INK = "#1f2328"
 class Node:
     label: str
     details: tuple[str, ...] = ()
-    choice: bool = False  # No state: it stands for rows that several states share.
+    choice: bool = False  # A choice is no state: it stands for rows that several states share.
     initial: bool = False
 
     @property
@@ -34,14 +35,14 @@ class Node:
 
 @attrs.frozen
 class Edge:
-    source: int  # An index into the drawing's nodes.
+    source: int  # Both ends index the drawing's nodes.
     target: int
     labels: tuple[str, ...] = ()
 
 
 @attrs.frozen
 class Grid:
-    """A square of booleans, with the same names on its rows and columns."""
+    """A grid is a square of booleans, with the same names on its rows and columns."""
 
     caption: str
     names: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""A drawing as Mermaid, DOT or SVG. Only SVG needs a program: Graphviz's `dot`."""
+"""A drawing is rendered as Mermaid, DOT or SVG. Only SVG needs a program: Graphviz's `dot`."""
 
 import html
 import re
@@ -75,7 +75,7 @@ def to_svg(drawing: Drawing) -> str:
 
 
 def _stacked(drawing: Drawing) -> Iterator[tuple[int, int]]:
-    """Invisible edges that fold a drawing with no edges of its own into rows."""
+    """Yield invisible edges that fold a drawing with no edges of its own into rows."""
     count = 0 if drawing.edges else len(drawing.nodes)
     return ((index - _BOXES_PER_ROW, index) for index in range(_BOXES_PER_ROW, count))
 
@@ -102,12 +102,12 @@ def _dot_node(node: Node) -> str:
 
 
 def _dot_grid(grid: Grid) -> str:
-    seen, unseen = COLOURS[Phase.VERIFY][1], COLOURS[Phase.IDLE][0]
+    visible, masked = COLOURS[Phase.VERIFY][1], COLOURS[Phase.IDLE][0]
     rows = [
         f'<td colspan="{1 + len(grid.names)}">{_dot_line(grid.caption)}</td>',
         "<td></td>" + "".join(f'<td width="28">{name}</td>' for name in grid.names),
     ]
     for name, row in zip(grid.names, grid.cells, strict=True):
-        cells = "".join(f'<td height="28" bgcolor="{seen if cell else unseen}"></td>' for cell in row)
+        cells = "".join(f'<td height="28" bgcolor="{visible if cell else masked}"></td>' for cell in row)
         rows.append(f'<td align="right">{name}</td>{cells}')
     return '<table border="0">' + "".join(f"\n        <tr>{row}</tr>" for row in rows) + "</table>"

@@ -1,4 +1,4 @@
-"""The kinds of drafter that can be drawn, and the files of `diagrams/`."""
+"""The gallery lists the kinds of drafter that can be drawn, and makes the files of `diagrams/`."""
 
 from collections.abc import Mapping
 
@@ -31,7 +31,7 @@ def draw_requests() -> Drawing:
 
 
 def gallery(table: Table = TABLE) -> dict[str, str]:
-    """Text by file name. There is no SVG, whose bytes would depend on Graphviz's version and fonts."""
+    """Return each file's text by name. SVG is left out, as it depends on Graphviz's version and fonts."""
     drawings = {
         "phases": draw_table(table),
         **{f"phases-{drafter}": draw_pruned(table, drafter) for drafter in DRAFTERS},

@@ -1,4 +1,4 @@
-"""Drawings of tables, buffers and draft trees, each derived from what the engine runs."""
+"""Each drawing of a table, buffers or a draft tree is derived from what the engine runs."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from phases.machine.expressions import always, label
 from phases.machine.rows import Row, Table, Trigger
 from phases.stages import plan_types
 
-_Exit = tuple[str, int]  # A label, and the node that it leads to.
+_Exit = tuple[str, int]  # An exit is a label, and the node that it leads to.
 _FEW_EDGES = 12  # So few read better without choice nodes.
 
 
@@ -45,7 +45,7 @@ def draw_table(table: Table, title: str = "Phases") -> Drawing:
 
 
 def draw_buffers(table: Table, title: str = "Buffers", *, features: bool = True) -> Drawing:
-    """Without `features`, as for a drafter that needs none of the target's."""
+    """Draw each phase's buffers. Turn `features` off for a drafter that needs none of the target's."""
     nodes = []
     for phase, plan_type in plan_types(table).items():
         shapes = tuple(
@@ -81,7 +81,7 @@ def _among(some: Sequence[str], states: Sequence[str]) -> str:
 
 
 def _most_shared(exits: Sequence[Sequence[_Exit]]) -> list[_Exit]:
-    """The exits that save the most edges when drawn once, from a choice node; none if none save any."""
+    """Return the exits that save the most edges when drawn once from a choice node, if any save some."""
 
     def saved(shared: Sequence[_Exit]) -> int:
         users = sum(set(shared) <= set(own) for own in exits)

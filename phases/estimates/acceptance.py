@@ -1,10 +1,10 @@
-"""How well drafts have been doing lately."""
+"""Acceptance estimates how well drafts have been doing lately."""
 
 import attrs
 
-FIRST_GUESS = 0.7  # The chance that a draft token is accepted, before any has been tried.
+FIRST_GUESS = 0.7  # A draft token is given this chance of acceptance before any has been tried.
 PRIOR_TRIALS = 2.0
-REQUEST_FADE = 0.95  # For each token, whether or not it was drafted.
+REQUEST_FADE = 0.95  # Evidence fades by this factor with each token, whether or not it was drafted.
 ENGINE_FADE = 0.995
 
 
@@ -16,15 +16,15 @@ class Acceptance:
     trials: float = 0.0
 
     def chance(self, prior: float = FIRST_GUESS) -> float:
-        """That a draft token is accepted, given that its parent was."""
+        """Return the chance that a draft token is accepted, given that its parent was."""
         return (self.hits + PRIOR_TRIALS * prior) / (self.trials + PRIOR_TRIALS)
 
     def after(self, accepted: int, depth: int, fade: float) -> "Acceptance":
-        """After a round that offered a path of `depth`, which is 0 for plain decoding."""
+        """Return the estimate after a round that offered a path of `depth`, which is 0 for plain decoding."""
         kept = fade ** (1 + accepted)
         return Acceptance(self.hits * kept + accepted, self.trials * kept + accepted + (accepted < depth))
 
 
 def calibrated(calibration: float, expected: float, accepted: int) -> float:
-    """The factor on a drafter's probabilities, steered so that what it expects comes true on average."""
+    """Steer the factor on a drafter's probabilities, so that what it expects comes true on average."""
     return min(2.0, max(0.05, calibration * float(((accepted + 2) / (expected + 2)) ** 0.15)))

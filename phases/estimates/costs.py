@@ -1,4 +1,4 @@
-"""What forwards cost on this machine, learnt from the steps that have run."""
+"""What forwards cost on this machine is learnt from the steps that have run."""
 
 import bisect
 import functools
@@ -19,9 +19,9 @@ class Point:
 
 @attrs.frozen
 class CostCurve:
-    """Seconds for one forward, by rows. It is flat while memory is the limit, and then proportional."""
+    """A curve gives a forward's seconds by rows. It is flat while memory is the limit, then proportional."""
 
-    points: tuple[Point, ...] = ()  # By rows.
+    points: tuple[Point, ...] = ()  # They are sorted by rows.
 
     def after(self, rows: float, seconds: float) -> "CostCurve":
         kept = {_group(p.rows): Point(p.rows, p.seconds, p.age + 1) for p in self.points if p.age < MEMORY}
@@ -65,4 +65,4 @@ def _group(rows: float) -> int:
 @attrs.frozen
 class Costs:
     target: CostCurve = attrs.field(factory=CostCurve)
-    drafter: CostCurve = attrs.field(factory=CostCurve)  # Empty for a drafter that runs no forwards.
+    drafter: CostCurve = attrs.field(factory=CostCurve)  # It stays empty if the drafter runs no forwards.

@@ -1,4 +1,4 @@
-"""Fuzzes the production loop over any executor, drafter or table."""
+"""The fuzzer drives the production loop over any executor, drafter or table."""
 
 from phases.fuzz import strategies
 from phases.fuzz.cases import Abort, Advance, Case, DrafterKind, DrafterSetup, Fail, Setup, Submit

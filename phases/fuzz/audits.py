@@ -1,4 +1,4 @@
-"""Audits of a plan and of the ledger. They work from the events seen, and share no formula with the loop."""
+"""Plans and the ledger are audited from the events observed, with no formula shared with the loop."""
 
 from collections.abc import Mapping, Sequence
 
@@ -91,7 +91,7 @@ def audit_buffers(
 def _buffers(
     plan: Plan, proposed: Mapping[int, int], requests: Requests, capabilities: Capabilities
 ) -> dict[str, Shape] | None:
-    """None for a phase that a table has added."""
+    """Return the shapes that the plan should declare, or None for a phase that a table has added."""
     batch, rows = len(plan.entries), sum(entry.rows for entry in plan.entries)
     vocab_size = capabilities.vocab_size
     shapes: dict[str, Shape]

@@ -1,4 +1,4 @@
-"""A fuzz case: a set-up and some actions. Saved cases leave defaults out, so defaults must never change."""
+"""A fuzz case is a set-up and some actions. Saved cases leave defaults out, so defaults must never change."""
 
 from enum import StrEnum
 from typing import Literal
@@ -11,7 +11,7 @@ from phases.host.shapes import DraftShape, DynamicTree, StaticTree
 from phases.host.validation import whole_number
 from phases.toy import Aim
 
-MAX_SIZE = 256  # For every number in a set-up, and for the length of a case.
+MAX_SIZE = 256  # It limits every number in a set-up, and the length of a case.
 
 
 class DrafterKind(StrEnum):
@@ -35,7 +35,7 @@ class DrafterSetup:
 
 @attrs.frozen(kw_only=True)
 class Setup:
-    """Everything that is fixed before the first request."""
+    """A set-up is everything that is fixed before the first request."""
 
     ranks: int = 1
     max_context: int = 48
@@ -43,16 +43,16 @@ class Setup:
     page_size: int = 4
     max_batch: int = 4
     chunk_tokens: int = 64
-    tree: tuple[tuple[int, ...], ...] = ((0,), (0, 0))  # The draft shape's paths.
-    dynamic: tuple[int, int, int] | None = None  # Depth, top_k and nodes, in place of `tree`.
-    timings: int = 0  # Unless 0, the planner is on, and this seeds the clock that it measures with.
-    schedule: tuple[tuple[int, int], ...] = ()  # `draft_len_schedule`, as pairs.
+    tree: tuple[tuple[int, ...], ...] = ((0,), (0, 0))  # The draft shape has these paths.
+    dynamic: tuple[int, int, int] | None = None  # Its depth, top_k and nodes replace `tree`.
+    timings: int = 0  # Unless it is 0, the planner is on, and measures with a clock that has this seed.
+    schedule: tuple[tuple[int, int], ...] = ()  # It holds `draft_len_schedule` as pairs.
     overlap: bool = False
     mixed: bool = False
     prefix_cache: bool = False
-    batch_sizes: tuple[int, ...] = ()  # The buckets to pad to.
+    batch_sizes: tuple[int, ...] = ()  # Batches are padded to these sizes.
     drafter: DrafterSetup | None = None
-    page_order: int = 0  # Unless 0, the seed that shuffles the free list.
+    page_order: int = 0  # Unless it is 0, it seeds a shuffle of the free list.
 
     def __attrs_post_init__(self) -> None:
         for name in ("ranks", "max_context", "pages", "page_size", "max_batch", "chunk_tokens"):
@@ -68,9 +68,9 @@ class Setup:
 
 @attrs.frozen
 class Submit:
-    prompt: tuple[int, ...]  # Cut to what the context and the pool can hold.
+    prompt: tuple[int, ...]  # It is cut to what the context and the pool can hold.
     params: SamplingParams = attrs.field(factory=SamplingParams)
-    rank: int = 0  # Modulo the number of ranks.
+    rank: int = 0  # It is taken modulo the number of ranks.
 
     def __attrs_post_init__(self) -> None:
         if not self.params.greedy and self.params.seed is None:
@@ -87,7 +87,7 @@ class Advance:
 
 @attrs.frozen
 class Abort:
-    request: int = 0  # Among the unfinished requests, oldest first, modulo their number.
+    request: int = 0  # It indexes the unfinished requests, oldest first, modulo their number.
 
 
 @attrs.frozen

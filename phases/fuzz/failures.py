@@ -1,4 +1,4 @@
-"""What the fuzzer demands beyond the rules, and the error that it raises."""
+"""The fuzzer demands these properties beyond the rules, and raises an error when one is broken."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -22,7 +22,7 @@ class Property(StrEnum):
 
 
 class BrokenError(Exception):
-    """An audit's finding, before the simulation adds the case that led to it."""
+    """An audit raises this, and the simulation then adds the case that led to it."""
 
     def __init__(self, name: Rule | Property, detail: str) -> None:
         super().__init__(detail)
@@ -41,5 +41,5 @@ class FuzzFailureError(AssertionError):
 
     @property
     def steps(self) -> int:
-        """The length of the case: its actions or its transitions, whichever are more."""
+        """Count the case's actions or its transitions, whichever are more."""
         return max(len(self.case.actions), len(self.trail))

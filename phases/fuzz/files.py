@@ -1,4 +1,4 @@
-"""Cases as JSON files."""
+"""Cases are saved as JSON files."""
 
 import json
 from pathlib import Path
@@ -57,7 +57,7 @@ def from_data(data: object) -> Case:
 
 
 def to_text(case: Case) -> str:
-    """One action a line."""
+    """Write the case as JSON, with one action on each line."""
     data = to_data(case)
     actions = ",\n".join(f"    {json.dumps(action)}" for action in data["actions"])
     setup = json.dumps(data["setup"])

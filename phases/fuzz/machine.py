@@ -1,4 +1,4 @@
-"""The Hypothesis state machine, and a seeded search with it."""
+"""A Hypothesis state machine generates cases, and a seeded search runs it."""
 
 import contextlib
 import itertools
@@ -26,8 +26,8 @@ from phases.host.validation import whole_number
 _SETTINGS = hypothesis.settings(
     deadline=None, stateful_step_count=8, suppress_health_check=list(hypothesis.HealthCheck)
 )
-# Examples in each Hypothesis run. After its first few, a run mostly mutates earlier examples, which keeps
-# their set-ups; short runs try many more.
+# Each Hypothesis run has this many examples. After its first few, a run mostly mutates earlier examples,
+# which keeps their set-ups; short runs try many more.
 _BATCH = 12
 
 
@@ -37,7 +37,7 @@ def machine_for(
     tally: Tally | None = None,
     ranks: int | None = None,
 ) -> type[RuleBasedStateMachine]:
-    """A state machine over `target`. Its `TestCase` attribute is a test that pytest collects.
+    """Build a state machine over `target`. Its `TestCase` attribute is a test that pytest collects.
 
     With `ranks`, every set-up has that many. The first few stay crowded, and the others get the odd request.
     """
@@ -103,7 +103,7 @@ def machine_for(
 @attrs.frozen
 class Findings:
     tally: Tally
-    failure: FuzzFailureError | None  # As it was found; `shrink` makes it small.
+    failure: FuzzFailureError | None  # It is as it was found; `shrink` makes it small.
 
 
 class _Enough(KeyboardInterrupt):

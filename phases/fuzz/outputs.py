@@ -1,4 +1,4 @@
-"""Holds one request's events against its plain output, as they arrive."""
+"""One request's events are held against its plain output as they arrive."""
 
 import math
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ from phases.toy import Output
 
 @attrs.define
 class Expectation:
-    """All that is known of a request from outside the loop."""
+    """An expectation holds all that is known of a request from outside the loop."""
 
     target: Target
     setup: Setup
     id: int
     prompt: tuple[int, ...]
     params: SamplingParams
-    plain: Output | None  # None once a near-tie has gone the other way.
+    plain: Output | None  # It becomes None once a near-tie has gone the other way.
 
     events: list[Event] = attrs.field(factory=list)
     tokens: list[int] = attrs.field(factory=list)

@@ -1,4 +1,4 @@
-"""Stands between a loop and any executor, to inject faults and to see what the executor holds."""
+"""A probe stands between a loop and any executor, to inject faults and to see what the executor holds."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from phases.toy import InjectedFaultError
 class Probe:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self.fault: str | None = None  # Where the next one strikes.
+        self.fault: str | None = None  # The next fault strikes here.
         self.unreleased: set[int] = set()
 
     def __getattr__(self, name: str) -> Any:

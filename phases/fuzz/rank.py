@@ -1,4 +1,4 @@
-"""One simulated rank: the production loop, audited after every transition."""
+"""A simulated rank runs the production loop, and audits it after every transition."""
 
 import itertools
 import random
@@ -58,8 +58,9 @@ class Rank:
         self._settled: list[Step] = []
         self.loop.observers.append(self._settled.append)
         self._proposed: Mapping[int, int] = {}
-        self._chunks_waited: Counter[int] = Counter()  # Since each running request's last round.
-        self._oldest_waited = 0  # Transitions since the oldest request's last event.
+        # Each running request has waited for this many chunks since its last round.
+        self._chunks_waited: Counter[int] = Counter()
+        self._oldest_waited = 0  # It counts transitions since the oldest request's last event.
 
     @property
     def unfinished(self) -> list[Expectation]:

@@ -1,4 +1,4 @@
-"""Makes a failing case small.
+"""Shrinking makes a failing case small.
 
 Hypothesis shrinks the choices that it drew. What a reader must follow is the transitions, most of which come
 from draining and cost no choice, so this works on the case itself and counts those.
@@ -16,7 +16,7 @@ from phases.fuzz.targets import Target
 
 
 def shrink(target: Target, failure: FuzzFailureError, *, attempts: int = 5000) -> FuzzFailureError:
-    """The smallest case found, in at most `attempts` replays, that breaks the same rule or property."""
+    """Return the smallest case that breaks the same rule or property, within `attempts` replays."""
     tally, tried = Tally(target.table), set[str]()
 
     def improved(data: Any) -> FuzzFailureError | None:
@@ -49,7 +49,7 @@ def _size(failure: FuzzFailureError) -> tuple[int, int, str]:
 
 
 def _simpler(value: Any) -> Iterator[Any]:
-    """JSON values that differ in one place: a part is left out, and so takes its default, or is smaller."""
+    """Yield JSON values with one part made smaller, or left out so that it takes its default."""
     if isinstance(value, dict):
         yield from ({name: item for name, item in value.items() if name != key} for key in value)
         for key in sorted(value):

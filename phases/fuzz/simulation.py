@@ -1,4 +1,4 @@
-"""Plays actions on several ranks that vote in lockstep."""
+"""A simulation plays actions on several ranks that step in lockstep."""
 
 import contextlib
 from collections import Counter
@@ -17,11 +17,12 @@ from phases.plans import Plan
 from phases.requests import LIFECYCLE
 from phases.toy.faults import hushed_failures
 
-_MAX_EMPTY = 4  # Transitions in a row with no rows on any rank. After an abort, a round runs out empty.
+# This many transitions in a row may have no rows on any rank. After an abort, a round runs out empty.
+_MAX_EMPTY = 4
 
 
 class Tally:
-    """What a number of simulations have covered."""
+    """A tally counts what a number of simulations have covered."""
 
     def __init__(self, table: Table) -> None:
         self.examples = 0
@@ -32,7 +33,7 @@ class Tally:
 
     @property
     def missed(self) -> list[Row]:
-        """The rows of the phase table and of the lifecycle that were never taken."""
+        """List the rows of the phase table and of the lifecycle that were never taken."""
         return [row for row in self.rows if not self.taken[row]]
 
 
@@ -41,7 +42,7 @@ class Simulation:
         tally.examples += 1
         self.case = Case(setup, ())
         self._tally = tally
-        self._trail: list[list[Plan]] = []  # For each transition, each rank's plan.
+        self._trail: list[list[Plan]] = []  # Each transition has a plan for each rank.
         self._empty = 0
         with self._reporting():
             self._ranks = [Rank(target, setup, number, *tally.machines) for number in range(setup.ranks)]
@@ -117,7 +118,7 @@ def _describe(plan: Plan) -> str:
 
 
 def replay(target: Target, case: Case, tally: Tally | None = None) -> None:
-    """Play a case to its end. Raises `FuzzFailureError` if it breaks anything."""
+    """Play a case to its end. Raise `FuzzFailureError` if it breaks anything."""
     simulation = Simulation(target, case.setup, tally or Tally(target.table))
     for action in case.actions:
         simulation.apply(action)

@@ -1,4 +1,4 @@
-"""Hypothesis strategies. All sizes are small, so that pools fill and limits are met within a few steps."""
+"""These Hypothesis strategies keep all sizes small, so that pools fill and limits are met in a few steps."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -80,7 +80,7 @@ def prompts(vocab_size: int = toy.VOCAB_SIZE, max_size: int = 12) -> st.SearchSt
 def sampling_params(
     vocab_size: int = toy.VOCAB_SIZE, decode: Decode = toy.decode
 ) -> st.SearchStrategy[SamplingParams]:
-    """Any mixture of options, always with a seed where one is needed. Stop strings come from `decode`."""
+    """Draw any mixture of options, with a seed where one is needed. Stop strings come from `decode`."""
     token = st.integers(0, vocab_size - 1)
     texts = st.lists(token, min_size=1, max_size=2).map(lambda ids: decode(ids).replace("\ufffd", "")[-3:])
     options: dict[str, st.SearchStrategy[Any]] = {

@@ -1,4 +1,4 @@
-"""What the fuzzer is pointed at."""
+"""A target is what the fuzzer is pointed at."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -22,11 +22,11 @@ class Target(ABC):
     vocab_size: int
     eos_token_ids: frozenset[int] = frozenset()
     table: Table = TABLE
-    tolerance: float = 0.0  # How far rounding may move a logit. With 0, outputs must be identical.
+    tolerance: float = 0.0  # Rounding may move a logit this far. With 0, outputs must be identical.
 
     @abstractmethod
     def executor(self, setup: Setup, config: Config) -> Executor:
-        """A new executor with empty KV. The set-up's drafter and buckets are wishes, which it may ignore."""
+        """Build an executor with empty KV. It may ignore the set-up's drafter and buckets."""
 
     def config(self, setup: Setup) -> Config:
         return Config(
@@ -51,7 +51,7 @@ class Target(ABC):
         return toy.decode([token % toy.VOCAB_SIZE for token in tokens])
 
     def plain(self, setup: Setup, prompt: Sequence[int], params: SamplingParams) -> Output:
-        """The oracle: the request alone, in one chunk, with no drafter, overlap or padding."""
+        """Run the request alone as the oracle: in one chunk, with no drafter, overlap or padding."""
         alone = attrs.evolve(setup, drafter=None, overlap=False, batch_sizes=(), chunk_tokens=len(prompt))
         config = self.config(alone)
         loop = Loop(self.executor(alone, config), config, decode=self.decode)
@@ -66,7 +66,7 @@ class Target(ABC):
     def near_tie(
         self, setup: Setup, prompt: Sequence[int], params: SamplingParams, expected: Sequence[int], token: int
     ) -> bool:
-        """Whether rounding could have put `token` in place of the last of the `expected` output tokens."""
+        """Say whether rounding could have put `token` in place of the last `expected` output token."""
         for nudged, change in ((token, self.tolerance), (expected[-1], -self.tolerance)):
             bias = max(-100.0, min(100.0, params.logit_bias.get(nudged, 0.0) + change))
             options = attrs.evolve(params, logit_bias=params.logit_bias | {nudged: bias})
@@ -75,7 +75,7 @@ class Target(ABC):
         return False
 
     def never_rejected(self, setup: Setup) -> bool:
-        """Whether the drafter is an exact copy of the target, so that its best path must be accepted."""
+        """Say whether the drafter is an exact copy of the target, so that its best path must be accepted."""
         return False
 
 
@@ -86,7 +86,7 @@ def toy_drafter(wish: DrafterSetup) -> ToyDrafter:
 
 @attrs.frozen(kw_only=True)
 class ToyTarget(Target):
-    """The toy, with an oracle that does not use the loop. Swap in your own table, drafter or subclass."""
+    """The toy has an oracle that does not use the loop. Swap in your own table, drafter or subclass."""
 
     vocab_size = toy.VOCAB_SIZE
     eos_token_ids = frozenset({toy.EOS})

@@ -1,4 +1,4 @@
-"""The loop's settings."""
+"""A `Config` holds the loop's settings."""
 
 from collections.abc import Iterable, Mapping
 
@@ -19,12 +19,12 @@ class Config:
     pages: int
     page_size: int = 16
     max_batch: int = 8
-    chunk_tokens: int = 256  # The most prompt tokens in one forward.
+    chunk_tokens: int = 256  # One forward takes at most this many prompt tokens.
     # While requests run, a step with prompt rows may take this many times as long as their plain decode.
     max_slowdown: float | None = None
     shape: DraftShape = attrs.field(factory=lambda: Chain(5))
     adapt: bool = False  # The planner chooses each draft, and `shape` is only the largest.
-    # The depth for batches of up to each size. Larger batches do not speculate.
+    # Batches of up to each size draft to the given depth. Larger batches do not speculate.
     draft_len_schedule: Mapping[int, int] | None = attrs.field(default=None, hash=False)
     overlap: bool = False
     mixed: bool = False  # A prompt chunk shares the forward of the running requests' round.

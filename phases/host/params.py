@@ -1,4 +1,4 @@
-"""A request's options. Meanings follow vLLM's parameters of the same names."""
+"""Each request has these options. Their meanings follow vLLM's parameters of the same names."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ LogitsProcessor = Callable[[Sequence[int], Sequence[int], Any], Any]
 
 @attrs.frozen
 class PureProcessor:
-    """Declares that a logits processor depends on its arguments alone, so that its request may draft.
+    """This wrapper declares that a processor depends on its arguments alone, so that its request may draft.
 
     It is then also called for draft tokens that are rejected, and more than once for a position.
     """
@@ -45,7 +45,10 @@ class PureProcessor:
 
 
 class _Unset(float):
-    """The default temperature. It survives `attrs.evolve`, so a filter that is added later still samples."""
+    """This type marks the default temperature.
+
+    It survives `attrs.evolve`, so a filter that is added later still samples.
+    """
 
 
 class _FrozenBias(dict[int, float]):

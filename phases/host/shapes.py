@@ -1,4 +1,4 @@
-"""Draft shapes. Nodes are numbered level by level, without the root; a parent of -1 is the root."""
+"""A draft's nodes are numbered level by level, without the root. A parent of -1 is the root."""
 
 import bisect
 import functools
@@ -17,19 +17,22 @@ Path = tuple[int, ...]
 
 
 def lineage(parents: Sequence[int], node: int) -> tuple[int, ...]:
-    """The nodes from depth 1 down to `node`; none for the root."""
+    """Return the nodes from depth 1 down to `node`. The root has none."""
     return () if node == ROOT else (*lineage(parents, parents[node]), node)
 
 
 def tree_mask(parents: Sequence[int]) -> tuple[tuple[bool, ...], ...]:
-    """[1 + nodes, 1 + nodes], root first: each row sees itself and its ancestors."""
+    """Return a [1 + nodes, 1 + nodes] mask, root first, in which each row sees itself and its ancestors."""
     nodes = range(ROOT, len(parents))
     lineages = ({ROOT, *lineage(parents, node)} for node in nodes)
-    return tuple(tuple(other in seen for other in nodes) for seen in lineages)
+    return tuple(tuple(other in visible for other in nodes) for visible in lineages)
 
 
 def accepted_path(parents: Sequence[int], tokens: Sequence[int], picks: Sequence[int]) -> tuple[int, ...]:
-    """The longest path whose every token is the target's pick at its parent. `picks` starts at the root."""
+    """Find the longest path whose every token is the target's pick at its parent.
+
+    `picks` starts at the root.
+    """
     best: tuple[int, ...] = ()
     paths = {ROOT: best}
     for node, (parent, token) in enumerate(zip(parents, tokens, strict=True)):
@@ -41,23 +44,23 @@ def accepted_path(parents: Sequence[int], tokens: Sequence[int], picks: Sequence
 
 @attrs.frozen
 class DraftShape:
-    """A tree as one path per node. Each number is a rank among the parent's candidates, 0 being the best."""
+    """A shape has one path per node. Each number is a rank among the parent's candidates; 0 is the best."""
 
     paths: tuple[Path, ...]
 
     @property
     def max_draft_len(self) -> int:
-        """The depth."""
+        """Return the depth of the tree."""
         return len(self.paths[-1])
 
     @property
     def max_total_draft_tokens(self) -> int:
-        """The nodes, without the root."""
+        """Count the nodes, without the root."""
         return len(self.paths)
 
     @property
     def is_chain(self) -> bool:
-        """Whether every draft of this shape is a chain."""
+        """Say whether every draft of this shape is a chain."""
         return self.max_draft_len == self.max_total_draft_tokens
 
     @functools.cached_property
@@ -67,12 +70,12 @@ class DraftShape:
 
     @property
     def depths(self) -> tuple[int, ...]:
-        """How far each node's position lies past the root's."""
+        """Return how far each node's position lies past the root's."""
         return tuple(map(len, self.paths))
 
     @functools.cached_property
     def frontiers(self) -> tuple[tuple[int, ...], ...]:
-        """For each depth but the last, the nodes that have children: the rows of one drafter forward."""
+        """List the parent nodes at each depth but the last. Each group is one drafter forward's rows."""
         inner = sorted(set(self.parents) - {ROOT})
         depths = range(1, self.max_draft_len)
         return tuple(tuple(node for node in inner if len(self.paths[node]) == depth) for depth in depths)
@@ -82,19 +85,19 @@ class DraftShape:
         return max(map(len, self.frontiers), default=1)
 
     def scratch_slots(self, nodes: int) -> int:
-        """The most drafter KV slots that drafting so many nodes writes."""
+        """Return the most drafter KV slots that drafting so many nodes writes."""
         return nodes - 1
 
     def nodes_within(self, depth: int) -> int:
         return bisect.bisect_right(self.paths, depth, key=len)
 
     def first(self, nodes: int) -> "DraftShape":
-        """The shape cut to its first `nodes` nodes, which are still a tree."""
+        """Cut the shape to its first `nodes` nodes, which are still a tree."""
         return self if nodes >= len(self.paths) else DraftShape(self.paths[:nodes])
 
 
 class Chain(DraftShape):
-    """The drafter's best token, `length` times over."""
+    """A chain takes the drafter's best token, `length` times over."""
 
     __slots__ = ()
 
@@ -107,7 +110,7 @@ class Chain(DraftShape):
 
 
 class StaticTree(DraftShape):
-    """A fixed tree in TensorRT-LLM's `eagle_choices` notation, such as `[[0], [1], [0, 0]]`."""
+    """A static tree is given in TensorRT-LLM's `eagle_choices` notation, such as `[[0], [1], [0, 0]]`."""
 
     __slots__ = ()
 

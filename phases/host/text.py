@@ -1,4 +1,4 @@
-"""Turns tokens into text that is safe to show: whole characters, and no part of a stop string."""
+"""Tokens become text that is safe to show: it has whole characters, and no part of a stop string."""
 
 import codecs
 import itertools
@@ -16,13 +16,13 @@ _CHARACTER_TOKENS = 4  # A character has at most four bytes, and so spans at mos
 
 
 class Vocabulary(ABC):
-    """A `Decode` that knows each token's bytes, so that text needs no guess about where a character ends."""
+    """A vocabulary is a `Decode` that knows each token's bytes, and so where each character ends."""
 
-    special_ids: Mapping[str, int]  # The special tokens, by their spelling. They have no bytes.
+    special_ids: Mapping[str, int]  # The special tokens are keyed by their spelling. They have no bytes.
 
     @abstractmethod
     def token_bytes(self, token: int, *, first: bool = False) -> bytes:
-        """What the token adds to a text. The `first` token with bytes may lose a leading space."""
+        """Return what the token adds to a text. The `first` token with bytes may lose a leading space."""
 
     def __call__(self, tokens: Sequence[int]) -> str:
         reader = _ByteReader(self)
@@ -39,18 +39,18 @@ class Vocabulary(ABC):
 
 @attrs.define
 class _ByteReader:
-    """Reads whole characters from a vocabulary's bytes."""
+    """This reader takes whole characters from a vocabulary's bytes."""
 
     _vocabulary: Vocabulary
-    _started: bool = False  # Whether any token so far had bytes.
-    _partial: bytes = b""  # The start of an unfinished character.
-    _from_prompt: int = 0  # How many of those bytes are the prompt's.
+    _started: bool = False  # It says whether any token so far had bytes.
+    _partial: bytes = b""  # These bytes begin an unfinished character.
+    _from_prompt: int = 0  # This many of those bytes are the prompt's.
 
     def follow(self, prompt: Sequence[int]) -> None:
         newest = filter(None, map(self._vocabulary.token_bytes, reversed(prompt)))
-        tail = b"".join(reversed(list(itertools.islice(newest, _CHARACTER_TOKENS))))
-        _, self._partial = _whole_characters(tail)
-        self._started, self._from_prompt = bool(tail), len(self._partial)
+        last_bytes = b"".join(reversed(list(itertools.islice(newest, _CHARACTER_TOKENS))))
+        _, self._partial = _whole_characters(last_bytes)
+        self._started, self._from_prompt = bool(last_bytes), len(self._partial)
 
     def read(self, token: int) -> str:
         data = self._partial + self._vocabulary.token_bytes(token, first=not self._started)
@@ -68,18 +68,18 @@ class _ByteReader:
 
 
 def _whole_characters(data: bytes) -> tuple[str, bytes]:
-    """The text of `data`, and the bytes at its end that may yet become a character."""
+    """Return the text of `data`, and the bytes at its end that may yet become a character."""
     text, used = codecs.utf_8_decode(data, "replace", False)
     return text, data[used:]
 
 
 @attrs.define
 class _WindowReader:
-    """Reads whole characters from any other `Decode`, by decoding the last few tokens again each time."""
+    """This reader takes whole characters from any other `Decode`, by decoding the last few tokens again."""
 
     _decode: Decode
     _window: list[int] = attrs.field(factory=list)
-    _taken: int = 0  # Characters of the window's text that have been passed on.
+    _taken: int = 0  # This many characters of the window's text have been passed on.
 
     def follow(self, tokens: Sequence[int]) -> None:
         """Keep the newest tokens that decode to whole characters, since a leading space depends on them."""
@@ -117,14 +117,14 @@ class _WindowReader:
 class TextStream:
     _reader: _ByteReader | _WindowReader
     _stops: tuple[str, ...]
-    _special_stops: frozenset[int]  # The special tokens that a stop string spells.
-    _held: str = ""  # Text that may turn out to begin a stop string.
+    _special_stops: frozenset[int]  # A stop string spells each of these special tokens.
+    _held: str = ""  # This text may turn out to begin a stop string.
 
     @classmethod
     def after(
         cls, prompt: Sequence[int], decode: Decode, stops: tuple[str, ...], *, verbatim: bool = False
     ) -> "TextStream":
-        """The text after `prompt`. With `verbatim` it is just the output's bytes, which a constraint saw."""
+        """Start the text after `prompt`. With `verbatim` it is the output's bytes, which a constraint saw."""
         reader: _ByteReader | _WindowReader = _WindowReader(decode)
         special_ids: Mapping[str, int] = {}
         if isinstance(decode, Vocabulary):
@@ -134,7 +134,7 @@ class TextStream:
         return cls(reader, stops, frozenset(special_ids[stop] for stop in stops if stop in special_ids))
 
     def push(self, token: int, *, may_stop: bool) -> tuple[str, bool]:
-        """The text that `token` releases, and whether it completed a stop string."""
+        """Return the text that `token` releases, and whether it completed a stop string."""
         if may_stop and token in self._special_stops:
             return self.rest(), True
         old = len(self._held)
@@ -147,12 +147,12 @@ class TextStream:
         return text[:safe], False
 
     def rest(self) -> str:
-        """What is still held back, for a request that has ended without a stop string."""
+        """Return what is still held back, for a request that has ended without a stop string."""
         return self._held + self._reader.rest()
 
 
 def _start_of_overlap(text: str, stop: str) -> int:
-    """Where the longest end of `text` starts that is a proper beginning of `stop`."""
+    """Find the start of the longest suffix of `text` that is a proper prefix of `stop`."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -1,4 +1,4 @@
-"""Checks of users' numbers. Each gives a plain Python number, or a message that names the argument."""
+"""Each check of a user's number gives a plain Python number, or a message that names the argument."""
 
 import math
 from collections.abc import Collection
@@ -28,7 +28,7 @@ def real_number(name: str, value: object, low: float, high: float, *, above: boo
 
 
 def token_ids(where: str, ids: Collection[Any], vocab_size: int | None = None) -> list[int]:
-    """The ids as a new list. A list of plain integers is checked without a Python call for each."""
+    """Return the ids as a new list. Plain integers are checked without a Python call for each."""
     high = None if vocab_size is None else vocab_size - 1
     if set(map(type, ids)) == {int} and min(ids) >= 0 and (high is None or max(ids) <= high):
         return list(ids)
@@ -36,7 +36,7 @@ def token_ids(where: str, ids: Collection[Any], vocab_size: int | None = None) -
 
 
 def shown(value: object) -> str:
-    """The start of a value, for a message."""
+    """Return the start of a value's `repr`, for a message."""
     try:
         return f"{value!r:.40}"
     except ValueError:  # Python refuses to print an integer of thousands of digits.

@@ -1,4 +1,4 @@
-"""The page ledger: the one owner of the KV pool's pages. Target and drafter share its page tables."""
+"""The ledger is the one owner of the KV pool's pages. Target and drafter share its page tables."""
 
 from collections.abc import Sequence
 
@@ -11,21 +11,21 @@ RESERVED_PAGE = 0  # Filler rows write here. It is no part of the pool, whose pa
 
 @attrs.frozen
 class PoolUse:
-    """Pages. The three add up to the pool."""
+    """These three counts of pages add up to the pool."""
 
     free: int
     held: int
-    cached: int  # Kept for later requests, until they are needed for something else.
+    cached: int  # These are kept for later requests, until they are needed for something else.
 
 
 @attrs.define
 class Ledger:
     total: int
     page_size: int
-    free: list[int] = attrs.field()  # Taken from the end.
-    held: dict[int, tuple[int, ...]] = attrs.field(factory=dict)  # Page tables, by request.
+    free: list[int] = attrs.field()  # Pages are taken from the end.
+    held: dict[int, tuple[int, ...]] = attrs.field(factory=dict)  # Each request has its page table here.
     cache: PrefixCache = attrs.field(factory=PrefixCache)
-    sharers: dict[int, int] = attrs.field(factory=dict)  # A page's holders beyond the first, if it has any.
+    sharers: dict[int, int] = attrs.field(factory=dict)  # It counts a shared page's holders beyond the first.
 
     @free.default
     def _every_page(self) -> list[int]:
@@ -40,7 +40,10 @@ class Ledger:
         self.free, self.held, self.cache, self.sharers = self._every_page(), {}, PrefixCache(), {}
 
     def partition_fault(self, *, shared: bool) -> str | None:
-        """Page by page, where each step only adds up the counts. Without `shared`, a page has one holder."""
+        """Check the pool page by page, where a step only adds up counts.
+
+        Without `shared`, a page may have only one holder.
+        """
         held = [page for table in self.held.values() for page in table]
         accounted = [*self.free, *self.cache.idle, *(set(held) if shared else held)]
         if sorted(accounted) == list(range(1, self.total + 1)):
@@ -61,11 +64,11 @@ class Ledger:
         return max(0, -(-slots // self.page_size) - len(self.pages(request)))
 
     def max_slots(self, request: int) -> int:
-        """The request could hold this many slots, were it given every available page."""
+        """Count the slots that the request could hold, were it given every available page."""
         return (len(self.pages(request)) + self.available) * self.page_size
 
     def start(self, request: int, known: Sequence[int], slots: int) -> bool:
-        """As `resize`, for a request with no pages yet, whose first are these from the cache."""
+        """Do as `resize` does, for a request with no pages yet. Its first are the `known` cached ones."""
         in_use = [page for page in known if page not in self.cache.idle]
         if slots > self.max_slots(request) + len(in_use) * self.page_size:
             return False
@@ -77,14 +80,14 @@ class Ledger:
         return self.resize(request, slots)
 
     def resize(self, request: int, slots: int) -> bool:
-        """Reserve or release pages so that they just cover `slots`. False, with no change, if too few."""
+        """Reserve or release pages to just cover `slots`. If too few are left, only return False."""
         if slots > self.max_slots(request):
             return False
         pages, needed = self.pages(request), -(-slots // self.page_size)
         if needed > len(pages):
             self.held[request] = (*pages, *(self._take() for _ in range(needed - len(pages))))
         elif needed < len(pages):
-            for page in reversed(pages[needed:]):  # So a prefix loses its end before its beginning.
+            for page in reversed(pages[needed:]):  # This way a prefix loses its end before its beginning.
                 self._give_back(page)
             self.held[request] = pages[:needed]
             if not needed:

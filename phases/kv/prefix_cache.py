@@ -1,4 +1,4 @@
-"""Which full pages hold the KV of which tokens."""
+"""The prefix cache records which full pages hold the KV of which tokens."""
 
 import hashlib
 from collections.abc import Sequence
@@ -22,14 +22,14 @@ def extend_keys(
 
 @attrs.define
 class PrefixCache:
-    pages: dict[bytes, int] = attrs.field(factory=dict)  # By key.
-    keys: dict[int, bytes] = attrs.field(factory=dict)  # By page.
-    drafted: set[int] = attrs.field(factory=set)  # Pages that hold the drafter's KV too.
-    # Pages that no request holds, least recently used first.
+    pages: dict[bytes, int] = attrs.field(factory=dict)
+    keys: dict[int, bytes] = attrs.field(factory=dict)
+    drafted: set[int] = attrs.field(factory=set)  # These pages hold the drafter's KV too.
+    # No request holds these pages. The least recently used comes first.
     idle: dict[int, None] = attrs.field(factory=dict)
 
     def match(self, keys: Sequence[bytes], *, drafted: bool) -> list[int]:
-        """The pages for as many of the first keys as are known; with `drafted`, only such pages."""
+        """Return the pages of as many leading keys as are known. With `drafted`, they need drafter KV."""
         found: list[int] = []
         for key in keys:
             page = self.pages.get(key)

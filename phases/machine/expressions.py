@@ -11,7 +11,7 @@ import attrs
 from phases.errors import InvalidInputError
 from phases.machine.facts import FACT_NAMES, Facts
 
-MAX_TEXT = 500  # Characters. This also bounds the nesting, which is evaluated by recursion.
+MAX_TEXT = 500  # This limit on characters also bounds the nesting, which is evaluated by recursion.
 
 
 @attrs.frozen
@@ -46,7 +46,7 @@ class Expression(ABC):
 
 @attrs.frozen
 class Fact(Expression):
-    """This holds when the named field of `Facts`, or the named one of a table's `extra_facts`, does."""
+    """A fact holds when the named field of `Facts`, or the named one of a table's `extra_facts`, does."""
 
     name: str
 

@@ -12,7 +12,7 @@ from phases.machine.facts import FACT_NAMES, Facts
 
 
 class Phase(StrEnum):
-    """These are the shipped phases. Any other string can name a phase too."""
+    """The shipped table has these phases. Any other string can name a phase too."""
 
     IDLE = "IDLE"
     EXTEND = "EXTEND"
@@ -65,11 +65,11 @@ class Table:
 
     @property
     def named_guards(self) -> tuple[Guard, ...]:
-        """Each comes after the guards that its definition uses."""
+        """Return the named guards, each after those that its definition uses."""
         return tuple(part for part in self._expressions if isinstance(part, Guard) and part is not always)
 
     def successors(self, state: str) -> tuple[str, ...]:
-        """These states are one step away."""
+        """Return the states that are one step away."""
         steps = (row for row in self.rows if (row.source, row.trigger) == (state, Trigger.STEP))
         return tuple(dict.fromkeys(row.target for row in steps))
 

@@ -1,4 +1,4 @@
-"""Compiles a table to `transitions.Machine`. Nothing but `Machine.fire` changes a state."""
+"""A table is compiled to a `transitions.Machine`. Nothing but `Machine.fire` changes a state."""
 
 from collections import defaultdict
 
@@ -14,7 +14,7 @@ _NO_FACTS = Facts()
 
 @attrs.define
 class Cursor:
-    """A place in a table. The machine registers no models, so one machine serves any number of cursors."""
+    """A cursor is a place in a table. A machine registers no models, so it serves any number of cursors."""
 
     state: str
 

@@ -1,4 +1,7 @@
-"""The `one-commit` rule: tokens join a request singly, up to the first ending. All output derives from it."""
+"""Under the `one-commit` rule, tokens join a request singly, up to the first ending.
+
+All output derives from this one commit.
+"""
 
 from phases.host.results import DrafterStats, Event, FinishReason, Result, Stats
 from phases.outcomes import Pick

@@ -1,4 +1,4 @@
-"""Checks a prompt and its options against the model and the pool, before anything is queued."""
+"""A prompt and its options are checked against the model and the pool before anything is queued."""
 
 import hashlib
 import secrets
@@ -16,7 +16,7 @@ from phases.requests import Request
 def check_request(
     prompt: Sequence[int], params: SamplingParams, config: Config, vocab_size: int, *, has_text: bool = True
 ) -> list[int]:
-    """The prompt as a new list of plain integers."""
+    """Return the prompt as a new list of plain integers."""
     if not isinstance(params, SamplingParams):
         raise InvalidInputError(f"params must be a SamplingParams, not {type(params).__name__}")
     if params.stop and not has_text:

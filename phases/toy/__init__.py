@@ -1,4 +1,4 @@
-"""An exact toy model behind the executor protocol, for tools and tests that must not load torch."""
+"""An exact toy model follows the executor protocol, for tools and tests that must not load torch."""
 
 from phases.toy.drafters import Aim, HeadDrafter, ModelDrafter, ToyDrafter
 from phases.toy.executor import Script, ToyExecutor

@@ -1,4 +1,4 @@
-"""The toy's arithmetic: what each phase does to memory once its turn in the queue has come."""
+"""The toy's device does each phase's work on memory, once that step's turn in the queue has come."""
 
 from collections.abc import Mapping, Sequence
 
@@ -23,21 +23,21 @@ class Draft:
 
 @attrs.define
 class Results:
-    """What a step leaves on the device, by request. It is the handle in carries and proposals."""
+    """A step leaves these results on the device, by request. They are the handle in carries and proposals."""
 
     picks: dict[int, Pick] = attrs.field(factory=dict)
-    features: dict[int, dict[int, int]] = attrs.field(factory=dict)  # Then by position.
+    features: dict[int, dict[int, int]] = attrs.field(factory=dict)  # The inner key is the position.
     drafts: dict[int, Draft] = attrs.field(factory=dict)
 
 
 @attrs.frozen
 class Job:
-    """A launched step. It runs as its report says: with those filler pages and those seed keys."""
+    """A job is a launched step. It runs as its report says, with those filler pages and those seed keys."""
 
     plan: Plan
     report: Report
-    counts: Mapping[int, int]  # Nodes to propose, by request.
-    accept: Mapping[int, int]  # As in `Script`.
+    counts: Mapping[int, int]  # Each request gets this many draft nodes.
+    accept: Mapping[int, int]  # It means what `Script.accept` does.
     endings: Mapping[int, int]
     results: Results = attrs.field(factory=Results)
 
@@ -52,7 +52,8 @@ class ToyDevice:
     model: ToyModel = attrs.field(factory=ToyModel)
     kv: Memory = attrs.field(init=False)
     draft_kv: Memory = attrs.field(init=False)
-    tables: dict[int, tuple[int, ...]] = attrs.field(init=False, factory=dict)  # As last seen, by request.
+    # It holds each request's latest page table.
+    tables: dict[int, tuple[int, ...]] = attrs.field(init=False, factory=dict)
 
     @kv.default
     @draft_kv.default
@@ -100,7 +101,7 @@ class ToyDevice:
             self.drafter.release(request)
 
     def run_causal(self, job: Job, entry: Entry) -> None:
-        """A chunk of a prompt, or one decoded token."""
+        """Run a chunk of a prompt, or one decoded token."""
         history = self.known_tokens(job.plan, entry)
         features = job.results.features[entry.request] = {}
         for position in range(entry.start, entry.end):
@@ -111,7 +112,7 @@ class ToyDevice:
             job.results.picks[entry.request] = self.pick(entry, [token], (), [feature])
 
     def run_verify(self, job: Job, entry: Entry, draft: Draft) -> None:
-        features, picks = [], []  # By row, root first.
+        features, picks = [], []  # Both have an item for each row, root first.
         for node in range(ROOT, entry.rows - 1):
             line = lineage(draft.parents, node)
             history = [*entry.tokens[:], *(draft.tokens[ancestor] for ancestor in line)]
@@ -155,7 +156,7 @@ class ToyDevice:
         return [features.get(position - 1, POISON) for position in range(entry.start, entry.end)]
 
     def known_tokens(self, plan: Plan, entry: Entry) -> list[int]:
-        """The committed tokens, and those that the host had not read when it made the plan."""
+        """Return the committed tokens, and those that the host had not read when it made the plan."""
         if entry.tokens_in_flight and isinstance(plan, DecodePlan | DraftExtendPlan):
             return [*entry.tokens[:], *_opened(plan.carry).picks[entry.request].tokens]
         return list(entry.tokens[:])
@@ -173,7 +174,7 @@ class ToyDevice:
         return entry.start + len(line)
 
     def visible_slots(self, entry: Entry, line: Sequence[int]) -> list[int]:
-        """The committed tokens, the root, and the node's own lineage."""
+        """Return the slots of the committed tokens, the root, and the node's own lineage."""
         return [*range(entry.start + 1), *(entry.start + 1 + node for node in line)]
 
     def accept(self, draft: Draft, picks: Sequence[int]) -> tuple[int, ...]:
@@ -187,7 +188,7 @@ class ToyDevice:
         self.kv.poison(entry, range(first + len(path), entry.end))
 
     def ranking(self, job: Job, entry: Entry, feature: int, history: Sequence[int], depth: int) -> list[int]:
-        """The candidates for the token after `history`, which lies `depth` past the step's first pick."""
+        """Rank the candidates for the token after `history`, which lies `depth` past the first pick."""
         scores = self.scores(job.plan, entry, self.model.logits(feature), history)
         if not entry.params.greedy:
             scores = self.add_noise(job.plan, scores, job.seed_key(entry), depth)

@@ -1,4 +1,4 @@
-"""Toy drafters. Each holds a copy of the target, so with a perfect aim only wrong state makes it miss."""
+"""Each toy drafter holds a copy of the target, so with a perfect aim only wrong state makes it miss."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -15,13 +15,13 @@ from phases.toy.model import ToyModel, mix
 class Aim(StrEnum):
     PERFECT = "perfect"
     NOISY = "noisy"  # The target's pick is one of its first three candidates.
-    HOSTILE = "hostile"  # Any number of nodes, with endings and equal siblings among them.
+    HOSTILE = "hostile"  # It proposes any number of nodes, with endings and equal siblings among them.
     SILENT = "silent"
 
 
 @attrs.frozen
 class ToyDrafter:
-    """A drafter with no state, like n-gram lookup. Subclass it to plug in your own."""
+    """This drafter has no state, like n-gram lookup. Subclass it to plug in your own."""
 
     aim: Aim = Aim.PERFECT
     supports_trees: bool = True
@@ -37,13 +37,13 @@ class ToyDrafter:
         )
 
     def count(self, entry: Entry) -> int:
-        """How many nodes it will propose. The host needs this before the work has run."""
+        """Count the nodes that it will propose. The host needs this before the work has run."""
         if self.aim is Aim.HOSTILE:
             return mix(entry.start, entry.tokens[-1]) % (entry.rows + 1)
         return 0 if self.aim is Aim.SILENT else entry.rows
 
     def guess(self, ranking: Sequence[int], rank: int, history: Sequence[int]) -> int:
-        """The child with this rank after `history`. `ranking` is its own model's, best first."""
+        """Return the child with this rank after `history`. `ranking` is its own model's, best first."""
         if self.aim is Aim.NOISY:
             rank -= (0, 0, 0, 1, 2)[mix(*history) % 5]
         if self.aim is Aim.HOSTILE:
@@ -56,14 +56,14 @@ class ToyDrafter:
         """Take the entry's rows: their tokens, and for each the target's feature one position earlier."""
 
     def context(self, model: ToyModel, memory: Memory, entry: Entry) -> list[int]:
-        """The KV cells of the committed tokens, as its state has them."""
+        """Return the KV cells of the committed tokens, as its state has them."""
         return model.prefill(entry.tokens[:])
 
     def keep(self, memory: Memory, entry: Entry, node: int, cell: int) -> None:
         """Store the KV of a draft node that has children."""
 
     def cached(self, shape: DraftShape) -> int:
-        """How many of the first nodes form a chain whose KV `keep` has left in its final slots."""
+        """Count the first nodes that form a chain whose KV `keep` has left in its final slots."""
         return 0
 
     def release(self, request: int) -> None:
@@ -72,7 +72,7 @@ class ToyDrafter:
 
 @attrs.frozen
 class ModelDrafter(ToyDrafter):
-    """A separate model with paged KV, which keeps the KV of accepted drafts."""
+    """This drafter is a separate model with paged KV, and keeps the KV of accepted drafts."""
 
     @property
     def capabilities(self) -> DrafterCapabilities:
@@ -99,7 +99,7 @@ class ModelDrafter(ToyDrafter):
 
 @attrs.frozen
 class HeadDrafter(ToyDrafter):
-    """An EAGLE-style head. Slot p - 1 holds the token at p, paired with the target's feature at p - 1."""
+    """In an EAGLE-style head, slot p - 1 holds the token at p, paired with the target's feature at p - 1."""
 
     @property
     def capabilities(self) -> DrafterCapabilities:

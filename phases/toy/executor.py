@@ -1,4 +1,4 @@
-"""The toy's host side. A step is reported at launch, and runs only when something later is waited for."""
+"""The toy's host side reports a step at launch, and runs it only when it or a later one is waited for."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Literal
@@ -48,11 +48,11 @@ KERNELS = (
 
 @attrs.frozen(kw_only=True)
 class Script:
-    """Choices for the next step alone, by request. What does not apply to its phase is ignored."""
+    """A script makes choices by request, for the next step alone. What does not fit its phase is ignored."""
 
-    # `DRAFT`: the node at which the accepted path will end, or -1 to have every node rejected.
+    # In `DRAFT`, the accepted path will end at this node. With -1, every node is rejected.
     accept: Mapping[int, int] = attrs.field(factory=dict)
-    silent: frozenset[int] = frozenset()  # `DRAFT`: nothing is proposed for these.
+    silent: frozenset[int] = frozenset()  # In `DRAFT`, nothing is proposed for these.
     # EOS comes this many tokens after the step's first pick. Given to `DRAFT`, it can fall inside a run.
     end: Mapping[int, int] = attrs.field(factory=dict)
     fault: Literal["launch", "wait"] | None = None
@@ -60,12 +60,13 @@ class Script:
 
 @attrs.define
 class ToyExecutor(ToyDevice):
-    """`ToyExecutor(config, drafter, model, batch_sizes)`. All its state is plain data."""
+    """Build it as `ToyExecutor(config, drafter, model, batch_sizes)`. All its state is plain data."""
 
-    batch_sizes: tuple[int, ...] = ()  # The buckets to pad to.
+    batch_sizes: tuple[int, ...] = ()  # Batches are padded to these sizes.
     script: Script = attrs.field(init=False, factory=Script)
-    endings: dict[int, int] = attrs.field(init=False, factory=dict)  # Positions of scripted EOS, by request.
-    queue: list[Job | int] = attrs.field(init=False, factory=list)  # Steps, and requests to release.
+    # Each request's scripted EOS comes at this position.
+    endings: dict[int, int] = attrs.field(init=False, factory=dict)
+    queue: list[Job | int] = attrs.field(init=False, factory=list)  # It holds steps, and requests to release.
 
     @property
     def capabilities(self) -> Capabilities:
@@ -118,7 +119,7 @@ class ToyExecutor(ToyDevice):
             self.run_release(request)
 
     def fingerprint(self) -> Hashable:
-        """Memory, scripted endings and queued work, for telling states apart."""
+        """Return the memory, scripted endings and queued work, for telling states apart."""
         queue = tuple(
             work if isinstance(work, int) else (work.plan.phase, _spans(work.plan), *_choices(work))
             for work in self.queue
@@ -177,7 +178,7 @@ class ToyExecutor(ToyDevice):
         )
 
     def buffers(self, plan: Plan) -> dict[str, Shape]:
-        """Worked out from the rows that will run, not copied from the plan's declaration."""
+        """Work the shapes out from the rows that will run, and not from the plan's declaration."""
         rows = [entry.rows for entry in plan.entries]
         batch, widest = len(rows), max(rows)
         if isinstance(plan, DraftPlan):
@@ -212,7 +213,7 @@ class ToyExecutor(ToyDevice):
         return tuple(self.forward(plan, spans) for spans in levels.values())
 
     def forward(self, plan: Plan, spans: Sequence[tuple[int, int]]) -> Forward:
-        """One pass over these (rows, KV length), padded to a bucket if one fits."""
+        """Describe one pass over these (rows, KV length) pairs, padded to a bucket if one fits."""
         rows, kv_lens = zip(*spans, strict=True)
         real = ran = Attention(rows, kv_lens, (self.model.attention,))
         if bucket := self.buckets().fit(plan.mode, plan.padding or Load.of(rows)):

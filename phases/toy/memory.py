@@ -1,4 +1,4 @@
-"""Paged KV memory. Whatever is unwritten, rejected or freed reads as poison."""
+"""In the toy's paged KV memory, whatever is unwritten, rejected or freed reads as poison."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ POISON = -1
 @attrs.define
 class Memory:
     page_size: int
-    cells: dict[tuple[int, int], int] = attrs.field(factory=dict)  # By page and offset.
+    cells: dict[tuple[int, int], int] = attrs.field(factory=dict)  # The key is a page and an offset.
 
     def address(self, entry: Entry, slot: int) -> tuple[int, int]:
         index, offset = divmod(slot, self.page_size)

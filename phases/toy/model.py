@@ -1,4 +1,4 @@
-"""A language model made of hashes. One wrong KV cell anywhere changes all the logits that follow it."""
+"""The toy model is made of hashes. One wrong KV cell anywhere changes all the logits that follow it."""
 
 import hashlib
 import struct
@@ -32,11 +32,11 @@ class ToyModel:
     attention: AttentionSettings = attrs.field(default=AttentionSettings(scale=0.125, soft_cap=30.0))
 
     def attend(self, cells: Sequence[int]) -> int:
-        """The feature of a row that sees these KV cells, in position order."""
+        """Return the feature of a row that sees these KV cells, in position order."""
         return mix(*cells)
 
     def cell(self, token: int, position: int, feature_before: int) -> int:
-        """A token's KV. As in a deep model, it depends on all that came before."""
+        """Return a token's KV. As in a deep model, it depends on all that came before."""
         return mix(token, position, feature_before)
 
     def prefill(self, tokens: Sequence[int]) -> list[int]:
@@ -46,7 +46,7 @@ class ToyModel:
         return cells
 
     def logits(self, feature: int) -> list[float]:
-        """Multiples of 1/64 from -2 to 2."""
+        """Return logits that are multiples of 1/64 from -2 to 2."""
         logits = [byte / 64 - 2 for byte in digest([feature], VOCAB_SIZE)]
         if not self.ends:
             logits[EOS] = -50.0

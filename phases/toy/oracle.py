@@ -1,4 +1,7 @@
-"""What a request must produce alone: no pages, no drafts, and none of the loop's code for endings or text."""
+"""The oracle says what a request must produce alone.
+
+It uses no pages, no drafts, and none of the loop's code for endings or text.
+"""
 
 from collections.abc import Sequence
 
@@ -14,7 +17,7 @@ from phases.toy.sampling import process, ranked, token_logprob, with_noise
 
 @attrs.frozen
 class Output:
-    """The part of a result that speculation must not change."""
+    """An output is the part of a result that speculation must not change."""
 
     token_ids: list[int]
     text: str
@@ -54,6 +57,6 @@ def plain_output(
 
 
 def _new_stops(output: Sequence[int], stops: Sequence[str]) -> list[int]:
-    """Where each stop string starts that the last token completed."""
+    """Return the start of each stop string that the last token completed."""
     text, old = decode(output), len(decode(output[:-1]).rstrip("\ufffd"))
     return [i for stop in stops for i in range(len(text)) if text.startswith(stop, i) and i + len(stop) > old]

@@ -1,4 +1,4 @@
-"""The keyed Gumbel sampler on plain lists, with every option of `SamplingParams`."""
+"""The toy runs the keyed Gumbel sampler on plain lists, with every option of `SamplingParams`."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from phases.toy.model import digest
 
 
 def ranked(scores: Sequence[float]) -> list[int]:
-    """Token ids, best first; the lower id wins a tie."""
+    """Return the token ids, best first. The lower id wins a tie."""
     return sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
 
 
@@ -24,7 +24,7 @@ def process(
     prompt_len: int,
     eos_token_ids: Collection[int],
 ) -> list[float]:
-    """Logits after bias, penalties, temperature and filters. `history` is all that precedes the pick."""
+    """Apply bias, penalties, temperature and filters. `history` is all that precedes the pick."""
     scores, output = list(logits), history[prompt_len:]
     for token, bias in params.logit_bias.items():
         scores[token] += bias

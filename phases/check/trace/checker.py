@@ -1,4 +1,4 @@
-"""This module holds a trace to the rules, a line at a time."""
+"""The checker holds a trace to the rules, a line at a time."""
 
 import os
 from collections import Counter
@@ -25,7 +25,7 @@ class Finding:
     rank: int
     phase: str
     detail: str
-    path: str = ""  # This is given when there are several files.
+    path: str = ""  # It is given when there are several files.
 
     def __str__(self) -> str:
         where = f"{self.phase:.60} on rank {self.rank}"
@@ -40,9 +40,9 @@ class TraceReport:
     steps: int
     ranks: int
     findings: tuple[Finding, ...]  # Only the first few are kept for each rule.
-    broken: Mapping[str, int]  # This counts all of each rule's findings.
+    broken: Mapping[str, int]  # The counts include all of each rule's findings.
     checked: tuple[str, ...]  # Some part of each of these rules was checked.
-    not_checked: Mapping[str, str]  # This says what each unchecked rule, or part of a rule, needs.
+    not_checked: Mapping[str, str]  # It says what each unchecked rule, or part of a rule, needs.
     notes: tuple[str, ...]
 
     @property
@@ -161,7 +161,7 @@ def _place(path: str, line: int) -> str:
 
 
 def check_trace(path: str | os.PathLike[str], *other_ranks: str | os.PathLike[str]) -> TraceReport:
-    """Raises `InvalidInputError` for a file that is not a trace. Broken rules are in the report."""
+    """Report the broken rules. Raise `InvalidInputError` for a file that is not a trace."""
     checker = TraceChecker(path, *other_ranks)
     for _ in checker:
         pass

@@ -1,4 +1,4 @@
-"""What a trace's header says of its machine, with specphase's own as the default, and SGLang's names."""
+"""A dialect reads a trace's machine from its header. It defaults to specphase's, and knows SGLang's names."""
 
 from collections.abc import Mapping
 

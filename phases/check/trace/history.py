@@ -1,4 +1,4 @@
-"""The rules that span lines. What they remember does not grow with the length of the trace."""
+"""These rules span lines. What they remember does not grow with the length of the trace."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from phases.check.trace.schema import Record
 from phases.errors import Rule
 from phases.machine.rows import Phase
 
-LOCKSTEP_WINDOW = 4096  # How many steps one rank's lines may run ahead of another's.
+LOCKSTEP_WINDOW = 4096  # One rank's lines may run this many steps ahead of another's.
 
 TRANSITION = Check(Rule.LEGAL_TRANSITION, "", "two steps on one rank")
 TYPES = Check(Rule.PHASE_TYPE, "", "plan_type or outcome_type")
@@ -29,14 +29,14 @@ class _Rank:
     phase: str | None = None
     line: int = 0
     in_step: bool = True  # Once a rank is out of step, every later line would say so again.
-    # By request, as of the last round.
+    # These are keyed by request, and date from the last round.
     lengths: dict[Any, int] = attrs.field(factory=dict)
     seeds: dict[Any, int] = attrs.field(factory=dict)
 
 
 @attrs.frozen
 class _Lead:
-    """The first line that reached a step number."""
+    """A lead is the first line that reached a step number."""
 
     work: str
     rank: int
@@ -64,7 +64,7 @@ class History:
         rank.steps, rank.phase, rank.line = rank.steps + 1, step["phase"], line
 
     def stragglers(self) -> Iterator[tuple[int, str]]:
-        """At the end: each rank that stopped before the others, and what to say of it."""
+        """Yield each rank that stopped before the others, and what to say of it, once the trace has ended."""
         in_flight = 1 if self._dialect.header.get("overlap") else 0
         for number, rank in sorted(self.ranks.items()):
             if rank.in_step and rank.steps + in_flight < self._longest:

@@ -1,4 +1,4 @@
-"""This module reads the traces of one run's ranks as one."""
+"""The traces of one run's ranks are read as one."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ MAX_FILES = 512  # All are open at once.
 
 
 class MergedTraces:
-    """This yields (path, line number, step) once, taking a step from each file in turn."""
+    """Merged traces yield (path, line number, step) once, taking a step from each file in turn."""
 
     def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
         if not 1 <= len(paths) <= MAX_FILES:

@@ -1,4 +1,4 @@
-"""This module reads a trace a line at a time, and refuses what the schema refuses."""
+"""A trace is read a line at a time, and what the schema refuses is refused."""
 
 import json
 import math
@@ -24,7 +24,7 @@ class TraceReader:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
-        self.truncated_line: int | None = None  # This is known once the steps run out.
+        self.truncated_line: int | None = None  # It is known once the steps run out.
         self._records = self._read()
         line, header = next(self._records, (0, None))
         if header is None:
@@ -90,7 +90,7 @@ class TraceReader:
 
 
 def _ran_out(error: ValueError) -> bool:
-    """Tells whether the fault is in the line's last token, which more bytes might have completed."""
+    """Say whether the fault is in the line's last token, which more bytes might have completed."""
     if isinstance(error, json.JSONDecodeError):
         at_the_end = error.msg != "Extra data" and not any(mark in error.doc[error.pos :] for mark in ",]}")
         return at_the_end or error.msg.startswith("Unterminated")

@@ -1,4 +1,4 @@
-"""The rules that one line can break by itself.
+"""One line can break these rules by itself.
 
 Each check yields once for every comparison that the line's fields allow: what is wrong, or None. A check that
 yields nothing in a whole trace is reported as not made.
@@ -21,7 +21,7 @@ Verdicts = Iterator[str | None]
 class Check:
     rule: Rule
     subject: str
-    needs: str  # The fields that switch it on.
+    needs: str  # These fields switch it on.
 
 
 STEP_CHECKS: dict[Check, Callable[[Record, Dialect], Verdicts]] = {}
@@ -32,7 +32,7 @@ def _check(rule: Rule, subject: str, needs: str) -> Callable[[Callable[[Record, 
 
 
 def per_request(step: Record, *fields: str) -> Iterator[tuple[Any, ...]]:
-    """(request, its item of each field); nothing when a field is missing."""
+    """Yield each request with its item of each field, or nothing when a field is missing."""
     if not all(field in step for field in fields):
         return iter(())
     requests = step.get("requests", range(len(step[fields[0]])))
@@ -40,7 +40,7 @@ def per_request(step: Record, *fields: str) -> Iterator[tuple[Any, ...]]:
 
 
 def derived_sizes(step: Record) -> dict[str, int]:
-    """The dimensions that follow from a step's own fields."""
+    """Return the dimensions that follow from a step's own fields."""
     column = next((step[name] for name in PER_REQUEST if name in step), None)
     sizes = {} if column is None else {"batch": len(column)}
     if "rows" in step:
@@ -171,11 +171,11 @@ def _page_ledger(step: Record, dialect: Dialect) -> Verdicts:
 @_check(Rule.CAUGHT_UP, "", "drafter_lens and starts in DRAFT")
 def _caught_up(step: Record, dialect: Dialect) -> Verdicts:
     if step["phase"] == Phase.DRAFT:
-        for request, seen, tokens in per_request(step, "drafter_lens", "starts"):
+        for request, drafter_len, tokens in per_request(step, "drafter_lens", "starts"):
             yield (
                 None
-                if seen >= tokens
-                else f"request {request}: the drafter has seen {seen} of {tokens} tokens"
+                if drafter_len >= tokens
+                else f"request {request}: the drafter has seen {drafter_len} of {tokens} tokens"
             )
 
 

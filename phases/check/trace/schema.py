@@ -1,4 +1,4 @@
-"""This module loads the trace format's JSON Schema, and holds a line to it."""
+"""A JSON Schema defines the trace format, and each line is held to it."""
 
 import functools
 import json
@@ -20,13 +20,13 @@ Record = dict[str, Any]
 
 @functools.cache
 def schema() -> Record:
-    """Returns the JSON Schema of one line."""
+    """Return the JSON Schema of one line."""
     document: Record = json.loads(resources.files(__package__).joinpath("schema.json").read_bytes())
     return document
 
 
 def schema_error(definition: str, record: Record) -> str | None:
-    """Says where and how `record` departs from a "header" or a "step", or returns None if it is valid."""
+    """Say where and how `record` departs from a "header" or a "step", or return None if it is valid."""
     try:
         _validator(definition).validate(record)
     except jsonschema_rs.ValidationError as error:

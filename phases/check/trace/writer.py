@@ -1,4 +1,4 @@
-"""Writes the production loop's steps as a trace."""
+"""The production loop's steps are written as a trace."""
 
 import json
 from typing import TextIO
@@ -22,7 +22,7 @@ from phases.stages import plan_types
 
 
 class TraceWriter:
-    """An observer of one loop, or of one for each rank. Token ids stay out unless `include_tokens`.
+    """A writer observes one loop, or one for each rank. Token ids stay out unless `include_tokens` is set.
 
     `attach` adds the loop's settings, table and pages to the trace. A plain observer writes the steps alone.
     With a file for each rank, give the number of `ranks`, so that a missing file is noticed.
@@ -158,7 +158,7 @@ def _scheduled(step: Step, scheduler: Scheduler) -> Record:
         and drafter
         and (drafter.keeps_state or drafter.needs_target_features)
     ):
-        seen = [request.drafter_len for request, _ in scheduler.live(step.plan)]
-        if len(seen) == step.plan.batch:
-            record["drafter_lens"] = seen
+        drafter_lens = [request.drafter_len for request, _ in scheduler.live(step.plan)]
+        if len(drafter_lens) == step.plan.batch:
+            record["drafter_lens"] = drafter_lens
     return record

@@ -1,4 +1,4 @@
-"""A trace as one HTML page that needs no network."""
+"""A trace is drawn as one HTML page that needs no network."""
 
 import base64
 import hashlib
@@ -44,7 +44,7 @@ def _data(path: str | os.PathLike[str], *other_ranks: str | os.PathLike[str]) ->
     ranks: set[int] = set()
     chunks: list[str] = []
     chunk: list[dict[str, Any]] = []
-    outline = []  # For each step: line, rank, phase, time, seconds, whether it broke a rule.
+    outline = []  # Each step has its line, rank, phase, time, seconds and whether it broke a rule.
     for line, step, findings in checker:
         rank, phase = step.get("rank", 0), phases.setdefault(step["phase"], len(phases))
         ranks.add(rank)

@@ -1,8 +1,8 @@
-// The phases on a ring, joined by the table's edges and by any others that the trace took.
+// The phases lie on a ring, joined by the table's edges and by any others that the trace took.
 
 const BOX = { width: 116, height: 34 };
 
-// Returns a function that marks a step's phase, and the edge that led to it.
+// Return a function that marks a step's phase, and the edge that led to it.
 function drawMachine(phases, transitions, lanes) {
   const index = new Map(phases.map((phase, at) => [phase.name, at]));
   const edges = new Map();
@@ -47,7 +47,7 @@ function drawMachine(phases, transitions, lanes) {
   };
 }
 
-// Points along an arc that bends to one side, so that opposite edges part, less those under either box.
+// Return the points of an arc, less those under either box. It bends to one side, so opposite edges part.
 function curve([ax, ay], [bx, by]) {
   const loop = ax === bx && ay === by;
   // A loop lies on the side of its box that faces out of the ring.

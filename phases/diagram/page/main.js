@@ -1,4 +1,4 @@
-// Unpacks the data, and keeps the views on one step.
+// This script unpacks the data, and keeps the views on one step.
 
 // A 64-bit seed does not fit a JavaScript number, so it keeps its digits.
 const exact = (_, value, context) =>

@@ -1,4 +1,4 @@
-// One step's line, laid out. Whatever the line lacks is left out.
+// This view lays out one step's line. Whatever the line lacks is left out.
 
 const COLUMNS = [
   ["requests", "request"], ["starts", "start"], ["rows", "rows"], ["draft_lens", "draft nodes"],
@@ -76,7 +76,7 @@ function forwardRow({ kernel, planned, ran, filler_rows }) {
   return [kernel, describe(planned), same ? "as planned" : describe(ran), filler_rows];
 }
 
-// The draft from the root rightwards, with the accepted path filled in; null if its shape is not known.
+// Draw the draft from the root rightwards, with the accepted path filled in. An unknown shape gives null.
 function drawTree(header, nodes, path, own) {
   if (!(nodes > 0 && nodes <= MAX_TREE_NODES)) return null;
   const chain = !(header.max_total_draft_tokens > header.max_draft_len) && path.every((node, at) => node === at);

@@ -1,8 +1,8 @@
-// The whole run, painted once on a canvas, and beneath it a close-up of the steps around the cursor.
+// The whole run is painted once on a canvas, above a close-up of the steps around the cursor.
 
 const BROKEN = "#e0242d";
 
-// Returns a function that moves the cursor to a step. A click calls `select` with one.
+// Return a function that moves the cursor to a step. A click calls `select` with one.
 function drawTimeline(phases, lanes, select) {
   const canvas = byId("overview");
   const context = canvas.getContext("2d", { willReadFrequently: true });
@@ -18,7 +18,7 @@ function drawTimeline(phases, lanes, select) {
   byId("overview-ranks").append(...lanes.map((lane) => html("div", {}, `rank ${lane.rank}`)));
   canvas.style.height = `${lanes.length * laneHeight}px`;
 
-  // Where a step lies, from 0 to 1.
+  // Return where a step begins and ends, from 0 to 1.
   const span = (step) =>
     byTime.checked
       ? [(step.time - first) / (last - first), (step.time + step.seconds - first) / (last - first)]
