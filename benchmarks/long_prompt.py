@@ -1,4 +1,4 @@
-"""`python -m benchmarks.long_prompt` times what a long prompt costs running streams, and what `n` choices cost.
+"""`python -m benchmarks.long_prompt` times streams beside a long prompt, and the prefill of `n` choices.
 
 Each setting has an engine of its own, and they take turns, so that all see the same machine.
 """
@@ -68,7 +68,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     draft = None if arguments.draft == "none" else arguments.draft
-    engines = {name: Engine.from_pretrained(arguments.model, draft=draft, **own) for name, own in SETTINGS.items()}
+    engines = {
+        name: Engine.from_pretrained(arguments.model, draft=draft, **own) for name, own in SETTINGS.items()
+    }
     generator = random.Random(0)
 
     runs: dict[str, list[Figures]] = {name: [] for name in engines}

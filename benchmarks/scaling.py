@@ -61,6 +61,16 @@ def generating(engine: Engine, size: int, **options: Any) -> float:
     )
 
 
+def aborting(engine: Engine, size: int) -> float:
+    """Abort the youngest first, which a search of the queue would find last."""
+    requests = [engine.submit([1]) for _ in range(size)]
+    engine.step()
+    taken = seconds(lambda: list(map(engine.abort, reversed(requests))))
+    while engine.busy:
+        engine.step()
+    return taken
+
+
 def longest_pause(engine: Engine, options: dict[str, Any], tokens: int) -> tuple[float, str]:
     """Time the longest step while another thread checks the constraint, and then while its request runs."""
     params = SamplingParams(max_tokens=tokens, temperature=1, seed=0, **options)
@@ -96,6 +106,7 @@ def main(
     with tiny_engine(tokenizer, 10 * size + 1) as engine:
         cases: dict[str, Callable[[int], float]] = {
             "plain tokens": functools.partial(generating, engine),
+            "aborts": functools.partial(aborting, engine),
             "penalties": functools.partial(generating, engine, repetition_penalty=1.1, frequency_penalty=0.1),
             "tokens without text": functools.partial(
                 generating, engine, logit_bias={tokenizer.eos_token_id: 100}

@@ -2,6 +2,7 @@
 
 from phases.contract.kernels import Kernel
 from phases.contract.lockstep import Load
+from phases.contract.noise import noise_key
 from phases.contract.reports import Attention, AttentionSettings, Forward, Report, SeedKey
 from phases.errors import InvalidInputError, RankError, Rule, RuleViolationError
 from phases.host.config import Config
@@ -96,4 +97,5 @@ __all__ = [
     "Trigger",
     "VerifyOutcome",
     "VerifyPlan",
+    "noise_key",
 ]  # fmt: skip

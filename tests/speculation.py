@@ -26,7 +26,10 @@ def drafters_must_work(*, may_fail=False, may_draft_nothing=False):
             drafted = plan.runtime_draft_len > 0
         begin(self, scheduler, plan)
 
-    with mock.patch.object(DrafterStage, "fail", noting_fail), mock.patch.object(Round, "begin", noting_begin):
+    with (
+        mock.patch.object(DrafterStage, "fail", noting_fail),
+        mock.patch.object(Round, "begin", noting_begin),
+    ):
         yield
     assert may_fail or not failures, f"a drafter failed: {failures[0]}"
     assert may_fail or may_draft_nothing or drafted or not could_draft, "nothing was drafted"

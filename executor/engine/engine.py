@@ -188,6 +188,7 @@ class Engine:
         largest = largest_shape(drafter, self.backend) if shape is None else shape
         config = attrs.evolve(usual.scheduler.config, shape=largest, adapt=shape is None)
         self._loop = other = self._new_loop(usual.executor, config, usual.machine.table)
+        other.submitted = usual.submitted
         other.observers, other.scheduler.ledger = usual.observers, usual.scheduler.ledger
         other.scheduler.costs, other.scheduler.acceptance = usual.scheduler.costs, usual.scheduler.acceptance
         try:
@@ -197,6 +198,7 @@ class Engine:
                 other.scheduler.costs,
                 other.scheduler.acceptance,
             )
+            usual.submitted = other.submitted
             self._loop = self._loop and usual
 
     def close(self) -> None:

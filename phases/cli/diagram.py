@@ -131,7 +131,9 @@ def _drawing(
         return draw_buffers(table)
     capabilities = gallery.DRAFTERS[drafter]
     features = capabilities is not None and capabilities.needs_target_features
-    return draw_buffers(prune(table, capabilities), f"Buffers with drafter {drafter}", features=features)
+    return draw_buffers(
+        prune(table, capabilities, mixed=True), f"Buffers with drafter {drafter}", features=features
+    )
 
 
 def _draw_trace(traces: list[Path], output: Path | None) -> None:

@@ -87,7 +87,9 @@ def test_an_interrupt_at_any_line_leaves_the_engine_idle_and_sound(interrupt, co
 
 def test_ctrl_c_costs_another_request_nothing_and_repeats_no_forward():
     engine, calls = busy_engine(), []
-    counted = attrs.evolve(PARAMS, logits_processors=[lambda _, output, logits: calls.append(output) or logits])
+    counted = attrs.evolve(
+        PARAMS, logits_processors=[lambda _, output, logits: calls.append(output) or logits]
+    )
     (expected,) = tokens(engine.generate([[5, 5]], counted))
     for line in places(engine, 30):
         calls.clear()

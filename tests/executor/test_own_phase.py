@@ -51,7 +51,10 @@ OWN = Table(
 
 @every_backend
 def test_an_engine_runs_it_and_its_trace_passes(backend, tmp_path):
-    engine, trace = tiny_engine(backend, draft=TARGET, shape=Chain(2), chunk_tokens=6, table=OWN), io.StringIO()
+    engine, trace = (
+        tiny_engine(backend, draft=TARGET, shape=Chain(2), chunk_tokens=6, table=OWN),
+        io.StringIO(),
+    )
     TraceWriter(trace).attach(engine.loop)
     assert_same_output(backend, engine.generate(PROMPTS, GREEDY), alone(backend, GREEDY))
     assert all(f'"phase":"{phase}"' in trace.getvalue() for phase in (FIRST, Phase.EXTEND))

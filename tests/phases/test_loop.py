@@ -2,12 +2,13 @@
 
 import itertools
 import math
+import traceback
 from collections import Counter
 
 import attrs
 import pytest
 
-from phases import Chain, Config, Loop, Phase, SamplingParams, StaticTree, VerifyPlan
+from phases import TABLE, Chain, Config, Loop, Phase, SamplingParams, StaticTree, VerifyPlan
 from phases.fuzz import (
     Abort,
     Advance,
@@ -22,6 +23,7 @@ from phases.fuzz import (
     replay,
     search,
 )
+from phases.stages import STAGES
 from phases.toy import (
     EOS,
     VOCAB_SIZE,
@@ -266,3 +268,41 @@ def test_a_failed_drafter_costs_only_the_speculation(caplog):
         0,
     )
     assert "the drafter failed" in caplog.text
+
+
+@pytest.mark.parametrize(("fault", "place"), [("launch", "launch"), ("wait", "__call__")])
+def test_a_failed_forward_keeps_its_traceback_and_is_logged(caplog, fault, place):
+    run = Run()
+    run.loop.submit([1], LONG)
+    run.executor.script = Script(fault=fault)
+    assert run.finish()[0].error == run.steps[0].error == f"InjectedFaultError: at {fault}"
+    assert traceback.extract_tb(run.steps[0].exception.__traceback__)[-1].name == place
+    (record,) = caplog.records
+    assert (record.levelname, record.exc_info[1]) == ("ERROR", run.steps[0].exception)
+
+
+@pytest.mark.parametrize("drafter", [None, ModelDrafter()], ids=["decode", "verify"])
+def test_an_executor_that_cannot_overlap_is_never_given_tokens_in_flight(monkeypatch, drafter):
+    def ahead():
+        run = Run(drafter, overlap=True)
+        run.generate(([1], LONG))
+        plans = (step.plan for step in run.steps if step.plan.phase != Phase.DRAFT)
+        return any(entry.tokens_in_flight for plan in plans for entry in plan.entries)
+
+    assert ahead()
+    able = ToyExecutor.capabilities.fget
+    unable = property(lambda self: attrs.evolve(able(self), supports_overlap=False))
+    monkeypatch.setattr(ToyExecutor, "capabilities", unable)
+    assert not ahead()
+
+
+def test_planning_a_step_changes_nothing_that_the_facts_show():
+    run = Run(ModelDrafter(), chunk_tokens=2, mixed=True)
+    run.loop.submit_all([([1, 2, 3], LONG), ([4, 5, 6, 7, 8], LONG)])
+    while run.loop.busy:
+        facts = run.loop.vote().facts
+        for phase in TABLE.successors(run.loop.phase):
+            if phase != Phase.DRAFT:  # That one reserves its pages.
+                STAGES[phase].plan(run.loop.scheduler)
+        assert run.loop.vote().facts == facts
+        run.loop.step()

@@ -78,6 +78,28 @@ def test_only_equal_salts_share_pages():
     assert cached == [0] * 4 + [8] * 4
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("drafter", [None, ModelDrafter(), HeadDrafter()], ids=["plain", "model", "head"])
+def test_prompts_that_begin_alike_compute_their_shared_pages_once(drafter, mixed):
+    session, shared = Session(drafter, pages=64, chunk_tokens=8, mixed=mixed), STEM * 4
+    results = session.run(*([*shared, 9, own] for own in (1, 1, 2, 3)))
+    assert [result.stats.cached_tokens for result in results] == [0, 32, 32, 32]
+    assert all(result.stats.accepted == result.stats.drafted for result in results)
+    entries = [(step.plan.phase, entry) for step in session.steps for entry in step.plan.entries]
+    rows = [(phase, max(0, min(entry.end, 32) - entry.start)) for phase, entry in entries]
+    assert sum(count for phase, count in rows if phase != Phase.DRAFT_EXTEND) == 32
+    assert sum(count for phase, count in rows if phase == Phase.DRAFT_EXTEND) <= 32
+
+
+def test_a_prompt_waits_only_for_pages_that_it_can_use():
+    session = Session(pages=64, chunk_tokens=64)
+    session.loop.submit([*STEM, 1], PARAMS)
+    session.loop.submit([*STEM, 1], SamplingParams(cache_salt="another caller"))
+    session.loop.submit([9, *STEM], PARAMS)
+    session.loop.step()
+    assert session.steps[0].plan.batch == 3
+
+
 def test_running_requests_share_pages():
     session = Session(pages=8)
     session.cached([*STEM, 1])

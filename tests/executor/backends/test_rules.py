@@ -1,8 +1,5 @@
 """Mistakes planted in the back ends' own source break `plan-before-run` and `kernel-phase` in a real step."""
 
-import inspect
-import textwrap
-
 import attrs
 import pytest
 
@@ -45,22 +42,6 @@ def two_windows():
         for operation in model.description.operations
     )
     return attrs.evolve(model, description=attrs.evolve(model.description, operations=operations))
-
-
-@pytest.fixture
-def plant(monkeypatch):
-    """Replaces a piece of a function's source, until the test ends."""
-
-    def substitute(function, right, wrong):
-        source = textwrap.dedent(inspect.getsource(function))
-        assert source.count(right) == 1, f"{function.__qualname__} no longer has {right!r} exactly once"
-        scope = {}
-        exec(
-            "from __future__ import annotations\n" + source.replace(right, wrong), function.__globals__, scope
-        )
-        monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
-
-    return substitute
 
 
 def violation(backend, model, **options):

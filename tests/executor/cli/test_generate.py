@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import pty
@@ -51,7 +52,9 @@ def test_piped_output_is_plain():
 def test_a_terminal_shows_drafts_in_colour_and_ctrl_c_exits_cleanly():
     screen, terminal = pty.openpty()
     arguments = [*COMMAND, "--raw", "--max-tokens", "4000", "a b " * 8]
-    with subprocess.Popen(arguments, stdout=terminal, stderr=subprocess.PIPE) as process:
+    # A shell starts its background jobs with SIGINT ignored, and their children would inherit that.
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(arguments, stdout=terminal, stderr=subprocess.PIPE, preexec_fn=listen) as process:
         os.close(terminal)
         shown = b""
         while b"\x1b[32m b" not in shown:

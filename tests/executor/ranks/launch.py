@@ -8,6 +8,8 @@ import traceback
 
 import torch
 
+from tests.speculation import drafters_must_work
+
 SECONDS = 180  # Only a hang takes this long.
 LOOPBACK = {
     "MASTER_ADDR": "127.0.0.1",
@@ -43,7 +45,10 @@ def _as_rank(variables, pipe, function, arguments):
     torch.set_num_threads(1)
     os.environ.update(variables, TORCHELASTIC_USE_AGENT_STORE="True")
     try:
-        pipe.send(function(int(variables["RANK"]), *arguments))
+        # Only rank 0 is sure to have requests that draft.
+        with drafters_must_work(may_draft_nothing=variables["RANK"] != "0"):
+            result = function(int(variables["RANK"]), *arguments)
+        pipe.send(result)
     except Exception as error:
         error.add_note(traceback.format_exc())
         pipe.send(error)

@@ -17,7 +17,7 @@ def on_one_rank(monkeypatch):
     def wait(*arguments, **options):
         raise WaitedError
 
-    monkeypatch.setattr("torch.distributed.rendezvous", wait)
+    monkeypatch.setattr("executor.ranks.peers.open_store", wait)
     for name, value in environment(1, 2, free_port()).items():
         monkeypatch.setenv(name, value)
 
