@@ -94,7 +94,9 @@ def prompt_chunk(scheduler: Scheduler, round_rows: int = 0) -> tuple[Entry, ...]
 def catch_up_chunk(scheduler: Scheduler, requests: Iterable[Request]) -> tuple[Entry, ...]:
     """Take the next tokens that the drafter lacks, oldest request first."""
     # A request gains a token in the round between two chunks, so a chunk of one row would never catch up.
-    entries, room = [], max(2, _row_budget(scheduler, scheduler.costs.drafter))
+    entries, room = [], max(2, scheduler.config.chunk_tokens)
+    if len(scheduler.running) > 1:  # A request that is alone keeps only itself waiting.
+        room = max(2, _row_budget(scheduler, scheduler.costs.drafter))
     for request in requests:
         rows = len(request.tokens) - request.drafter_len
         # A backlog no longer than the request's own verify is part of any round. Longer ones share the chunk.

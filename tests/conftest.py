@@ -24,6 +24,6 @@ def plant(monkeypatch):
         exec(
             "from __future__ import annotations\n" + source.replace(right, wrong), function.__globals__, scope
         )
-        monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+        monkeypatch.setattr(function, "__code__", inspect.unwrap(scope[function.__name__]).__code__)
 
     return substitute

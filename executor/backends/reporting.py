@@ -22,9 +22,9 @@ def merge_layers(layers: Iterable[tuple[LayerAttention, LayerAttention]]) -> tup
     """
     groups = list(dict.fromkeys(layers))
     groups.sort(key=lambda pair: pair[0] == pair[1])
-    planned, ran = zip(*groups, strict=True)
-    return _merge(planned), _merge(ran)
+    return _merge([planned for planned, _ in groups]), _merge([ran for _, ran in groups])
 
 
 def _merge(groups: Sequence[LayerAttention]) -> Attention:
-    return Attention(groups[0].rows, groups[0].kv_lens, tuple(group.settings for group in groups))
+    rows, kv_lens, _ = groups[0] if groups else ((), (), None)
+    return Attention(rows, kv_lens, tuple(group.settings for group in groups))

@@ -133,6 +133,8 @@ class Runner:
         contents = Contents(inputs.tokens, mask, inputs.logit_rows, None)
         (logits, features), forward = self._forward(Batch.of(plan, tree=mask is not None), contents)
         buffers = _shapes(tokens=inputs.tokens, logits=logits, features=features)
+        if trees:
+            buffers |= _shapes(draft_tokens=trees.tokens[:, 1:], tree_mask=trees.mask)
         if not picking:
             return outcome_type(
                 report=Report(buffers, (forward,)), carry=Carry(backend, plan.entries, features)
@@ -144,10 +146,8 @@ class Runner:
             trees.accept(samples.tokens) if trees else (None, None, samples.tokens[:, None])
         )
         wait = read_back(backend, picking, counts, logits, samples, lengths, paths)
-        if trees:
-            buffers |= _shapes(draft_tokens=trees.tokens[:, 1:], tree_mask=trees.mask)
-            if trees.may_branch and paths is not None and (verified := plan.parts[0].entries):
-                self._compact(verified, paths[: len(verified)], features)
+        if trees and trees.may_branch and paths is not None and (verified := plan.parts[0].entries):
+            self._compact(verified, paths[: len(verified)], features)
         return outcome_type(
             report=Report(buffers, (forward,), samples.seed_keys),
             wait=wait,

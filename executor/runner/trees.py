@@ -42,7 +42,7 @@ class DraftTrees:
 
         verified = {entry.request: entry.rows for entry in plan.entries}
         counts = [verified.get(entry.request, 1) for entry in entries]
-        roots = backend.upload([[entry.tokens[-1]] for entry in entries])
+        roots = backend.upload([entry.tokens[-1] for entry in entries])[:, None]
         depth, parents = min(plan.max_draft_len, nodes), parent_cells(parents)
         return cls(
             counts=counts,

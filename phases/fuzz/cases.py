@@ -48,11 +48,11 @@ class Setup:
     timings: int = 0  # Unless it is 0, the planner is on, and measures with a clock that has this seed.
     schedule: tuple[tuple[int, int], ...] = ()  # It holds `draft_len_schedule` as pairs.
     overlap: bool = False
-    mixed: bool = False
     prefix_cache: bool = False
     batch_sizes: tuple[int, ...] = ()  # Batches are padded to these sizes.
     drafter: DrafterSetup | None = None
     page_order: int = 0  # Unless it is 0, it seeds a shuffle of the free list.
+    mixed: bool = False
 
     def __attrs_post_init__(self) -> None:
         for name in ("ranks", "max_context", "pages", "page_size", "max_batch", "chunk_tokens"):

@@ -52,6 +52,7 @@ def cut_short(request: Request, now: float, error: str | None = None) -> Event:
     """End a request between tokens. That is an abort, or a failure if there is an `error`."""
     if request.state is not State.FINISHED:  # An interrupt may have come between its end and its result.
         request.change(Change.ABORT if error is None else Change.FAIL)
+    request.drafts.pop(len(request.runs), None)  # It may also have come between a draft and its commit.
     rest = request.stream.rest()
     request.pieces.append(rest)
     result = _result(request, "abort" if error is None else "error", now, error)

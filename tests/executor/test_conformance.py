@@ -83,9 +83,8 @@ class SecondBranch(Drafter):
     def propose(self, plan):
         drafts = []
         for entry in plan.entries:
-            answer = self.answers[tuple(entry.tokens[: entry.prompt_len])][
-                len(entry.tokens) - entry.prompt_len :
-            ]
+            prompt = tuple(entry.tokens[: entry.prompt_len])  # Warm-up brings prompts of its own.
+            answer = self.answers.get(prompt, [])[len(entry.tokens) - entry.prompt_len :]
             first, second, third = [*answer, 0, 0, 0][:3]
             drafts.append([(first + 1) % 61, first, second, (second + 1) % 61, second, third])
         return Drafts(drafts, [[-1, -1, 0, 1, 1, 4]] * plan.batch)
@@ -105,9 +104,11 @@ class SecondBranch(Drafter):
     ids=["batch", "lookup", "stranger", "chunks", "preempted"],
 )
 def test_speculation_never_changes_the_output(backend, params, options):
-    assert_same_output(
-        backend, tiny_engine(backend, **options).generate(PROMPTS, params), alone(backend, params)
-    )
+    if options.get("draft") == "lookup":  # It drafts only where the text repeats.
+        params = attrs.evolve(params, logit_bias={1: 8.0, 2: 8.0})
+    results = tiny_engine(backend, **options).generate(PROMPTS, params)
+    assert_same_output(backend, results, alone(backend, params))
+    assert any(result.stats.drafted for result in results) == ("draft" in options)
 
 
 @every_backend

@@ -134,11 +134,11 @@ assert state() == before
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize("phase", ["extend", "draft", "verify", "draft_extend"])
+@pytest.mark.parametrize("phase", ["extend", "mixed", "draft", "verify", "draft_extend"])
 def test_the_engine_survives_an_interrupt_inside_any_phase(monkeypatch, phase):
-    engine = tiny_engine(draft=TARGET, shape=Chain(2), overlap=True, chunk_tokens=16, prefix_cache=False)
+    engine = tiny_engine(draft=TARGET, shape=Chain(2), overlap=True, chunk_tokens=8, prefix_cache=False)
     expected = tokens(engine.generate(PROMPTS, PARAMS))
-    method, calls = getattr(engine.loop.executor, phase), iter([False, True])
+    method, calls = getattr(engine.loop.executor, phase), iter([True] if phase == "extend" else [False, True])
 
     def interrupted(plan):
         if next(calls, False):
@@ -152,7 +152,7 @@ def test_the_engine_survives_an_interrupt_inside_any_phase(monkeypatch, phase):
 
 
 def test_a_failed_forward_ends_only_the_requests_of_that_step(monkeypatch):
-    engine = tiny_engine()
+    engine = tiny_engine(mixed=False)
     expected = tokens(engine.generate(PROMPTS[:1], PARAMS))
     engine.submit(PROMPTS[0], PARAMS)
     engine.step()

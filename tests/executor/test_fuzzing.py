@@ -35,5 +35,5 @@ def test_no_bit_changes_in_other_families(settings):
 
 
 def test_a_path_whose_kv_is_not_moved_is_found(monkeypatch):
-    monkeypatch.setattr(Runner, "_move_path", lambda *arguments: None)
+    monkeypatch.setattr(Runner, "_compact", lambda *arguments: None)
     assert search(targets.Cpu(), seed=0, examples=400).failure is not None

@@ -99,12 +99,12 @@ MISTAKES = {
         "self._model.plan(batch)",
         "batch.phase == 'DRAFT_EXTEND' or self._model.plan(batch)",
     ),
-    "2: attention is planned before the rows are padded": (
+    "2: attention runs on metadata that was made for other lengths": (
         Rule.PLAN_BEFORE_RUN,
         on_cuda,
         GraphRunner.plan,
         "attention.plan(padded)",
-        "attention.plan(attrs.evolve(padded, rows=(*batch.rows, *padded.rows[len(batch.rows):])))",
+        "attention.plan(vars(self).setdefault('first_batch', padded))",
     ),
     "2: an idle rank stays idle": (
         Rule.LOCKSTEP,
@@ -199,7 +199,7 @@ MISTAKES = {
     ),
     "a request drafts before the drafter has its prompt": (
         Rule.CAUGHT_UP,
-        drafting,
+        generating(prompts=[[7], [9, 8] * 3], draft=TARGET, shape=Chain(1), chunk_tokens=3),
         stages.Draft.plan,
         " if not scheduler.is_behind(budget.request)",
         "",

@@ -100,7 +100,8 @@ def test_tokens_and_logprobs_are_bit_identical(alone, draft, shape):
 
 def test_drafting_for_itself_it_is_never_rejected():
     with build(draft=opened()[0], draft_quantize=None, shape=Chain(4)) as engine:
-        for result in engine.generate(CHATS, [GREEDY, SEEDED]):
+        for chat, params in zip(CHATS, [GREEDY, SEEDED], strict=True):
+            (result,) = engine.generate([chat], params)
             assert (result.stats.drafted, result.stats.accepted, result.stats.target_passes) == (12, 12, 4)
 
 

@@ -139,7 +139,9 @@ def test_it_comes_back_to_a_drafter_that_gets_better():
     assert simulation.run(150)[1][0].stats.accepted > 100
 
 
-@pytest.mark.parametrize(("batch", "depth"), [(1, 4), (2, 4), (3, 1), (5, 0)])
+@pytest.mark.parametrize(
+    ("batch", "depth"), [(1, 4), (2, 4), (3, 1), pytest.param(5, 0, marks=pytest.mark.drafts_nothing)]
+)
 def test_the_schedule_sets_the_depth_by_batch_size(batch, depth):
     simulation = Simulation(Aim.PERFECT, batch, draft_len_schedule={4: 1, 2: 4})
     _, results = simulation.run(11)

@@ -36,7 +36,9 @@ def steps_of(batches, **settings):
     return steps
 
 
-@pytest.mark.parametrize(("other_batch", "depths"), [(0, {4}), (2, {2}), (3, set())])
+@pytest.mark.parametrize(
+    ("other_batch", "depths"), [(0, {4}), (2, {2}), pytest.param(3, set(), marks=pytest.mark.drafts_nothing)]
+)
 def test_the_fullest_rank_sets_the_depth_for_all(other_batch, depths):
     steps, _ = steps_of([1, other_batch], draft_len_schedule={1: 4, 2: 2})
     assert {

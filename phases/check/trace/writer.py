@@ -18,7 +18,7 @@ from phases.machine.rows import Table
 from phases.outcomes import DraftOutcome
 from phases.plans import DraftPlan, ExtendPlan, VerifyPlan
 from phases.scheduler import Scheduler
-from phases.stages import plan_types
+from phases.stages import STAGES, plan_types
 
 
 class TraceWriter:
@@ -47,8 +47,9 @@ class TraceWriter:
         if sizes := {n: getattr(step.plan, n) for n in dimensions if known.get(n) != getattr(step.plan, n)}:
             record["sizes"] = sizes
         if step.outcome is not None:
-            record["outcome_type"] = type(step.outcome).__name__
-            record |= _reported(step.outcome.report)
+            if not _borrows_its_outcome_type(step):
+                record["outcome_type"] = type(step.outcome).__name__
+            record |= _reported(step.outcome.report, with_seeds=self._include_tokens)
         if isinstance(step.outcome, DraftOutcome):
             record["draft_lens"] = [step.outcome.proposal.counts.get(r, 0) for r in record["requests"]]
         if scheduler := self._schedulers.get(step.rank):
@@ -141,11 +142,19 @@ def _planned(step: Step) -> Record:
     return record
 
 
-def _reported(report: Report) -> Record:
+def _borrows_its_outcome_type(step: Step) -> bool:
+    """A table's own phase may return what its forward mode does, which a trace would take for a mix-up."""
+    mode = step.plan.mode
+    return mode != step.plan.phase and mode in STAGES and type(step.outcome) is STAGES[mode].outcome_type
+
+
+def _reported(report: Report, *, with_seeds: bool) -> Record:
+    """A request's seed is a hash of its prompt, so it would confirm a guess at that."""
+    hidden = attrs.filters.exclude(*[] if with_seeds else ["seed"])
     fields = {
         "buffers": dict(report.buffers),
         "forwards": [attrs.asdict(forward) for forward in report.forwards],
-        "seed_keys": [attrs.asdict(key) for key in report.seed_keys],
+        "seed_keys": [attrs.asdict(key, filter=hidden) for key in report.seed_keys],
     }
     return {name: value for name, value in fields.items() if value}
 

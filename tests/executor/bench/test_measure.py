@@ -92,17 +92,22 @@ def test_kernel_time_covers_the_native_calls_of_both_models(monkeypatch):
 
 
 def test_rounds_and_the_context_that_they_read_are_counted():
-    run = timed_run(tiny_engine(), [[1] * 10] * 2, SamplingParams(max_tokens=4), itertools.count().__next__)
+    run = timed_run(
+        tiny_engine(), [[1] * 10, [2] * 10], SamplingParams(max_tokens=4), itertools.count().__next__
+    )
     assert (run.rounds, run.round_requests, run.round_kv_tokens) == (3, 6, 2 * (11 + 12 + 13))
     assert 0 < run.round_kernel_seconds < run.round_seconds
 
 
+@pytest.mark.drafts_nothing
 def test_reading_a_prompt_is_no_part_of_a_round():
-    def round_kernels(length):
-        engine = tiny_engine(draft=TARGET, shape=Chain(3), chunk_tokens=8)
-        return timed_run(engine, [[1] * length], PARAMS, itertools.count().__next__).round_kernel_seconds
+    def round_kernels(draft):
+        engine = tiny_engine(draft=draft, chunk_tokens=8)
+        params = SamplingParams(max_tokens=5)
+        return timed_run(engine, [[1] * 60], params, itertools.count().__next__).round_kernel_seconds
 
-    assert round_kernels(4) == round_kernels(60) > 0
+    # The request ends while the drafter is still reading.
+    assert round_kernels(TARGET) == round_kernels(None) > 0
 
 
 def test_a_failed_request_gives_no_figures():

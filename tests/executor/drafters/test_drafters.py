@@ -74,6 +74,7 @@ def test_a_request_past_the_drafters_context_goes_on_without_it(plain):
         (lambda plan: 1 / 0, "ZeroDivisionError"),
     ],
 )
+@pytest.mark.drafter_fails
 def test_nonsense_costs_only_the_speculation(plain, caplog, propose, message):
     results = tiny_engine(draft=Scripted(propose, supports_trees=True), shape=TREE).generate(PROMPTS, PARAMS)
     assert tokens(results) == plain
@@ -94,7 +95,7 @@ def test_wild_tensors_and_overlong_lists_are_only_wrong_guesses(plain, caplog):
 
 
 def test_state_is_released_with_the_request():
-    for draft, state in ((STRANGER, "_roots"), ("lookup", "_indexes")):
+    for draft, state in ((STRANGER, "_roots"), ("lookup", "_texts")):
         engine = tiny_engine(draft=draft, kv_tokens=40, overlap=True)
         engine.generate(PROMPTS, PARAMS)
         assert getattr(engine.loop.executor._drafter, state) == {}

@@ -76,13 +76,14 @@ def test_a_tree_nodes_window_follows_its_position(saved, family, backend):
     assert max(result.stats.accepted for result in results) >= 9
 
 
-def test_window_cap_and_scale_are_in_every_plan(saved):
+def test_every_forward_runs_with_the_configs_window_cap_and_scale(saved):
     engine, steps = tiny_engine("cpu", saved("gemma2")[0], draft=STRANGER), []
     engine.observe(steps.append)
     tokens(engine.generate(PROMPTS, SamplingParams(max_tokens=4)))
     targets = [step for step in steps if step.row.target in (Phase.EXTEND, Phase.DECODE, Phase.VERIFY)]
-    assert {step.outcome.report.forwards[0].planned.settings for step in targets} == {
-        (AttentionSettings(20**-0.5, 5, 2.0), AttentionSettings(20**-0.5, None, 2.0))
+    scale = torch.tensor(20**-0.5).item()  # The kernels take it in float32.
+    assert {step.outcome.report.forwards[0].ran.settings for step in targets} == {
+        (AttentionSettings(scale, 5, 2.0), AttentionSettings(scale, None, 2.0))
     }
 
 

@@ -210,6 +210,7 @@ class TestPlantedLoopBugs:
         found = failure(attrs.evolve(TABLE, stages={Phase.EXTEND: Greedy()}), narrow(requests=2))
         assert found.broken.name is Property.PRIORITY
 
+    @pytest.mark.drafter_fails
     def test_an_error_that_the_loop_would_absorb(self):
         class Raising(DraftExtend):
             def run(self, executor, plan):

@@ -34,7 +34,9 @@ def finish(loop):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("aim", Aim)
+@pytest.mark.parametrize(
+    "aim", [pytest.param(aim, marks=[pytest.mark.drafts_nothing] * (aim is Aim.SILENT)) for aim in Aim]
+)
 @pytest.mark.parametrize("kind", [ToyDrafter, ModelDrafter, HeadDrafter])
 def test_every_drafter_gives_the_plain_output(kind, aim, overlap):
     loop = start(kind(aim), shape=TREE, overlap=overlap, chunk_tokens=3)
@@ -85,6 +87,7 @@ def test_a_script_ends_a_request_inside_a_run():
     assert tokens == plain_output(MODEL, loop.scheduler.config, [1], SamplingParams(), end_at=3).token_ids
 
 
+@pytest.mark.drafts_nothing
 def test_a_silenced_draft_leads_to_decode():
     loop = start(ToyDrafter())
     loop.submit([1], SamplingParams())

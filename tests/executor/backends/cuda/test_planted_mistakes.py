@@ -103,6 +103,7 @@ def host_read_in_a_graph(patch):
         (host_read_in_a_graph, "waits for the device"),
     ],
 )
+@pytest.mark.drafter_fails
 def test_a_planted_mistake_is_caught(plant, symptom, monkeypatch, caplog):
     def conformance():
         errors = shadow_errors(stand_in_backend(), windowed(TARGET), shape=TREE, overlap=True)
