@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4
 PROMPT ?= Write a Python function that checks whether a word is a palindrome, and explain how it works.
 REPORT ?= gpu-check.json
 NATIVE := CMakeLists.txt $(shell find executor/backends/cpu/native -type f)
@@ -11,10 +12,10 @@ run: .venv/installed
 export PROMPT
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 quick: .venv/dev-installed
-	$(BIN)/pytest -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check

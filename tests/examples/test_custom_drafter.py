@@ -1,5 +1,6 @@
 import runpy
 
+import pytest
 import torch
 
 from examples.custom_drafter import ExpectedText
@@ -40,6 +41,7 @@ def test_a_drafter_may_propose_a_whole_block_as_a_tensor():
     assert [result.stats.target_passes for result in results] == [4, 4, 4]
 
 
+@pytest.mark.slow
 def test_the_script_runs(capsys):
     runpy.run_path(ExpectedText.propose.__code__.co_filename, run_name="__main__")
     text, _, counts = capsys.readouterr().out.partition(": ")

@@ -1,4 +1,5 @@
 import attrs
+import pytest
 
 from examples.disaggregated_prefill import DISAGGREGATED, RECEIVE, Receive
 from phases import Config, Loop, Phase, SamplingParams
@@ -21,6 +22,7 @@ def test_a_prompt_is_received_and_only_its_last_token_runs_here():
     assert events[-1].result.token_ids == plain_output(model, config, prompt, params).token_ids
 
 
+@pytest.mark.slow
 def test_it_passes_the_model_checker():
     report = check_table(DISAGGREGATED)
     assert report.ok, report
@@ -44,6 +46,7 @@ def test_it_is_drawn_with_its_phase_and_guards():
     assert "transfer_due" in diagram
 
 
+@pytest.mark.slow
 def test_it_survives_the_fuzzer():
     findings = search(ToyTarget(table=DISAGGREGATED), seed=0, examples=40)
     assert findings.failure is None

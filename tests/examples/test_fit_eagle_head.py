@@ -1,3 +1,4 @@
+import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -7,6 +8,7 @@ from phases import Chain
 from tests.executor.heads import TARGET_CONFIG
 
 
+@pytest.mark.slow
 def test_the_engine_accepts_exactly_what_teacher_forcing_predicts(tmp_path, monkeypatch):
     monkeypatch.setattr(example, "DRAFT_VOCAB_SIZE", 48)
     monkeypatch.setattr(example, "LENGTH", 24)

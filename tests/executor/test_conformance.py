@@ -42,6 +42,7 @@ def shadow_errors(backend, target=TARGET, **options):
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])
 @pytest.mark.parametrize("target", [TARGET, windowed(TARGET)], ids=["full", "windowed"])
 @pytest.mark.parametrize(("shape", "overlap"), [(Chain(3), True), (TREE, True), (TREE, False)])
+@pytest.mark.slow
 def test_every_phase_matches_the_reference(backend, target, shape, overlap):
     errors = shadow_errors(BACKENDS[backend](), target, shape=shape, overlap=overlap)
     assert errors.keys() == set(Phase) - {Phase.IDLE, Phase.MIXED}
@@ -126,6 +127,7 @@ def test_a_path_through_later_branches_is_accepted_and_moved(backend, is_windowe
 @pytest.mark.parametrize(
     "params", [GREEDY, attrs.evolve(SAMPLED, stop_token_ids=())], ids=["greedy", "sampled"]
 )
+@pytest.mark.slow
 def test_a_model_drafting_for_itself_is_not_rejected(backend, overlap, params):
     engine = tiny_engine(backend, draft=TARGET, shape=Chain(3), overlap=overlap, chunk_tokens=6, kv_tokens=48)
     stats = [result.stats for result in engine.generate(PROMPTS, params)]

@@ -117,6 +117,7 @@ def test_close_frees_the_models_without_the_collector(backend):
         engine.submit([1])
 
 
+@pytest.mark.slow
 def test_the_reference_runs_without_the_extension_and_changes_nothing_process_wide():
     script = """
 import logging, sys, torch

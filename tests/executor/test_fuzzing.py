@@ -16,6 +16,7 @@ class StandInCuda(targets.Cuda):
 @pytest.mark.parametrize(
     ("target", "examples"), [(targets.Reference, 30), (targets.Cpu, 80), (StandInCuda, 20)]
 )
+@pytest.mark.slow
 def test_nothing_is_found(target, examples):
     findings = search(target(), seed=0, examples=examples)
     assert findings.failure is None, findings.failure
@@ -29,6 +30,7 @@ def test_nothing_is_found(target, examples):
     ],
     ids=["windows", "experts"],
 )
+@pytest.mark.slow
 def test_no_bit_changes_in_other_families(settings):
     findings = search(targets.Cpu(**settings), seed=1, examples=50)
     assert findings.failure is None, findings.failure

@@ -21,6 +21,8 @@ from tests.executor.models.logits import logits_of
 from tests.executor.models.test_checkpoints import save
 from tests.executor.tiny import drain
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CHATS = [

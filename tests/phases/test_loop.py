@@ -69,6 +69,7 @@ class Run:
         return results
 
 
+@pytest.mark.slow
 def test_the_state_machine_takes_every_row_of_both_tables_and_breaks_nothing():
     """After each transition it audits `runtime_draft_len`, every buffer shape and the ledger."""
     findings = search(ToyTarget(), examples=2000, stop=lambda tally: tally.examples > 60 and not tally.missed)
@@ -99,6 +100,7 @@ def test_kind_2_poisoned_padding_and_changing_draft_lengths_leave_the_output_alo
 
 @pytest.mark.parametrize("event", [Abort(0), Abort(1), Fail("launch"), Fail("wait")], ids=repr)
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.slow
 def test_kind_3_an_event_between_any_two_transitions_harms_no_other_request(overlap, event):
     setup = Setup(pages=4, chunk_tokens=2, overlap=overlap, drafter=DrafterSetup(kind=DrafterKind.HEAD))
     requests = [Submit((1, 2, token), attrs.evolve(LONG, max_tokens=8)) for token in (3, 4)]

@@ -127,6 +127,7 @@ def test_a_useless_drafter_or_a_full_machine_costs_little(aim, batch):
 
 
 @pytest.mark.parametrize("aim", [Aim.NOISY, Aim.PERFECT])
+@pytest.mark.slow
 def test_it_keeps_up_with_the_best_fixed_chain(aim):
     best = min(Simulation(aim, shape=Chain(depth)).run(300)[0] for depth in (2, 4, 7))
     assert best / Simulation(aim, adapt=True).run(300)[0] >= 0.93

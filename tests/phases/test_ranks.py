@@ -58,6 +58,7 @@ def test_one_rank_alone_has_no_padding_to_keep_to():
     assert {step.plan.padding for step in steps} == {None}
 
 
+@pytest.mark.slow
 def test_the_fuzzer_holds_lockstep_for_64_ranks():
     used = set()
 
@@ -89,6 +90,7 @@ def test_it_would_notice_one_of_the_64_straying(name):
         assert search(ToyTarget(), seed=0, examples=25, ranks=64).failure.name == "lockstep"
 
 
+@pytest.mark.slow
 def test_the_fuzzer_holds_ranks_to_the_agreed_depth(monkeypatch):
     scheduled = {
         "schedule": ((1, 3), (2, 1)),

@@ -19,6 +19,7 @@ MODES = [Mode("plain"), Mode("own"), Mode("three", Chain(3))]
 
 
 @every_backend
+@pytest.mark.slow
 def test_each_mode_drafts_in_its_own_shape_over_one_engine(backend, tmp_path):
     workload = Workload(
         modes=MODES, params=PARAMS, prompts=PROMPTS, tasks="aba", batches=[4], contexts=[[1] * 40]

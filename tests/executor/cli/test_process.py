@@ -76,6 +76,7 @@ def test_output_that_cannot_be_written(command, monkeypatch, line, output, statu
 
 @accidents
 @pytest.mark.parametrize("also_stderr", [False, True])
+@pytest.mark.slow
 def test_the_interpreter_adds_nothing_as_it_exits(output, status, cause, also_stderr):
     with open(output(), "w") as stdout:
         stderr = stdout if also_stderr else subprocess.PIPE

@@ -26,6 +26,7 @@ DYNAMIC = DynamicTree(depth=4, top_k=3, nodes=9)
     ],
     ids=["dynamic", "planner", "list", "schedule"],
 )
+@pytest.mark.slow
 def test_output_never_changes(backend, params, options, caplog):
     assert_same_output(
         backend, tiny_engine(backend, **options).generate(PROMPTS, params), alone(backend, params)

@@ -59,6 +59,7 @@ def observed(engine):
 @pytest.mark.parametrize(
     ("shape", "overlap"), [(Chain(3), True), (TREE, False), (TREE, True), (DYNAMIC, True)]
 )
+@pytest.mark.slow
 def test_every_guess_is_what_a_fresh_head_would_make(backend, shape, overlap, monkeypatch):
     engine = tiny_engine(backend, TARGET, draft=HEAD, shape=shape, overlap=overlap, **TIGHT)
     guesses, steps = record_guesses(monkeypatch), observed(engine)
@@ -80,6 +81,7 @@ def test_every_guess_is_what_a_fresh_head_would_make(backend, shape, overlap, mo
     "options",
     [{}, {**TIGHT, "overlap": True}, {"draft_quantize": "auto", "draft": [HEAD, "lookup"], **TIGHT}],
 )
+@pytest.mark.slow
 def test_output_on_cpu_is_bit_identical_to_plain(params, shape, options):
     each = [params, params, attrs.evolve(params, speculate=False), params]
     plain = tiny_engine("cpu", TARGET).generate([*PROMPTS, [3] * 9], each)
@@ -94,6 +96,7 @@ def test_output_on_cpu_is_bit_identical_to_plain(params, shape, options):
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])
 @pytest.mark.parametrize("flags", FLAGGED)
+@pytest.mark.slow
 def test_every_flag_computes_what_the_reference_does(backend, flags):
     shadowed = ShadowedBackend(BACKENDS[backend](), ReferenceBackend())
     engine = tiny_engine(shadowed, TARGET, draft=Head.random(HEAD_CONFIG | flags), shape=TREE, max_batch=2)
@@ -103,6 +106,7 @@ def test_every_flag_computes_what_the_reference_does(backend, flags):
 
 
 @pytest.mark.parametrize("shape", [Chain(3), TREE, DYNAMIC])
+@pytest.mark.slow
 def test_on_cuda_a_round_replays_graphs_and_catches_up_before_the_host_waits(shape):
     engine = tiny_engine("cuda", TARGET, draft=HEAD, shape=shape, max_batch=2)
     backend, steps = engine.backend, observed(engine)

@@ -52,6 +52,7 @@ def test_the_fast_back_ends_round_but_agree(saved, family, backend):
 
 @every_family
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.slow
 def test_speculation_on_cpu_changes_no_bit(saved, family, params):
     target, _ = saved(family)
     plain = tiny_engine("cpu", target, max_batch=1).generate(PROMPTS, params)
@@ -67,6 +68,7 @@ def test_speculation_on_cpu_changes_no_bit(saved, family, params):
 
 @pytest.mark.parametrize("backend", ["reference", "cuda"])
 @pytest.mark.parametrize("family", ["mistral", "gemma2"])
+@pytest.mark.slow
 def test_a_tree_nodes_window_follows_its_position(saved, family, backend):
     """The accepted path runs through rows 2, 5 and 6, at depths 1, 2 and 3."""
     target, _ = saved(family)

@@ -147,6 +147,7 @@ def worst_difference(target, directory, run, taps, monkeypatch, shape):
         (speculators_head, {TAPS: [3]}, (3,)),
     ],
 )
+@pytest.mark.slow
 def test_logits_match_over_four_draft_steps(target, make, flags, taps, tmp_path, monkeypatch):
     run = make(tmp_path, **flags)
     assert worst_difference(target, tmp_path, run, taps, monkeypatch, Chain(4)) < TOLERANCE

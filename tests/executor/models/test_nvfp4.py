@@ -67,6 +67,7 @@ def logits(backend, directory):
 
 
 @every_case
+@pytest.mark.slow
 def test_weights_decode_exactly_as_the_package_decodes_them(written, case):
     checkpoint, stored = Checkpoint.open(written(case).directory), checkpoints.load(written(case).directory)
     source, kinds = checkpoint.open_weights(), set()

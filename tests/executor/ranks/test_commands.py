@@ -18,6 +18,8 @@ from tests.executor.models.families import build
 from tests.executor.ranks.launch import LOOPBACK, SECONDS, environment, free_port
 from tests.executor.test_real_model import MODEL
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["one two one two one", "a much longer prompt, " * 5, "x", "the end", "and another"]
 PARAMS = SamplingParams(max_tokens=12, temperature=0.8, seed=4)
 SPECPHASE = ["-m", "executor.cli"]
@@ -41,7 +43,6 @@ def options(model):
     return ["--model", str(model), "--draft", str(model), "--shape", "chain:3", "--backend", "cpu"]
 
 
-@pytest.mark.slow
 def test_generate_under_torchrun_prints_every_result_once_and_in_order(model, expected, tmp_path):
     own = {"id": "last", "prompt": "x", "logit_bias": {"7": 100}, "max_tokens": 4}
     (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, [*PROMPTS, own])))
@@ -76,7 +77,6 @@ def two_free_ports():
             return port
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["drained", "killed"])
 def test_serve_has_a_port_for_each_rank(model, expected, ending):
     port, meeting = two_free_ports(), free_port()

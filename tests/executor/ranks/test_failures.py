@@ -19,6 +19,8 @@ from tests.executor.ranks.launch import environment, free_port, outcomes, starte
 from tests.executor.ranks.test_lockstep import MIXTURE
 from tests.executor.tiny import PROMPTS, TARGET, tiny_engine
 
+pytestmark = pytest.mark.slow
+
 KEPT = []
 PARAMS = SamplingParams(max_tokens=30)
 GRANITE = SIZES | FAMILIES["granitemoe"] | {"num_hidden_layers": 3}
@@ -58,7 +60,6 @@ def start_from(rank, directories):
     tiny_engine("cpu", Checkpoint.open(directories[rank]), progress=pytest.fail)
 
 
-@pytest.mark.slow
 def test_ranks_whose_copies_differ_in_one_expert_refuse_to_start(tmp_path):
     model = build("granitemoe")
     model.save_pretrained(tmp_path / "first")

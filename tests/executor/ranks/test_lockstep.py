@@ -19,6 +19,8 @@ from tests.executor.ranks.launch import results
 from tests.executor.test_conformance import GREEDY, SAMPLED, assert_same_output
 from tests.executor.tiny import PROMPTS, TARGET, TREE, drain, tiny_engine, tokens
 
+pytestmark = pytest.mark.slow
+
 MIXTURE = Checkpoint.random(SIZES | FAMILIES["granitemoe"] | {"num_hidden_layers": 3})
 HEAD = {
     **SIZES,

@@ -98,6 +98,7 @@ _VALUES = st.recursive(_TEXTS | st.integers(), lambda inner: st.lists(inner) | s
 
 @settings(derandomize=True, deadline=None)
 @given(_VALUES, st.booleans())
+@pytest.mark.slow
 def test_what_is_inside_a_string_is_no_structure(value, ensure_ascii):
     def nodes(value):
         if isinstance(value, dict):

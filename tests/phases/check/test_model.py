@@ -51,6 +51,7 @@ def names(report):
     return {broken.name for broken in report.broken}
 
 
+@pytest.mark.slow
 def test_the_shipped_machine_holds_and_takes_every_row(caplog):
     report = check_table()
     assert report.ok, report
@@ -70,6 +71,7 @@ def test_the_shipped_machine_holds_and_takes_every_row(caplog):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_shipped_machine_holds_within_other_bounds(bounds):
     report = check_table(bounds=bounds, every_row=False)
     assert report.ok, report
@@ -229,6 +231,7 @@ class TestPlantedLoopBugs:
 class TestLockstep:
     @pytest.mark.parametrize("ranks", [2, 3])
     @pytest.mark.parametrize("drafter", ["none", "lookup", "model", "head"])
+    @pytest.mark.slow
     def test_it_holds_with_requests_on_some_ranks_and_none_on_others(self, ranks, drafter, monkeypatch):
         occupied, steps = set(), Space.steps
 
@@ -276,6 +279,7 @@ class TestSearch:
         assert sorted(seen) == [(0,), (1, "a"), (1, "b"), *((2, x, y) for x in "ab" for y in "ab")]
 
     @pytest.mark.parametrize("drafter", ["model", "head"])
+    @pytest.mark.slow
     def test_cheap_copies_explore_what_deep_copies_do(self, monkeypatch, drafter):
         def deep(rank):
             setup = rank.setup
@@ -290,6 +294,7 @@ class TestSearch:
     @pytest.mark.parametrize(
         "bounds", [narrow("model", True), narrow("head", True), narrow("none", True, requests=2)], ids=str
     )
+    @pytest.mark.slow
     def test_what_the_key_leaves_out_leads_to_no_other_state(self, monkeypatch, bounds):
         def explore(rest):
             keys = set()
@@ -334,6 +339,7 @@ def test_bad_bounds_are_refused(bounds, message):
         Bounds(**bounds)
 
 
+@pytest.mark.slow
 def test_the_prefix_cache_holds_and_a_mistake_in_its_keys_does_not(monkeypatch):
     bounds = Bounds(ranks=1, max_tokens=3, drafters=("model", "head"), overlap=(True,), prefix_cache=True)
     report = check_table(bounds=bounds, every_row=False)

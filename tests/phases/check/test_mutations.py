@@ -50,6 +50,7 @@ def mutants(table, row):
     ("name", "row"), [(n, row) for n, table in TABLES.items() for row in table.rows], ids=str
 )
 @pytest.mark.drafts_nothing
+@pytest.mark.slow
 def test_deleting_or_retargeting_a_row_fails(name, row):
     bounds = Bounds() if FULL else next(bounds for bounds in NARROWEST_FIRST if row not in untaken(bounds))
     for replacement, mutant in mutants(TABLES[name], row):

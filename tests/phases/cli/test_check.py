@@ -50,6 +50,7 @@ def test_untaken_rows_fail():
     assert "running --preempt--> preempted is never taken" in result.output
 
 
+@pytest.mark.slow
 def test_a_counterexample_is_printed_and_its_trace_fails_too(eager):
     assert "priority is broken: DRAFT_EXTEND must come next" in run("--table", eager).output
     with BUGS["a_request_drafts_while_it_is_behind"].planted():

@@ -10,6 +10,8 @@ from phases.diagram.page import trace_page
 from phases.toy import Aim, ModelDrafter
 from tests.phases.check.trace.runs import make_loop, read_lines, record, write_trace
 
+pytestmark = pytest.mark.slow
+
 ROUND = ["DRAFT_EXTEND", "DRAFT", "VERIFY"]
 
 

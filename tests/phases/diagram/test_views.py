@@ -79,6 +79,7 @@ def test_the_printed_guards_read_back_as_the_table_has_them():
 @pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("kind", DRAFTERS)
+@pytest.mark.slow
 def test_pruning_keeps_exactly_the_rows_that_the_loop_takes(kind, overlap, mixed):
     kept = {
         row

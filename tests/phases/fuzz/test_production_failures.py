@@ -192,6 +192,7 @@ def test_it_is_rejected_under_its_rules_name(target, rule, numbers):
 
 
 @pytest.mark.parametrize("name", FAILURES)
+@pytest.mark.slow
 def test_the_fuzzer_finds_it_unaided(name):
     target, rule, _ = FAILURES[name]
     assert search(target, examples=300).failure.name == rule

@@ -44,6 +44,7 @@ def test_chunking(backend, load, description):
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16, 40, 512])
+@pytest.mark.slow
 def test_page_size_and_order(backend, load, description, page_size):
     tokens = random_tokens(description, 90)
     logits = extend(load(backend, description, page_size), tokens, pages=shuffled_pages(page_size))
@@ -51,6 +52,7 @@ def test_page_size_and_order(backend, load, description, page_size):
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])
+@pytest.mark.slow
 def test_thread_count(backend, load, description, threads):
     tokens = random_tokens(description, 200)
     logits = extend(load(CpuBackend(threads, backend.isa), description), tokens)
@@ -80,6 +82,7 @@ def test_wanted_rows(backend, load, logit_rows):
 
 @pytest.mark.parametrize("levels", [[11], [1, 3, 3, 2, 1, 1]], ids=["at-once", "by-level"])
 @pytest.mark.parametrize("start", [0, 13, 59])
+@pytest.mark.slow
 def test_tree_node_equals_its_path(backend, load, description, start, levels):
     prompt, nodes = random_tokens(description, start), random_tokens(description, len(PARENTS), seed=1)
     model, pages, mask = load(backend, description, page_size=5), shuffled_pages(5), tree_mask(PARENTS)
@@ -116,6 +119,7 @@ def test_move_reads_everything_before_it_writes(backend, load, description):
     assert torch.equal(extend(model, tokens[20:], 20, pages=(*rotated.tolist(), 20)), expected[20:])
 
 
+@pytest.mark.slow
 def test_nan_in_unseen_slots_and_other_rows(backend, load, description):
     if description is MODELS["aligned"]:
         pytest.skip("a tied head would turn the poisoned embedding into a logit")

@@ -20,6 +20,7 @@ def observed(engine):
 
 
 @pytest.mark.parametrize("shape", [Chain(3), TREE])
+@pytest.mark.slow
 def test_rounds_replay_graphs_and_wait_once(shape):
     engine = tiny_engine("cuda", draft=TARGET, shape=shape)
     backend, steps = engine.backend, observed(engine)
@@ -108,6 +109,7 @@ def test_an_unsupported_head_size_is_refused_before_weights_load():
     ids=["plain", "chain", "tree"],
 )
 @pytest.mark.parametrize(("requests", "shared", "kv_tokens"), [(4, 60, 160), (3, 80, 128)])
+@pytest.mark.slow
 def test_requests_that_share_a_prefix_may_list_more_pages_than_the_pool_has(
     options, requests, shared, kv_tokens, caplog
 ):

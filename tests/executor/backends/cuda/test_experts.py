@@ -96,6 +96,7 @@ def test_the_masked_gemm_is_held_to_its_real_signature(checkpoint):
         ((12, 0), None, ["cutlass-nvfp4", "cutlass-nvfp4"]),
     ],
 )
+@pytest.mark.slow
 def test_each_phase_runs_its_kernel_and_graphs_change_nothing(
     checkpoint, monkeypatch, capability, kernels, expected
 ):

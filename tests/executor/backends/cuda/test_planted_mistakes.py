@@ -104,6 +104,7 @@ def host_read_in_a_graph(patch):
     ],
 )
 @pytest.mark.drafter_fails
+@pytest.mark.slow
 def test_a_planted_mistake_is_caught(plant, symptom, monkeypatch, caplog):
     def conformance():
         errors = shadow_errors(stand_in_backend(), windowed(TARGET), shape=TREE, overlap=True)

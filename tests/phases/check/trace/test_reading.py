@@ -139,6 +139,7 @@ def test_the_reader_agrees_with_the_schemas_own_draft_and_what_it_accepts_can_be
     assert 100 < sum(verdicts) < 500
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_trace(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "LOCKSTEP_WINDOW", 64)
 

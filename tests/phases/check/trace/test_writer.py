@@ -20,6 +20,7 @@ def stormy_trace(path, seed, kind, overlap, **options):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("kind", DRAFTERS)
+@pytest.mark.slow
 def test_real_traces_pass(tmp_path, kind, overlap):
     steps = []
     for seed in range(8):
