@@ -20,11 +20,11 @@ def merge_layers(layers: Iterable[tuple[LayerAttention, LayerAttention]]) -> tup
     Equal pairs count as one group. The lengths are those of the first layer that departed from its plan, if
     any did, so the two results are equal only when every pair is.
     """
-    groups = list(dict.fromkeys(layers))
-    groups.sort(key=lambda pair: pair[0] == pair[1])
-    planned, ran = zip(*groups, strict=True)
-    return _merge(planned), _merge(ran)
+    groups = sorted(dict.fromkeys(layers), key=lambda pair: pair[0] == pair[1])
+    return _merge([planned for planned, _ in groups]), _merge([ran for _, ran in groups])
 
 
 def _merge(groups: Sequence[LayerAttention]) -> Attention:
+    if not groups:  # The model has no attention layer.
+        return Attention((), (), ())
     return Attention(groups[0].rows, groups[0].kv_lens, tuple(group.settings for group in groups))
