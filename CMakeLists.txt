@@ -9,15 +9,14 @@ include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
 if(TARGET_IS_X86_64)
   # Every path is built, whatever this processor runs. AVX-512 BF16 is the newest thing that one needs.
-  include(CheckCXXSourceCompiles)
-  set(CMAKE_REQUIRED_FLAGS -mavx512bf16)
-  check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avx512bf16\"); }"
-    COMPILER_HAS_AVX512_BF16)
-  unset(CMAKE_REQUIRED_FLAGS)
-  if(NOT COMPILER_HAS_AVX512_BF16)
+  # Clang 10 takes the flag, but crashes on the code.
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavx512bf16 COMPILER_HAS_AVX512_BF16)
+  if(NOT COMPILER_HAS_AVX512_BF16
+      OR (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11))
     unset(COMPILER_HAS_AVX512_BF16 CACHE)
     message(FATAL_ERROR
-      "specphase needs GCC 10 or Clang 10, or later, but ${CMAKE_CXX_COMPILER} is "
+      "specphase needs GCC 10 or Clang 11, or later, but ${CMAKE_CXX_COMPILER} is "
       "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}. "
       "Install a newer one and name it, as in `CXX=g++-10 pip install .`")
   endif()

@@ -119,4 +119,4 @@ def test_an_old_compiler_is_named_before_anything_is_built(tmp_path):
     command = ["cmake", "-S", ROOT, "-B", tmp_path / "build", f"-DCMAKE_CXX_COMPILER={compiler}"]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode
-    assert f"needs GCC 10 or Clang 10, or later, but {compiler} is" in " ".join(ended.stderr.split())
+    assert f"needs GCC 10 or Clang 11, or later, but {compiler} is" in " ".join(ended.stderr.split())
