@@ -11,14 +11,18 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from executor import Engine, SamplingParams
+from executor import Chain, Engine, SamplingParams
 from executor.cli.engine_options import DEFAULT_DRAFT, DEFAULT_MODEL
 
 TOPICS = ("how rivers form", "how to bake bread", "why the moon has phases", "how a bicycle works")
-SETTINGS: dict[str, dict[str, Any]] = {
-    "whole chunks, apart": {"mixed": False, "max_slowdown": None},
-    "whole chunks, mixed": {"max_slowdown": None},
-    "the defaults": {},
+UNCUT_AND_APART: dict[str, Any] = {"mixed": False, "max_slowdown": None}
+COMPARISONS: dict[str, dict[str, dict[str, Any]]] = {
+    "budget": {"whole chunks, apart": UNCUT_AND_APART, "the defaults": {}},
+    # The planner's drafts vary with the machine's noise, so forwards are counted with a fixed chain.
+    "mixed": {
+        "apart": UNCUT_AND_APART | {"shape": Chain(3)},
+        "mixed": {"max_slowdown": None, "shape": Chain(3)},
+    },
 }
 
 
@@ -61,6 +65,7 @@ def spread(values: Sequence[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compare", choices=COMPARISONS, default="budget")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--draft", default=DEFAULT_DRAFT)
     parser.add_argument("--prompt-tokens", type=int, default=1000)
@@ -69,7 +74,8 @@ def main() -> None:
     arguments = parser.parse_args()
     draft = None if arguments.draft == "none" else arguments.draft
     engines = {
-        name: Engine.from_pretrained(arguments.model, draft=draft, **own) for name, own in SETTINGS.items()
+        name: Engine.from_pretrained(arguments.model, draft=draft, **own)
+        for name, own in COMPARISONS[arguments.compare].items()
     }
     generator = random.Random(0)
 
@@ -85,7 +91,7 @@ def main() -> None:
             ratios = [ours[index] / theirs[index] for ours, theirs in zip(own, first, strict=True)]
             print(f"  {figure}: {spread([run[index] for run in own])}; against the first, {spread(ratios)}")
 
-    engine, ratios = engines["the defaults"], []
+    engine, ratios = list(engines.values())[-1], []
     for _ in range(arguments.repeats):
         one, eight = (prefill_seconds(engine, random_prompt(generator, 400), choices) for choices in (1, 8))
         ratios.append(eight / one)

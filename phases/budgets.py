@@ -32,7 +32,7 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
     drafter, shape, ledger = scheduler.capabilities.drafter, scheduler.shape, scheduler.ledger
     if drafter is None:
         return
-    spare_pages = ledger.available
+    spare_pages, share = ledger.available, _share_of_a_verify(scheduler)
     for request in scheduler.running:
         depth = min(shape.max_draft_len, max_depth)
         nodes = _most_nodes(shape, depth)
@@ -50,7 +50,7 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
         # A draft uses only pages that nobody holds, and older requests have had their pick of those.
         held_pages = len(ledger.pages(request.id))
         free_slots = (held_pages + spare_pages) * ledger.page_size - len(request.tokens)
-        nodes = min(nodes, scheduler.draft_room(request), free_slots - 1)
+        nodes = min(nodes, scheduler.draft_room(request), free_slots - 1, share)
         if depth > 0 and nodes > 0:
             in_context = scheduler.draft_context - len(request.tokens)
             budget = DraftBudget(
@@ -58,6 +58,16 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
             )
             spare_pages -= ledger.missing_pages(request.id, budget.slots)
             yield budget
+
+
+def _share_of_a_verify(scheduler: Scheduler) -> int:
+    """The planner counts the tokens of all requests together, so it would let one's drafts stall another."""
+    choice, batch, most = scheduler.choice, len(scheduler.running), scheduler.shape.max_total_draft_tokens
+    if choice is None or not choice.depths or batch == 1:
+        return most
+    target, drafting = scheduler.costs.target, len(choice.depths)
+    rows = _row_budget(scheduler, lambda rows: target(batch + rows) - target(batch), most * drafting)
+    return max(1, rows // drafting)
 
 
 def _most_nodes(shape: DraftShape, depth: int) -> int:
@@ -82,8 +92,8 @@ def draft_orders(scheduler: Scheduler, budgets: Iterable[DraftBudget]) -> Iterat
 
 def prompt_chunk(scheduler: Scheduler, round_rows: int = 0) -> tuple[Entry, ...]:
     """Take the next rows of the admitted prompts, oldest first. A round's rows may share their forward."""
-    target = scheduler.costs.target
-    entries, room = [], _row_budget(scheduler, lambda rows: target(round_rows + rows) - target(round_rows))
+    target, most, entries = scheduler.costs.target, scheduler.config.chunk_tokens, []
+    room = _row_budget(scheduler, lambda rows: target(round_rows + rows) - target(round_rows), most)
     for request in scheduler.prefilling:
         if rows := min(room, len(request.tokens) - request.prefilled):
             entries.append(scheduler.entry(request, request.prefilled, rows))
@@ -96,7 +106,7 @@ def catch_up_chunk(scheduler: Scheduler, requests: Iterable[Request]) -> tuple[E
     # A request gains a token in the round between two chunks, so a chunk of one row would never catch up.
     entries, room = [], max(2, scheduler.config.chunk_tokens)
     if len(scheduler.running) > 1:  # A request that is alone keeps only itself waiting.
-        room = max(2, _row_budget(scheduler, scheduler.costs.drafter))
+        room = max(2, _row_budget(scheduler, scheduler.costs.drafter, room))
     for request in requests:
         rows = len(request.tokens) - request.drafter_len
         # A backlog no longer than the request's own verify is part of any round. Longer ones share the chunk.
@@ -108,9 +118,9 @@ def catch_up_chunk(scheduler: Scheduler, requests: Iterable[Request]) -> tuple[E
     return tuple(entries)
 
 
-def _row_budget(scheduler: Scheduler, extra_seconds: Callable[[int], float]) -> int:
+def _row_budget(scheduler: Scheduler, extra_seconds: Callable[[int], float], most: int) -> int:
     """Return the most rows for which the running requests may be kept waiting, by the measured costs."""
-    most, slowdown = scheduler.config.chunk_tokens, scheduler.config.max_slowdown
+    slowdown = scheduler.config.max_slowdown
     decode_seconds = scheduler.costs.target(len(scheduler.running))
     if slowdown is None or not decode_seconds:
         return most

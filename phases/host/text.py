@@ -1,5 +1,6 @@
 """Tokens become text that is safe to show: it has whole characters, and no part of a stop string."""
 
+import bisect
 import codecs
 import itertools
 from abc import ABC, abstractmethod
@@ -116,7 +117,7 @@ class _WindowReader:
 @attrs.define
 class TextStream:
     _reader: _ByteReader | _WindowReader
-    _stops: tuple[str, ...]
+    _stops: list[str]  # They are sorted.
     _special_stops: frozenset[int]  # A stop string spells each of these special tokens.
     _held: str = ""  # This text may turn out to begin a stop string.
 
@@ -131,7 +132,8 @@ class TextStream:
             reader, special_ids = _ByteReader(decode, started=verbatim), decode.special_ids
         if not verbatim:
             reader.follow(prompt)
-        return cls(reader, stops, frozenset(special_ids[stop] for stop in stops if stop in special_ids))
+        special_stops = frozenset(special_ids[stop] for stop in stops if stop in special_ids)
+        return cls(reader, sorted(stops), special_stops)
 
     def push(self, token: int, *, may_stop: bool) -> tuple[str, bool]:
         """Return the text that `token` releases, and whether it completed a stop string."""
@@ -142,7 +144,8 @@ class TextStream:
         found = (text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops if may_stop)
         if starts := [start for start in found if start >= 0]:
             return text[: min(starts)], True
-        safe = min((_start_of_overlap(text, stop) for stop in self._stops), default=len(text))
+        # Text that is passed over here is released, so each character is passed over only once.
+        safe = next((start for start in range(len(text)) if self._begins_a_stop(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe], False
 
@@ -150,10 +153,6 @@ class TextStream:
         """Return what is still held back, for a request that has ended without a stop string."""
         return self._held + self._reader.rest()
 
-
-def _start_of_overlap(text: str, stop: str) -> int:
-    """Find the start of the longest suffix of `text` that is a proper prefix of `stop`."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+    def _begins_a_stop(self, text: str) -> bool:
+        following = bisect.bisect_right(self._stops, text)
+        return following < len(self._stops) and self._stops[following].startswith(text)

@@ -191,6 +191,18 @@ def test_a_long_prompt_and_its_catch_up_keep_to_the_row_budget(mixed):
     assert 3 < longest_gap(4) < (6 if mixed else 9)
 
 
+def test_the_drafts_of_others_keep_to_the_row_budget():
+    def widest_verify(max_slowdown):
+        simulation = Simulation(Aim.PERFECT, 5, adapt=True, max_slowdown=max_slowdown)
+        # Rows are so cheap here that the planner alone would verify all that it can.
+        with mock.patch(f"{__name__}.target_seconds", lambda rows: 1 + rows / 8):
+            simulation.run(150)
+        return max(step.plan.rows for step in simulation.steps if step.plan.phase is Phase.VERIFY)
+
+    assert widest_verify(None) > 50
+    assert 16 < widest_verify(2) < 30
+
+
 def test_with_no_request_running_a_chunk_is_full():
     simulation = Simulation(Aim.PERFECT, chunk_tokens=100, max_slowdown=2)
     simulation.run(5)
