@@ -12,7 +12,7 @@ from torch import Tensor
 
 from executor import Checkpoint, Head
 from executor.models.description import Precision
-from executor.models.nvfp4 import BLOCK, Nvfp4
+from executor.models.formats.nvfp4 import BLOCK, Nvfp4
 from executor.models.operations import Attend
 from executor.models.random import RandomWeights
 from executor.models.weights import Stored, Weight

@@ -28,6 +28,10 @@ class Precision(enum.StrEnum):
     FLOAT = "float"
     NVFP4 = "NVFP4"
     NVFP4_WEIGHTS = "weight-only NVFP4"  # It lacks the scales that 4-bit inputs need.
+    FP8 = "FP8"
+    INT8 = "8-bit integer"
+    INT4 = "4-bit integer"
+    GGML = "GGUF block"
 
 
 @attrs.frozen
@@ -42,6 +46,7 @@ class Description:
     rope_frequencies: tuple[float, ...]
     logit_cap: float | None = None  # logits = cap * tanh(logits / cap)
     precision: Precision = Precision.FLOAT
+    stored_bits: float = 16  # A quantised weight takes this many in the files on average, with its scales.
 
     @functools.cached_property
     def layers(self) -> int:

@@ -11,7 +11,7 @@ import attrs
 
 from executor.models.description import Precision
 from executor.models.files import section
-from executor.models.nvfp4 import BLOCK
+from executor.models.formats.nvfp4 import BLOCK
 from phases.errors import InvalidInputError
 
 _SUPPORTED = "only NVFP4 from ModelOpt or compressed-tensors is"

@@ -11,7 +11,7 @@ from torch import Tensor
 from executor.models.decoder import EMBEDDING, OUTPUT_HEAD
 from executor.models.description import Precision
 from executor.models.files import ModelFiles
-from executor.models.nvfp4 import BLOCK, Nvfp4
+from executor.models.formats.nvfp4 import BLOCK, Nvfp4
 from executor.models.quantization import Quantization
 from executor.models.weights import Stored, Weight, refuse_unused
 from phases.errors import InvalidInputError

@@ -7,7 +7,7 @@ from typing import Protocol
 import attrs
 from torch import Tensor
 
-from executor.models.nvfp4 import Nvfp4
+from executor.models.formats.base import Quantized
 from phases.errors import InvalidInputError
 
 _HARMLESS = re.compile(
@@ -39,7 +39,7 @@ class Weight:
     stacked: Stacked | None = None  # The weight lies here if no tensor has its name.
 
 
-Stored = Tensor | Nvfp4
+Stored = Tensor | Quantized
 
 
 class WeightSource(Protocol):
@@ -56,4 +56,4 @@ def refuse_unused(model: str, names: Iterable[str]) -> None:
 
 
 def as_floats(stored: Stored) -> Tensor:
-    return stored.decode() if isinstance(stored, Nvfp4) else stored.detach()
+    return stored.decode() if isinstance(stored, Quantized) else stored.detach()

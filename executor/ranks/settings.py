@@ -8,7 +8,7 @@ import attrs
 import torch
 
 from executor.models.checkpoint import Checkpoint
-from executor.models.nvfp4 import Nvfp4
+from executor.models.formats.base import Quantized
 from executor.models.weights import WeightSource
 from phases import Config
 
@@ -45,9 +45,10 @@ def weights_checksum(checkpoint: Checkpoint, weights: WeightSource) -> str:
     listed, checksum = checkpoint.description.weights, 0
     stride = math.ceil(sum(math.prod(weight.shape) for weight in listed) / CHECKSUM_VALUES)
     for stored in map(weights.read, listed):
-        if isinstance(stored, Nvfp4):
-            scales = torch.tensor([stored.global_scale, stored.input_scale or 0], device="cpu")
-            parts = [stored.codes[::stride], stored.block_scales[::stride], scales]
+        if isinstance(stored, Quantized):
+            parts = list(stored[::stride].tensors.values())
+            others = [value for value in attrs.astuple(stored) if not isinstance(value, torch.Tensor)]
+            checksum = zlib.crc32(repr(others).encode(), checksum)
         else:
             parts = [stored[::stride] if stored.dim() == 2 else stored]
         for part in parts:

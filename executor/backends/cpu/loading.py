@@ -10,7 +10,7 @@ from torch import Tensor
 from executor.backends.cpu._native import Context, Format, Program
 from executor.models import operations as op
 from executor.models.description import Description
-from executor.models.nvfp4 import Nvfp4
+from executor.models.formats.nvfp4 import Nvfp4
 from executor.models.weights import Stored, Weight, WeightSource, as_floats
 from phases.errors import InvalidInputError
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from executor.backends.cuda.expert_weights import FloatExperts, Fp4Experts, Fp4Projection
 from executor.backends.cuda.kernels import DTYPE
-from executor.models.nvfp4 import BLOCK
+from executor.models.formats.nvfp4 import BLOCK
 from executor.models.operations import Mixture
 from phases.contract.kernels import UP_GATE
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from executor.backends.cuda.kernels import DTYPE
-from executor.models.nvfp4 import Nvfp4
+from executor.models.formats.nvfp4 import Nvfp4
 from executor.models.weights import Stored, as_floats
 from phases.contract.kernels import GATE_UP
 

@@ -7,7 +7,7 @@ from executor.backends.cuda.expert_kernels import EXPERT_KERNELS
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.kernel_table import Choice
 from executor.backends.reference.experts import route
-from executor.models.nvfp4 import Nvfp4
+from executor.models.formats.nvfp4 import Nvfp4
 from executor.models.operations import Mixture
 from executor.models.weights import WeightSource
 from executor.ranks.group import Group

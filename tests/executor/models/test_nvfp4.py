@@ -15,7 +15,7 @@ from executor import Checkpoint, Engine
 from executor.backends.cpu import CpuBackend, instruction_sets
 from executor.backends.reference import ReferenceBackend
 from executor.models import safetensors_weights
-from executor.models.nvfp4 import Nvfp4
+from executor.models.formats.nvfp4 import Nvfp4
 from executor.models.weights import as_floats
 from phases import Chain, InvalidInputError
 from tests.executor.backends.cuda.stand_in import stand_in_backend

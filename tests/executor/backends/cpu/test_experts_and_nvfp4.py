@@ -11,7 +11,7 @@ import torch
 from executor.backends.cpu import CpuBackend
 from executor.backends.reference import ReferenceBackend
 from executor.models import operations as op
-from executor.models.nvfp4 import Nvfp4
+from executor.models.formats.nvfp4 import Nvfp4
 from executor.models.weights import Weight
 from tests.executor.backends.cpu.small_models import (
     MODELS,

@@ -4,12 +4,14 @@ import attrs
 import torch
 from torch import Tensor
 
+from executor.models.formats.base import Quantized
+
 BLOCK = 16
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A code's three low bits index these.
 
 
 @attrs.frozen(eq=False)
-class Nvfp4:
+class Nvfp4(Quantized):
     codes: Tensor  # [outputs, inputs / 2] uint8; the low half of a byte is the even input.
     block_scales: Tensor  # [outputs, inputs / BLOCK] float8_e4m3fn
     global_scale: float
@@ -28,9 +30,6 @@ class Nvfp4:
     @property
     def input_factor(self) -> float | None:
         return 1 / self.input_scale if self.divides and self.input_scale else self.input_scale
-
-    def to(self, device: torch.device) -> "Nvfp4":
-        return attrs.evolve(self, codes=self.codes.to(device), block_scales=self.block_scales.to(device))
 
     def decode(self) -> Tensor:
         """Return [outputs, inputs] in float32. A code's fourth bit is its sign."""

@@ -1,0 +1,1 @@
+"""Each module holds quantised weights as one kind of checkpoint stores them."""

@@ -1,0 +1,23 @@
+"""AWQ and compressed-tensors store integers, with a scale and perhaps a zero point for each group of inputs."""
+
+import attrs
+from torch import Tensor
+
+from executor.models.formats.base import Quantized
+
+
+@attrs.frozen(eq=False)
+class GroupedIntegers(Quantized):
+    codes: Tensor  # [outputs, inputs] uint8, each below 2**bits
+    bits: int
+    scales: Tensor  # [outputs, inputs / group size], in the stored float type
+    zeros: Tensor | None = None  # [outputs, inputs / group size] uint8. None stands for 2**(bits - 1).
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1]
+
+    def decode(self) -> Tensor:
+        zeros = 2 ** (self.bits - 1) if self.zeros is None else self.zeros[..., None]
+        groups = self.codes.reshape(*self.scales.shape, -1).float()
+        return ((groups - zeros) * self.scales[..., None].float()).flatten(1)
