@@ -72,6 +72,7 @@ class Attend:
 
     layer: int
     settings: AttentionSettings
+    rotates: bool = True  # Without this, the layer has no position encoding.
 
 
 @attrs.frozen

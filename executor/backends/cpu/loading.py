@@ -43,8 +43,8 @@ def build_program(
                 program.scale(factor)
             case op.HeadNorm(queries, keys, eps):
                 program.head_norm(values(queries), values(keys), eps)
-            case op.Attend(layer, settings):
-                program.attend(layer, settings.scale, settings.window, settings.soft_cap)
+            case op.Attend(layer, settings, rotates):
+                program.attend(layer, settings.scale, settings.window, settings.soft_cap, rotates)
             case op.SiluGate() | op.GeluGate():
                 program.gate(isinstance(operation, op.GeluGate))
             case op.Mixture(router, experts, top_k, normalized, first):

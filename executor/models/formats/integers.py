@@ -1,4 +1,4 @@
-"""AWQ and compressed-tensors store integers, with a scale and perhaps a zero point for each group of inputs."""
+"""AWQ and compressed-tensors store integers, and each group of inputs has a scale and a zero point."""
 
 import attrs
 from torch import Tensor

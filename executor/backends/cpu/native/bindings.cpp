@@ -182,7 +182,8 @@ void define(nb::module_& module) {
       .def("scale", &Program::scale)
       .def("head_norm", &Program::head_norm)
       .def("linear", &Program::linear)
-      .def("attend", &Program::attend, "layer"_a, "scale"_a, "window"_a.none(), "soft_cap"_a.none())
+      .def("attend", &Program::attend, "layer"_a, "scale"_a, "window"_a.none(), "soft_cap"_a.none(),
+           "rotates"_a = true)
       .def("gate", &Program::gate)
       .def("mixture", &Program::mixture)
       .def("keep_logit_rows", &Program::keep_logit_rows)

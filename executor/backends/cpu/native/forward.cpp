@@ -282,7 +282,7 @@ class Forward {
   void apply(const Attend& attend) {
     const size_t kv_heads = architecture_.kv_heads, head_dim = architecture_.head_dim();
     const size_t first_head = attend.layer * kv_heads;
-    rotate_and_append(first_head);
+    rotate_and_append(first_head, attend.rotates);
     const Rows queries = replace_x(architecture_.heads * head_dim);
     const Rows scratch = context_.thread_scratch(attention_scratch_);
     const KvPool& kv_pool = *inputs_.plan.kv_pool;
@@ -314,7 +314,7 @@ class Forward {
     });
   }
 
-  void rotate_and_append(size_t first_head) {
+  void rotate_and_append(size_t first_head, bool rotates) {
     const size_t heads = architecture_.heads, kv_heads = architecture_.kv_heads;
     const size_t head_dim = architecture_.head_dim(), blocks = divide_up(rows_, kPanel);
     // Neighbouring rows write to the same lines of a key panel, so they stay on one thread.
@@ -324,10 +324,12 @@ class Forward {
         float* const x = row_of(x_, row);
         float* const key = x + (heads + head) * head_dim;
         const float* const turn = row_of(turns_, row);
-        for (size_t query = head * group_; query < (head + 1) * group_; ++query) {
-          rotate(x + query * head_dim, turn, head_dim / 2);
+        if (rotates) {
+          for (size_t query = head * group_; query < (head + 1) * group_; ++query) {
+            rotate(x + query * head_dim, turn, head_dim / 2);
+          }
+          rotate(key, turn, head_dim / 2);
         }
-        rotate(key, turn, head_dim / 2);
         inputs_.plan.kv_pool->write(first_head + head, inputs_.plan.pool_slots[row], key,
                                     key + kv_heads * head_dim);
       }

@@ -42,6 +42,7 @@ struct Linear {
 struct Attend {
   size_t layer;
   AttentionSettings settings;
+  bool rotates;
 };
 
 struct Gate {

@@ -102,13 +102,14 @@ void Program::linear(size_t matrix) {
   append(Linear{weights}, weights.outputs);
 }
 
-void Program::attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap) {
+void Program::attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap,
+                     bool rotates) {
   const size_t heads = architecture_.heads, head_dim = architecture_.head_dim();
   checked_index(layer, architecture_.layers, "layer");
   require(width_ == (heads + 2 * architecture_.kv_heads) * head_dim, "Attend needs queries, keys and values");
   require(!keeps_logit_rows_, "Attend needs every row, so it cannot follow KeepLogitRows");
   require(window.value_or(1) > 0 && soft_cap.value_or(1) > 0, "a window or soft cap must be positive");
-  append(Attend{layer, {scale, window.value_or(0), soft_cap.value_or(0)}}, heads * head_dim);
+  append(Attend{layer, {scale, window.value_or(0), soft_cap.value_or(0)}, rotates}, heads * head_dim);
 }
 
 void Program::gate(bool is_gelu) {

@@ -34,7 +34,8 @@ class Program {
   void scale(float factor);
   void head_norm(std::vector<float> queries, std::vector<float> keys, float eps);
   void linear(size_t matrix);
-  void attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap);
+  void attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap,
+              bool rotates);
   void gate(bool is_gelu);
   // Each expert is the numbers of its two matrices: gate and up as one, then down.
   void mixture(size_t router, const std::vector<std::pair<size_t, size_t>>& experts, size_t first,
