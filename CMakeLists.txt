@@ -31,14 +31,17 @@ nanobind_add_module(_native NOMINSIZE NB_DOMAIN specphase
   ${NATIVE}/bindings.cpp
   ${NATIVE}/experts.cpp
   ${NATIVE}/forward.cpp
+  ${NATIVE}/ggml_types.cpp
   ${NATIVE}/instruction_sets.cpp
   ${NATIVE}/kv_pool.cpp
   ${NATIVE}/matrix.cpp
   ${NATIVE}/memory.cpp
+  ${NATIVE}/packing.cpp
   ${NATIVE}/plan.cpp
   ${NATIVE}/probe.cpp
   ${NATIVE}/program.cpp
   ${NATIVE}/sampler.cpp
+  ${NATIVE}/stripes.cpp
   ${NATIVE}/thread_pool.cpp
   ${NATIVE}/simd/portable.cpp
 )
@@ -48,7 +51,7 @@ target_compile_options(_native PRIVATE -ffp-contract=off -fno-fast-math -Wall -W
 
 if(TARGET_IS_X86_64)
   target_sources(_native PRIVATE ${NATIVE}/simd/avx2.cpp ${NATIVE}/simd/avx512.cpp)
-  set_source_files_properties(${NATIVE}/simd/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set_source_files_properties(${NATIVE}/simd/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(${NATIVE}/simd/avx512.cpp PROPERTIES COMPILE_OPTIONS
     "-mfma;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512bf16;-mavx512vnni")
 endif()

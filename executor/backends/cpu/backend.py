@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from executor.backends.base import Backend
@@ -18,16 +17,13 @@ from executor.backends.host import usable_cores
 from executor.backends.kernel_table import Choice
 from executor.backends.sizes import count_values
 from executor.models.description import Description, Precision
-from executor.models.operations import weight_groups
 from executor.models.weights import WeightSource
 from phases.errors import InvalidInputError
 
 ISA_VARIABLE = "SPECPHASE_CPU_ISA"
 KNOWN_INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 MAX_THREADS = 1024
-# A weight takes this many bits in memory, with its share of the scales.
-_BITS = {None: 16, "int8": 8.5, "int4": 4.5}
-_NVFP4_BITS = 5
+PROBE_BYTES = 1 << 29  # The bandwidth probe reads far more than any cache holds.
 
 
 def is_built() -> bool:
@@ -71,7 +67,7 @@ class CpuBackend(Backend):
     name = "cpu"
     kv_dtype = torch.bfloat16
     device = torch.device("cpu")
-    quantizations = ("int8", "int4")
+    quantizations = ("int8", "q4_k", "int4")
     draft_quantization = "int8"
 
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
@@ -86,16 +82,16 @@ class CpuBackend(Backend):
     ) -> CpuModel:
         from executor.backends.cpu.loading import build_program
 
-        program = build_program(self._context, description, weights, quantize)
-        return CpuModel(description, kernels, program, self.group)
+        program, row_work = build_program(self._context, description, weights, quantize)
+        return CpuModel(description, kernels, program, row_work, self.group)
 
     def weight_bytes(self, description: Description, quantize: str | None) -> int:
-        # The first and last operations hold the embedding and the output head, which keep 8 bits or more.
-        first, *_, last = description.operations
-        vocabulary = count_values({w for end in (first, last) for group in weight_groups(end) for w in group})
-        layers = count_values(description.weights) - vocabulary
-        bits = _BITS[quantize] if description.precision is Precision.FLOAT else _NVFP4_BITS
-        return int(layers * bits + vocabulary * _BITS["int8" if quantize else None]) // 8
+        from executor.backends.cpu.loading import float_formats
+
+        formats = float_formats(description, quantize)
+        if description.precision is not Precision.FLOAT:
+            return int(count_values(formats) * description.stored_bits) // 8
+        return int(sum(count_values([weight]) * held_as.bits for weight, held_as in formats.items())) // 8
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -129,9 +125,14 @@ class CpuBackend(Backend):
         # Numpy takes the maximum in one vectorised pass, on this thread.
         return torch.from_numpy(np.isfinite(logits.numpy().max(-1)))
 
-    def read_memory(self, words: NDArray[np.uint64], streams: int) -> int:
-        """Fetch each cache line on the back end's threads, and return the sum of one word from each."""
-        return self._context.read_memory(words, streams)
+    def read_bandwidth(self) -> float:
+        """Measure the most bytes a second that its threads read, from pages like the weights'."""
+        return self._context.read_bandwidth(PROBE_BYTES)
+
+    def peak_arithmetic(self) -> dict[str, float]:
+        """Measure the most multiply-adds a second on its threads, for each kind of operand."""
+        kinds = {"float": 0, "int8": 8, "int16": 16}
+        return {name: self._context.peak_arithmetic(bits) for name, bits in kinds.items()}
 
     def close(self) -> None:
         self._context.close()

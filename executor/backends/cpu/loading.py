@@ -1,42 +1,43 @@
 """Turns a description and its weights into a native program. This module needs the extension."""
 
-from typing import assert_never
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, assert_never
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
-
+from executor.backends.cpu import formats
 from executor.backends.cpu._native import Context, Format, Program
+from executor.backends.cpu.formats import Role
+from executor.backends.cpu.model import RowWork
+from executor.backends.sizes import count_values, format_bytes
 from executor.models import operations as op
 from executor.models.description import Description
-from executor.models.formats.nvfp4 import Nvfp4
+from executor.models.formats.base import Quantized
+from executor.models.formats.ggml import GgmlBlocks
 from executor.models.weights import Stored, Weight, WeightSource, as_floats
 from phases.errors import InvalidInputError
 
-_FORMATS = {None: Format.BF16, "int8": Format.INT8, "int4": Format.INT4}
+_log = logging.getLogger("specphase")
 
 
 def build_program(
     context: Context, description: Description, source: WeightSource, quantize: str | None
-) -> Program:
-    """`quantize` applies to the weights that are stored as floats."""
-    d, layers = description, _FORMATS[quantize]
+) -> tuple[Program, RowWork]:
+    """`quantize` applies to the weights that are stored as floats, or that have to be widened."""
+    d = description
     program = Program(context, d.layers, d.heads, d.kv_heads, d.rope_frequencies, d.logit_cap or 0)
-    loader = _Loader(program, source)
+    loader = _Loader(program, source, float_formats(description, quantize))
     matrix, values = loader.matrix, loader.values
-    # No later layer averages out the errors of the head, and tying makes it the embedding too.
-    vocabulary = Format.INT8 if quantize else Format.BF16
-    for operation in d.operations:
+    for operation in _dropping_rows_early(description):
         match operation:
             case op.Embed(table):
-                program.embed(matrix((table,), vocabulary, is_table=True))
+                program.embed(matrix(table))
             case op.AddNorm(weight, eps):
                 program.add_norm(values(weight), eps)
             case op.Norm(weight, eps):
                 program.norm(values(weight), eps)
             case op.Linear(weights):
-                program.linear(matrix(weights, vocabulary if operation is d.operations[-1] else layers))
+                program.linear([matrix(weight) for weight in weights])
             case op.Bias(weights):
                 program.bias(values(*weights))
             case op.Scale(factor):
@@ -48,9 +49,8 @@ def build_program(
             case op.SiluGate() | op.GeluGate():
                 program.gate(isinstance(operation, op.GeluGate))
             case op.Mixture(router, experts, top_k, normalized, first):
-                held = [(matrix((e.gate, e.up), layers), matrix((e.down,), layers)) for e in experts]
-                # A router is small, and its errors change which experts run.
-                program.mixture(matrix((router,), Format.BF16), held, first, top_k, normalized)
+                held = [(matrix(expert.gate), matrix(expert.up), matrix(expert.down)) for expert in experts]
+                program.mixture(matrix(router), held, first, top_k, normalized)
             case op.KeepLogitRows():
                 program.keep_logit_rows()
             case op.Tap(register):
@@ -58,48 +58,111 @@ def build_program(
             case op.Overwrite(register):
                 program.overwrite(register is op.Register.X)
             case op.TakeStates(projection, norms, eps):
-                program.take_states(matrix((projection,), layers), [values(norm) for norm in norms], eps)
+                program.take_states(matrix(projection), [values(norm) for norm in norms], eps)
             case op.JoinEmbedding(table, norm, eps):
-                program.join_embedding(matrix((table,), vocabulary, is_table=True), values(norm), eps)
+                program.join_embedding(matrix(table), values(norm), eps)
             case _:
                 assert_never(operation)
-    return program
+    loader.report_widening()
+    return program, loader.row_work(context, _weights_of_one_row(description))
+
+
+def float_formats(description: Description, quantize: str | None) -> dict[Weight, Format]:
+    """Give the format that each matrix takes if it is stored as floats. A tied table is held as the head."""
+    roles = dict(_roles(description.operations))
+    return {w: formats.format_for_floats(quantize, role, w.shape[1]) for w, role in roles.items()}
+
+
+def _roles(operations: Sequence[op.Operation]) -> Iterator[tuple[Weight, Role]]:
+    """A later role of the same weight replaces an earlier one."""
+    linear = None
+    for previous, operation in zip([None, *operations], operations, strict=False):
+        match operation:
+            case op.Embed(table) | op.JoinEmbedding(table):
+                yield table, Role.TABLE
+            case op.TakeStates(projection):
+                yield projection, Role.LAYER
+            case op.Linear(weights):
+                linear, is_down = operation, isinstance(previous, op.SiluGate | op.GeluGate)
+                role = Role.HEAD if operation is operations[-1] else Role.SENSITIVE if is_down else Role.LAYER
+                yield from ((weight, role) for weight in weights)
+            case op.Attend() if linear:
+                yield linear.weights[-1], Role.SENSITIVE
+            case op.Mixture(router, experts):
+                yield router, Role.ROUTER
+                for expert in experts:
+                    yield from ((expert.gate, Role.LAYER), (expert.up, Role.LAYER))
+                    yield expert.down, Role.SENSITIVE
+
+
+def _dropping_rows_early(description: Description) -> list[op.Operation]:
+    """Rows without logits are dropped once nothing reads them, so a prompt skips its last feed-forward."""
+    operations = list(description.operations)
+    if op.KeepLogitRows() in operations:
+        end = operations.index(op.KeepLogitRows())
+        readers = (
+            index
+            for index, operation in enumerate(operations[:end])
+            if isinstance(operation, op.Embed | op.TakeStates | op.JoinEmbedding | op.Attend | op.Tap)
+            or (isinstance(operation, op.Mixture) and operation.is_sharded)  # The ranks agreed on its rows.
+        )
+        operations.insert(max(readers, default=-1) + 1, operations.pop(end))
+    return operations
+
+
+def _weights_of_one_row(description: Description) -> Iterator[Weight]:
+    for operation in description.operations:
+        if isinstance(operation, op.Linear):
+            yield from operation.weights
+        elif isinstance(operation, op.Mixture):
+            first = operation.experts[0]
+            yield from (operation.router, *(first.gate, first.up, first.down) * operation.top_k)
+
+
+class _Held(NamedTuple):
+    number: int
+    format: Format
 
 
 class _Loader:
-    def __init__(self, program: Program, source: WeightSource) -> None:
-        self._program, self._source = program, source
-        self._matrices: dict[tuple[Weight, ...], int] = {}
+    def __init__(self, program: Program, source: WeightSource, for_floats: dict[Weight, Format]) -> None:
+        self._program, self._source, self._for_floats = program, source, for_floats
+        self._held: dict[Weight, _Held] = {}
+        self._widened: Counter[str] = Counter()  # Each type that was widened takes this many more bytes.
 
     def values(self, *weights: Weight) -> list[float]:
         return [value for weight in weights for value in as_floats(self._read(weight)).tolist()]
 
-    def matrix(self, weights: tuple[Weight, ...], floats_as: Format, *, is_table: bool = False) -> int:
-        """A matrix has one format, so it stays NVFP4 only if all its parts are. Tables are read by row."""
-        if weights not in self._matrices:
-            parts, program, first = [self._read(weight) for weight in weights], self._program, 0
-            keep = not is_table and all(isinstance(part, Nvfp4) for part in parts)
-            outputs, inputs = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
-            self._matrices[weights] = matrix = program.new_matrix(
-                outputs, inputs, Format.NVFP4 if keep else floats_as
+    def matrix(self, weight: Weight) -> int:
+        if weight not in self._held:
+            stored, for_floats = self._read(weight), self._for_floats[weight]
+            number, exact = (
+                formats.new_matrix(self._program, stored, for_floats),
+                formats.exact_format(stored),
             )
-            for part in parts:
-                if keep and isinstance(part, Nvfp4):
-                    # The kernels' levels are whole numbers.
-                    halved = _bfloat16(part.block_scales.float() / 2)
-                    program.pack_nvfp4(matrix, first, part.codes.contiguous().numpy(), halved, part.factor)
-                else:
-                    program.pack(matrix, first, _bfloat16(as_floats(part)))
-                first += part.shape[0]
-        return self._matrices[weights]
+            self._held[weight] = _Held(number, exact or for_floats)
+            if isinstance(stored, Quantized) and exact is None:
+                name = stored.kind.name if isinstance(stored, GgmlBlocks) else "weights in small groups"
+                stored_bytes = sum(tensor.nbytes for tensor in stored.tensors.values())
+                self._widened[name] += self._program.matrix_bytes(number) - stored_bytes
+        return self._held[weight].number
+
+    def report_widening(self) -> None:
+        if self._widened:
+            names, more = ", ".join(sorted(self._widened)), format_bytes(max(0, self._widened.total()))
+            _log.warning("no cpu kernel takes %s, so widening them takes %s more memory", names, more)
+
+    def row_work(self, context: Context, weights: Iterator[Weight]) -> RowWork:
+        read, multiply_adds = 0, Counter[str]()
+        for weight in weights:
+            number, held_as = self._held[weight]
+            bits = context.operand_bits(held_as.codes)
+            read += self._program.matrix_bytes(number)
+            multiply_adds[f"int{bits}" if bits else "float"] += count_values([weight])
+        return RowWork(read, dict(multiply_adds))
 
     def _read(self, weight: Weight) -> Stored:
         stored = self._source.read(weight)
         if stored.shape != weight.shape:
             raise InvalidInputError(f"{weight.name} has shape {tuple(stored.shape)}, not {weight.shape}")
         return stored
-
-
-def _bfloat16(tensor: Tensor) -> NDArray[np.uint16]:
-    """Gives the bits as uint16, since numpy has no bfloat16."""
-    return tensor.bfloat16().contiguous().view(torch.uint16).numpy()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -27,12 +27,24 @@ if TYPE_CHECKING:
 KERNEL = "cpu"  # This is the kernel table's name for the native products, which serve every forward.
 
 
+class RowWork(NamedTuple):
+    """One row does this in the matrices, with only the experts that it is routed to."""
+
+    bytes: int
+    multiply_adds: dict[str, int]  # They are keyed by the operands: "float", "int8" or "int16".
+
+
 class CpuModel(Model["Plan"]):
     def __init__(
-        self, description: Description, kernels: Choice, program: Program, group: Group | None
+        self,
+        description: Description,
+        kernels: Choice,
+        program: Program,
+        row_work: RowWork,
+        group: Group | None,
     ) -> None:
         super().__init__(description, kernels)
-        self._program = program
+        self._program, self.row_work = program, row_work
         # Each layer's scale, window and soft cap are rounded here as the kernels hold them.
         self._layer_settings = [
             (_float32(own.scale), own.window, own.soft_cap and _float32(own.soft_cap))

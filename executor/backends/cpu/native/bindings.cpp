@@ -2,14 +2,15 @@
 // caller's.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
+#include "packing.h"
 #include "probe.h"
 #include "program.h"
 #include "require.h"
@@ -65,20 +66,44 @@ void normalize_into(Context& context, const Array<const float, 2>& logits,
   log_normalizers(context, view_of(logits), normalizers.data());
 }
 
-std::uint64_t read_words(Context& context, const Column<std::uint64_t>& words, size_t streams) {
-  return read_memory(context, words.data(), words.size(), streams);
+template <class Value>
+Table<Value> table_of(const Array<const Value, 2>& array) {
+  return {array.data(), array.shape(0), array.shape(1)};
 }
 
-void pack(Program& program, size_t matrix, size_t first, const Array<const std::uint16_t, 2>& weights) {
-  program.pack(matrix, first, weights.data(), weights.shape(0), weights.shape(1));
+void fill_with_floats(Program& program, size_t matrix, size_t first,
+                      const Array<const std::uint16_t, 2>& weights) {
+  pack_floats(program.context(), program.matrix_at(matrix), first, table_of(weights));
 }
 
-void pack_nvfp4(Program& program, size_t matrix, size_t first, const Array<const std::uint8_t, 2>& codes,
-                const Array<const std::uint16_t, 2>& scales, float factor) {
-  const size_t outputs = codes.shape(0), inputs = 2 * codes.shape(1);
-  require(scales.shape(0) == outputs && scales.shape(1) * Block<Format::kNvfp4>::kInputs == inputs,
-          "NVFP4 needs a scale for each block");
-  program.pack(matrix, first, Nvfp4Rows{codes.data(), scales.data(), factor}, outputs, inputs);
+void fill_with_ggml(Program& program, size_t matrix, size_t first, const std::string& type,
+                    const Array<const std::uint8_t, 2>& blocks) {
+  pack_ggml(program.context(), program.matrix_at(matrix), first, ggml_type(type), table_of(blocks));
+}
+
+void fill_with_codes(Program& program, size_t matrix, size_t first, const Array<const std::uint8_t, 2>& codes,
+                     const Array<const Pair, 2>& scales,
+                     const std::optional<Array<const std::uint8_t, 2>>& zeros) {
+  pack_codes(program.context(), program.matrix_at(matrix), first, table_of(codes), table_of(scales),
+             zeros ? table_of(*zeros) : Table<std::uint8_t>{});
+}
+
+void decode_into(Program& program, size_t matrix, size_t output, const Array<float, 1>& row) {
+  const Matrix& packed = program.matrix_at(matrix);
+  require(output < packed.outputs && row.size() == packed.inputs, "the matrix has no such row");
+  program.context().kernels.decode(packed, output, row.data());
+}
+
+nb::dict ggml_formats() {
+  nb::dict formats;
+  for (const GgmlType& type : ggml_types()) formats[type.name] = nb::cast(type.format, nb::rv_policy::copy);
+  return formats;
+}
+
+// Gives the width of the integers that meet these codes, or None for floats.
+std::optional<size_t> operand_bits(const Context& context, Codes codes) {
+  if (codes == Codes::kBf16 || codes == Codes::kFp8) return std::nullopt;
+  return traits_of(codes).fills_bytes ? context.kernels.operand_bits_beside_bytes : 8;
 }
 
 void run_experts(Program& program, size_t mixture, const Array<float, 2>& x,
@@ -152,14 +177,42 @@ void define(nb::module_& module) {
            "temperature"_a = nb::none(), "min_p"_a = nb::none(), "top_k"_a = nb::none(),
            "top_p"_a = nb::none(), WithoutGil())
       .def("log_normalizers", normalize_into, "logits"_a, "normalizers"_a.noconvert(), WithoutGil())
-      .def("read_memory", read_words, "words"_a.noconvert(), "streams"_a, WithoutGil())
+      .def("operand_bits", operand_bits)
+      .def("read_bandwidth", read_bandwidth, WithoutGil())
+      .def("peak_arithmetic", peak_arithmetic, WithoutGil())
       .def("close", [](Context& context) { context.close(); }, WithoutGil());
 
-  nb::enum_<Format>(module, "Format")
-      .value("BF16", Format::kBf16)
-      .value("INT8", Format::kInt8)
-      .value("INT4", Format::kInt4)
-      .value("NVFP4", Format::kNvfp4);
+  nb::enum_<Codes>(module, "Codes")
+      .value("BF16", Codes::kBf16)
+      .value("FP8", Codes::kFp8)
+      .value("INT4", Codes::kInt4)
+      .value("UINT4", Codes::kUint4)
+      .value("INT5", Codes::kInt5)
+      .value("UINT5", Codes::kUint5)
+      .value("INT6", Codes::kInt6)
+      .value("INT8", Codes::kInt8)
+      .value("UINT8", Codes::kUint8)
+      .value("FP4", Codes::kFp4)
+      .value("IQ4", Codes::kIq4);
+
+  nb::enum_<Scales>(module, "Scales")
+      .value("NONE", Scales::kNone)
+      .value("BF16", Scales::kBf16)
+      .value("FP16", Scales::kFp16)
+      .value("FP16_AND_MINIMA", Scales::kFp16AndMinima)
+      .value("FP32", Scales::kFp32)
+      .value("FP32_AND_ZEROS", Scales::kFp32AndZeros)
+      .value("BYTES", Scales::kBytes)
+      .value("SIX_BITS_AND_MINIMA", Scales::kSixBitsAndMinima);
+
+  nb::class_<Format>(module, "Format")
+      .def(nb::init<Codes, Scales, size_t>())
+      .def_ro("codes", &Format::codes)
+      .def_ro("group", &Format::group)
+      .def_prop_ro("bits", [](Format format) {
+        return 32.0 * stripe_shape(format, kStripeInputs).lines / kStripeInputs;
+      });
+  module.def("ggml_formats", ggml_formats);
 
   nb::class_<Plan>(module, "Plan");
 
@@ -171,9 +224,13 @@ void define(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Context>, size_t, size_t, size_t, std::vector<float>, float>())
       .def("new_matrix", &Program::new_matrix)
-      .def("pack", pack, "matrix"_a, "first"_a, "weights"_a.noconvert(), WithoutGil())
-      .def("pack_nvfp4", pack_nvfp4, "matrix"_a, "first"_a, "codes"_a.noconvert(), "scales"_a.noconvert(),
-           "factor"_a, WithoutGil())
+      .def("pack_floats", fill_with_floats, "matrix"_a, "first"_a, "weights"_a.noconvert(), WithoutGil())
+      .def("pack_ggml", fill_with_ggml, "matrix"_a, "first"_a, "type"_a, "blocks"_a.noconvert(), WithoutGil())
+      .def("pack_codes", fill_with_codes, "matrix"_a, "first"_a, "codes"_a.noconvert(),
+           "scales"_a.noconvert(), "zeros"_a.noconvert().none(), WithoutGil())
+      .def("decode", decode_into, "matrix"_a, "output"_a, "row"_a.noconvert())
+      .def("matrix_bytes",
+           [](const Program& program, size_t matrix) { return bytes_of(program.matrix_at(matrix)); })
       .def("weight_bytes", &Program::weight_bytes)
       .def("embed", &Program::embed)
       .def("add_norm", &Program::add_norm)

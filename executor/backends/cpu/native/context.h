@@ -37,6 +37,6 @@ inline float* row_of(Rows rows, size_t row) { return rows.data + row * rows.stri
 
 // A stride is an odd number of cache lines, so that a tile's rows do not compete for one cache set.
 inline size_t stride_for(size_t width) { return round_up(width, kPanel) | kPanel; }
-inline size_t operand_stride_for(size_t width) { return stride_for(round_up(width, kStripeInputs)); }
+inline size_t operand_stride_for(size_t width) { return stride_for(round_up(width, kUnitInputs)); }
 
 }  // namespace specphase

@@ -44,25 +44,35 @@ void apply_experts(Context& context, const Mixture& mixture, Rows x, const Integ
   const auto expert_at = [&](size_t place) -> const Expert& {
     return mixture.experts[experts[order[place]] - mixture.first];
   };
-  std::vector<Product> ups, downs;
+  std::vector<Product> gates, ups, downs;
+  bool ups_are_like_gates = true;
   for (size_t begin = 0, end = 0; begin < picks; begin = end) {
     while (end < picks && experts[order[end]] == experts[order[begin]]) ++end;
-    ups.push_back({&expert_at(begin).gate_up, begin, end});
-    downs.push_back({&expert_at(begin).down, begin, end});
+    const Expert& expert = expert_at(begin);
+    gates.push_back({&expert.gate, begin, end, 0});
+    ups.push_back({&expert.up, begin, end, inner});
+    downs.push_back({&expert.down, begin, end, 0});
+    ups_are_like_gates &= expert.up.format.codes == expert.gate.format.codes;
   }
 
   const size_t stride = operand_stride_for(std::max(hidden, 2 * inner));
   const Rows operands{context.expert_activations.reserve(2 * picks * stride), stride};
   const Rows results{row_of(operands, picks), stride};
   const Kernels& kernels = context.kernels;
-  context.pool.each(picks, [&](size_t place, size_t) {
-    const float* const input = row_of(x, order[place] / picks_per_row);
-    kernels.encode(input, hidden, expert_at(place).gate_up.format, row_of(operands, place));
-  });
+  const auto encode_for = [&](Matrix Expert::* matrix) {
+    context.pool.each(picks, [&](size_t place, size_t) {
+      const float* const input = row_of(x, order[place] / picks_per_row);
+      kernels.encode(input, hidden, (expert_at(place).*matrix).format.codes, row_of(operands, place));
+    });
+  };
+  encode_for(&Expert::gate);
+  multiply_rows(context, gates, operands, results);
+  if (!ups_are_like_gates) encode_for(&Expert::up);
   multiply_rows(context, ups, operands, results);
   context.pool.each(picks, [&](size_t place, size_t) {
     kernels.silu_gate(row_of(results, place), inner);
-    kernels.encode(row_of(results, place), inner, expert_at(place).down.format, row_of(operands, place));
+    kernels.encode(row_of(results, place), inner, expert_at(place).down.format.codes,
+                   row_of(operands, place));
   });
   multiply_rows(context, downs, operands, results);
   context.pool.each(picks, [&](size_t place, size_t) {

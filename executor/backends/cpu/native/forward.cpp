@@ -22,7 +22,7 @@ void rotate(float* head, const float* turn, size_t half) {
 
 // Gives the matrix that the operation multiplies x by, if any.
 const Matrix* first_matrix(const Operation& operation) {
-  if (const auto* const linear = std::get_if<Linear>(&operation)) return &linear->matrix;
+  if (const auto* const linear = std::get_if<Linear>(&operation)) return &linear->parts.front();
   if (const auto* const mixture = std::get_if<Mixture>(&operation)) return &mixture->router;
   return nullptr;
 }
@@ -49,7 +49,7 @@ class Forward {
       std::visit([this](const auto& operation) { apply(operation); }, operations[i]);
       if (next_ && !encoded_) rewrite_rows(width_, [](size_t, float*) {});
     }
-    multiply(std::get<Linear>(operations.back()).matrix, outputs_.logits);
+    multiply(std::get<Linear>(operations.back()), outputs_.logits);
     if (const float cap = architecture_.logit_cap) {
       context_.pool.each(rows_, [&](size_t row, size_t) {
         kernels_.soft_cap(row_of(outputs_.logits, row), outputs_.logits.stride, cap);
@@ -130,7 +130,7 @@ class Forward {
     context_.pool.each(divide_up(rows_, task_rows), [&](size_t task, size_t) {
       for (size_t row = task * task_rows; row < std::min(rows_, (task + 1) * task_rows); ++row) {
         body(row, row_of(x_, row));
-        if (next_) kernels_.encode(row_of(x_, row), width, next_->format, row_of(operands_, row));
+        if (next_) kernels_.encode(row_of(x_, row), width, next_->format.codes, row_of(operands_, row));
       }
     });
     encoded_ = next_ != nullptr;
@@ -145,13 +145,25 @@ class Forward {
     return spare_;
   }
 
-  void multiply(const Matrix& matrix, Rows outputs) {
-    multiply_rows(context_, {{&matrix, 0, rows_}}, operands_, outputs);
+  // x is encoded for the first part. Neighbouring parts with the same codes share that work and a stage.
+  void multiply(const Linear& linear, Rows outputs) {
+    std::vector<Product> products;
+    size_t column = 0;
+    for (const Matrix& part : linear.parts) {
+      if (!products.empty() && products.back().matrix->format.codes != part.format.codes) {
+        multiply_rows(context_, std::exchange(products, {}), operands_, outputs);
+        const Matrix* const following = std::exchange(next_, &part);
+        rewrite_rows(width_, [](size_t, float*) {});
+        next_ = following;
+      }
+      products.push_back({&part, 0, rows_, std::exchange(column, column + part.outputs)});
+    }
+    multiply_rows(context_, products, operands_, outputs);
   }
 
   void apply(const Embed& embed) {
     rewrite_rows(architecture_.hidden, [&](size_t row, float* x) {
-      unpack_row(embed.table, inputs_.tokens[row], x);
+      kernels_.decode(embed.table, inputs_.tokens[row], x);
       std::fill_n(row_of(residual_, row), architecture_.hidden, 0.f);
     });
   }
@@ -189,8 +201,8 @@ class Forward {
   }
 
   void apply(const Linear& linear) {
-    multiply(linear.matrix, {spare_.data, stride_for(linear.matrix.outputs)});
-    replace_x(linear.matrix.outputs);
+    multiply(linear, {spare_.data, stride_for(linear.outputs)});
+    replace_x(linear.outputs);
   }
 
   void apply(const Gate& gate) {
@@ -202,7 +214,7 @@ class Forward {
   void apply(const Mixture& mixture) {
     const size_t top_k = mixture.top_k, number = mixtures_++;
     const Rows scores{spare_.data, stride_for(mixture.router.outputs)};
-    multiply(mixture.router, scores);
+    multiply_rows(context_, {{&mixture.router, 0, rows_, 0}}, operands_, scores);
     const Routing routing = route(context_, mixture, scores, rows_);
     const Rows outputs{context_.expert_outputs.reserve(rows_ * top_k * width_), width_};
     if (mixture.is_sharded()) {
@@ -247,7 +259,7 @@ class Forward {
   void apply(const TakeStates& take) {
     const States& states = inputs_.states;
     const Matrix* const following = next_;
-    if (states.are_features) next_ = &take.projection.matrix;
+    if (states.are_features) next_ = &take.projection;
     rewrite_rows(states.width, [&](size_t row, float* x) {
       std::fill_n(row_of(residual_, row), architecture_.hidden, 0.f);
       std::copy_n(states.values + row * states.width, states.width, x);
@@ -256,7 +268,7 @@ class Forward {
         normalize(std::exchange(x, x + norm.size()), norm, take.eps, row_of(spare_, row));
       }
     });
-    if (states.are_features) apply(take.projection);
+    if (states.are_features) apply(Linear{{take.projection}, take.projection.outputs});
     next_ = following;
   }
 
@@ -264,7 +276,7 @@ class Forward {
     const size_t hidden = architecture_.hidden;
     const Rows before = replace_x(2 * hidden);
     rewrite_rows(width_, [&](size_t row, float* x) {
-      unpack_row(join.table, inputs_.tokens[row], x);
+      kernels_.decode(join.table, inputs_.tokens[row], x);
       normalize(x, join.norm, join.eps, row_of(spare_residual_, row));
       std::copy_n(row_of(before, row), hidden, x + hidden);
     });

@@ -8,7 +8,7 @@ namespace {
 std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> found{&kPortableKernels};
 #ifdef __x86_64__
-  // These also check that the operating system saves the wide registers.
+  // These also check that the operating system saves the wide registers. Every processor with AVX2 has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back(&kAvx2Kernels);
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&

@@ -4,45 +4,9 @@
 // caller.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "formats.h"
 
 namespace specphase {
-
-using std::size_t;
-
-// A pair is two bfloat16 values, of which the first is the low half, or a word of quantised integers.
-using Pair = std::uint32_t;
-
-// A bfloat16 panel is [inputs / 2][kPanel] pairs: each cache line holds two inputs of kPanel outputs.
-constexpr size_t kPanel = 16;
-
-enum class Format { kBf16, kInt8, kInt4, kNvfp4 };
-
-// A quantised panel is a run of stripes: one line with the bfloat16 scales of two blocks of inputs, then each
-// block's lines of codes. Field f of a block's line l is its input f * kLines + l.
-//
-// An integer weight is (code - kBias) * scale. An NVFP4 one is (kNvfp4Levels[code] - kBias) * scale, where
-// the scale is half that of the checkpoint, which bfloat16 holds exactly.
-template <Format kFormat>
-struct Block {
-  static constexpr size_t kBits = kFormat == Format::kInt8 ? 8 : 4;
-  static constexpr size_t kInputs = kFormat == Format::kNvfp4 ? 16 : 32;
-  static constexpr size_t kLines = kInputs * kBits / 32, kStripeLines = 1 + 2 * kLines;
-  static constexpr Pair kBias = kFormat == Format::kNvfp4 ? 12 : 1 << (kBits - 1);
-};
-alignas(16) constexpr std::uint8_t kNvfp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
-                                                       12, 11, 10, 9,  8,  6,  4,  0};
-// These are the sizes of an integer panel. No format's blocks and stripes are longer.
-constexpr size_t kBlockInputs = 32, kStripeInputs = 2 * kBlockInputs;
-
-// Group g is panels g, g + groups, g + 2 * groups, ..., so that each stream runs on into the next group.
-struct Matrix {
-  Pair* panels;  // [kStreams * groups][lines][kPanel], padded with zeros.
-  size_t outputs, inputs, groups, lines;
-  Format format;
-  float* factors;  // [outputs rounded up to kPanel]. Only NVFP4 has these global scales.
-};
 
 struct Rows {
   float* data;
@@ -83,11 +47,13 @@ struct AttentionTask {
 struct Kernels {
   const char* name;
 
-  // Turns kStripeInputs / 2 lines of a bfloat16 panel into one stripe of integers.
-  void (*quantize)(const Pair* source, Format format, Pair* stripe);
-  // Puts a row into the form that `multiply` reads beside weights of that format. `operand` holds `count`
-  // floats, rounded up to kStripeInputs.
-  void (*encode)(const float* row, size_t count, Format format, float* operand);
+  // Quantises the first `groups` groups in kStripeInputs / 2 lines of a bfloat16 panel.
+  void (*quantize)(const Pair* source, Format format, size_t groups, PlainStripe& plain);
+  // Gives the weights of one output. `row` is [matrix.inputs].
+  void (*decode)(const Matrix& matrix, size_t output, float* row);
+  // Puts a row into the form that `multiply` reads beside such codes. `operand` holds `count` floats, rounded
+  // up to kUnitInputs.
+  void (*encode)(const float* row, size_t count, Codes codes, float* operand);
   // Computes the columns of operands @ matrix.T that one group holds, for at most kBlockRows rows.
   void (*multiply)(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs);
 
@@ -110,6 +76,11 @@ struct Kernels {
   void (*temper)(const float* logits, size_t count, float temperature, float floor, float* scores);
   // Gives each token's uniform draw, and a bound that its score plus its Gumbel noise cannot exceed.
   void (*draw)(std::uint64_t key, const float* scores, size_t count, float* uniforms, float* ceilings);
+
+  // This is the width of the integers that meet codes which fill their bytes. Smaller codes meet 8 bits.
+  size_t operand_bits_beside_bytes;
+  // Repeats the innermost step of a product, and counts its multiply-adds.
+  size_t (*repeat_products)(size_t operand_bits, size_t rounds);
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;

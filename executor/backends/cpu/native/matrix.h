@@ -1,4 +1,4 @@
-// These functions pack weights into panels, read them back, and multiply by them.
+// These functions make room for matrices, and multiply by them.
 #pragma once
 
 #include <vector>
@@ -7,31 +7,18 @@
 
 namespace specphase {
 
-Matrix allocate_matrix(Arena& arena, size_t outputs, size_t inputs, Format format);
+Matrix allocate_matrix(Arena& arena, size_t outputs, size_t inputs, Format format, float factor);
 
 size_t bytes_of(const Matrix& matrix);
 
-// `source` is [count][matrix.inputs] bfloat16, and becomes the outputs from `first` on.
-void pack_rows(const Matrix& matrix, size_t first, const std::uint16_t* source, size_t count,
-               Context& context);
+Pair* panel_of(const Matrix& matrix, size_t output);
 
-// NVFP4 is packed likewise, from the form in which checkpoints hold it.
-struct Nvfp4Rows {
-  const std::uint8_t* codes;    // [count][matrix.inputs / 2]
-  const std::uint16_t* scales;  // [count][matrix.inputs / 16] bfloat16, halved
-  float factor;
-};
-void pack_rows(const Matrix& matrix, size_t first, const Nvfp4Rows& source, size_t count, Context& context);
-
-// `row` is [matrix.inputs]. The matrix must not be NVFP4.
-void unpack_row(const Matrix& matrix, size_t output, float* row);
-
-// A product multiplies rows `begin` to `end` by one matrix.
+// A product multiplies rows `begin` to `end` by one matrix, and fills their outputs from `column` on.
 struct Product {
   const Matrix* matrix;
-  size_t begin, end;
+  size_t begin, end, column;
 };
-// outputs = operands @ matrix.T for each product, all in one stage. The matrices have equally many outputs.
+// outputs = operands @ matrix.T for each product, all in one stage.
 void multiply_rows(Context& context, const std::vector<Product>& products, Rows operands, Rows outputs);
 
 }  // namespace specphase

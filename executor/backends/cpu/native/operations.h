@@ -35,8 +35,10 @@ struct HeadNorm {
   float eps;
 };
 
+// The parts' outputs lie side by side. Each part has a format of its own.
 struct Linear {
-  Matrix matrix;
+  std::vector<Matrix> parts;
+  size_t outputs;
 };
 
 struct Attend {
@@ -50,7 +52,7 @@ struct Gate {
 };
 
 struct Expert {
-  Matrix gate_up, down;
+  Matrix gate, up, down;
 };
 
 struct Mixture {
@@ -74,7 +76,7 @@ struct Overwrite {
 };
 
 struct TakeStates {
-  Linear projection;
+  Matrix projection;
   std::vector<std::vector<float>> norms;
   float eps;
 };

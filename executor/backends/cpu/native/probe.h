@@ -1,13 +1,14 @@
-// Reads memory as fast as the pool's threads can, for a benchmark to hold decoding against.
+// These probes find the machine's limits, for a benchmark to hold the kernels against.
 #pragma once
-
-#include <cstdint>
 
 #include "context.h"
 
 namespace specphase {
 
-// Fetches every cache line of `words`, `streams` at a time on each thread. Returns the sum of what it read.
-std::uint64_t read_memory(Context& context, const std::uint64_t* words, size_t count, size_t streams);
+// Gives the most bytes a second that the pool reads from pages like the weights', in any of several patterns.
+double read_bandwidth(Context& context, size_t bytes);
+
+// Gives the most multiply-adds a second. The operands are integers of 8 or 16 bits, or else floats.
+double peak_arithmetic(Context& context, size_t operand_bits);
 
 }  // namespace specphase

@@ -15,37 +15,13 @@ Program::Program(std::shared_ptr<Context> context, size_t layers, size_t heads, 
   require(architecture_.head_dim() > 0, "a head needs rope frequencies");
 }
 
-size_t Program::new_matrix(size_t outputs, size_t inputs, Format format) {
-  matrices_.push_back(allocate_matrix(weights_, outputs, inputs, format));
+size_t Program::new_matrix(size_t outputs, size_t inputs, Format format, float factor) {
+  matrices_.push_back(allocate_matrix(weights_, outputs, inputs, format, factor));
   return matrices_.size() - 1;
 }
 
 const Matrix& Program::matrix_at(size_t matrix) const {
   return matrices_[checked_index(matrix, matrices_.size(), "matrix")];
-}
-
-const Matrix& Program::table_at(size_t matrix) const {
-  require(matrix_at(matrix).format != Format::kNvfp4, "an embedding cannot be NVFP4");
-  return matrix_at(matrix);
-}
-
-const Matrix& Program::matrix_to_fill(size_t matrix, size_t first, size_t outputs, size_t inputs,
-                                      bool is_nvfp4) const {
-  const Matrix& packed = matrix_at(matrix);
-  require(inputs == packed.inputs && first <= packed.outputs && outputs <= packed.outputs - first &&
-              is_nvfp4 == (packed.format == Format::kNvfp4),
-          "the weights do not fit their matrix");
-  return packed;
-}
-
-void Program::pack(size_t matrix, size_t first, const std::uint16_t* weights, size_t outputs, size_t inputs) {
-  const auto held = context_->pool.lock();
-  pack_rows(matrix_to_fill(matrix, first, outputs, inputs, false), first, weights, outputs, *context_);
-}
-
-void Program::pack(size_t matrix, size_t first, const Nvfp4Rows& weights, size_t outputs, size_t inputs) {
-  const auto held = context_->pool.lock();
-  pack_rows(matrix_to_fill(matrix, first, outputs, inputs, true), first, weights, outputs, *context_);
 }
 
 size_t Program::weight_bytes() const {
@@ -65,7 +41,7 @@ void Program::append(Operation operation, size_t width) {
 }
 
 void Program::embed(size_t matrix) {
-  const Matrix& table = table_at(matrix);
+  const Matrix& table = matrix_at(matrix);
   append(Embed{table}, table.inputs);
   architecture_.vocab_size = table.outputs;
   architecture_.hidden = table.inputs;
@@ -96,10 +72,14 @@ void Program::head_norm(std::vector<float> queries, std::vector<float> keys, flo
   append(HeadNorm{std::move(queries), std::move(keys), eps}, width_);
 }
 
-void Program::linear(size_t matrix) {
-  const Matrix& weights = matrix_at(matrix);
-  require(weights.inputs == width_, "a Linear's inputs differ from the width before it");
-  append(Linear{weights}, weights.outputs);
+void Program::linear(const std::vector<size_t>& parts) {
+  require(!parts.empty(), "a Linear needs a matrix");
+  Linear linear{{}, 0};
+  for (const size_t part : parts) {
+    require(matrix_at(part).inputs == width_, "a Linear's inputs differ from the width before it");
+    linear.outputs += linear.parts.emplace_back(matrix_at(part)).outputs;
+  }
+  append(linear, linear.outputs);
 }
 
 void Program::attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap,
@@ -117,18 +97,19 @@ void Program::gate(bool is_gelu) {
   append(Gate{is_gelu}, width_ / 2);
 }
 
-void Program::mixture(size_t router, const std::vector<std::pair<size_t, size_t>>& experts, size_t first,
+void Program::mixture(size_t router, const std::vector<std::array<size_t, 3>>& experts, size_t first,
                       size_t top_k, bool normalized) {
   Mixture mixture{matrix_at(router), {}, first, top_k, normalized};
   const size_t all = mixture.router.outputs;
   require(mixture.router.inputs == width_, "a router's inputs differ from the width before it");
   require(top_k > 0 && top_k <= all && !experts.empty() && first < all && experts.size() <= all - first,
           "the experts held and chosen must be among the router's");
-  for (const auto& [gate_up, down] : experts) {
-    const Expert& expert = mixture.experts.emplace_back(Expert{matrix_at(gate_up), matrix_at(down)});
-    require(expert.gate_up.inputs == width_ && expert.down.outputs == width_ &&
-                expert.gate_up.outputs == 2 * expert.down.inputs &&
-                expert.down.inputs == mixture.experts.front().down.inputs,
+  for (const auto& [gate, up, down] : experts) {
+    const Expert& expert =
+        mixture.experts.emplace_back(Expert{matrix_at(gate), matrix_at(up), matrix_at(down)});
+    const size_t inner = mixture.experts.front().down.inputs;
+    require(expert.gate.inputs == width_ && expert.up.inputs == width_ && expert.down.outputs == width_ &&
+                expert.gate.outputs == inner && expert.up.outputs == inner && expert.down.inputs == inner,
             "experts must all be alike, and keep the width");
   }
   append(std::move(mixture), width_);
@@ -158,13 +139,13 @@ void Program::take_states(size_t projection, std::vector<std::vector<float>> nor
   for (const std::vector<float>& norm : norms) {
     require(norm.size() * norms.size() == matrix.inputs, "the norms must share the features equally");
   }
-  append(TakeStates{{matrix}, std::move(norms), eps}, matrix.outputs);
+  append(TakeStates{matrix, std::move(norms), eps}, matrix.outputs);
   architecture_.hidden = matrix.outputs;
   architecture_.widest = matrix.inputs;
 }
 
 void Program::join_embedding(size_t table, std::vector<float> norm, float eps) {
-  const Matrix& matrix = table_at(table);
+  const Matrix& matrix = matrix_at(table);
   require(width_ == architecture_.hidden && matrix.inputs == width_ && norm.size() == width_,
           "JoinEmbedding needs the hidden width");
   require(architecture_.vocab_size == 0 && !keeps_logit_rows_,
@@ -195,7 +176,7 @@ Plan Program::plan(const Batch& batch) const {
 void Program::check_states(const States& states, size_t rows) const {
   const auto* const take = std::get_if<TakeStates>(&architecture_.operations.front());
   if (!take) return require(states.width == 0, "only a head takes states");
-  const Matrix& projection = take->projection.matrix;
+  const Matrix& projection = take->projection;
   const size_t width = states.are_features ? projection.inputs : projection.outputs;
   require(states.rows == rows && states.width == width, "states must be [rows, state size]");
 }

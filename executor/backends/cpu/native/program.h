@@ -1,6 +1,7 @@
 // A program holds one model's operations, weights and KV pool. It checks everything, so kernels need not.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -19,11 +20,10 @@ class Program {
           std::vector<float> rope_frequencies, float logit_cap);
   Program(const Program&) = delete;
 
-  // Returns the number by which `pack`, `embed` and `linear` name the matrix.
-  size_t new_matrix(size_t outputs, size_t inputs, Format format);
-  // `weights` are [outputs][inputs] bfloat16, and become the matrix's outputs from `first` on.
-  void pack(size_t matrix, size_t first, const std::uint16_t* weights, size_t outputs, size_t inputs);
-  void pack(size_t matrix, size_t first, const Nvfp4Rows& weights, size_t outputs, size_t inputs);
+  // Returns the number by which the operations name the matrix. The functions of packing.h fill it.
+  size_t new_matrix(size_t outputs, size_t inputs, Format format, float factor);
+  const Matrix& matrix_at(size_t matrix) const;
+  Context& context() const { return *context_; }
   size_t weight_bytes() const;
 
   // Each appends one operation.
@@ -33,13 +33,13 @@ class Program {
   void bias(std::vector<float> values);
   void scale(float factor);
   void head_norm(std::vector<float> queries, std::vector<float> keys, float eps);
-  void linear(size_t matrix);
+  void linear(const std::vector<size_t>& parts);
   void attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap,
               bool rotates);
   void gate(bool is_gelu);
-  // Each expert is the numbers of its two matrices: gate and up as one, then down.
-  void mixture(size_t router, const std::vector<std::pair<size_t, size_t>>& experts, size_t first,
-               size_t top_k, bool normalized);
+  // Each expert is the numbers of its gate, up and down matrices.
+  void mixture(size_t router, const std::vector<std::array<size_t, 3>>& experts, size_t first, size_t top_k,
+               bool normalized);
   void keep_logit_rows();
   void tap(bool from_x);
   void overwrite(bool onto_x);
@@ -56,10 +56,6 @@ class Program {
   void run_experts(size_t mixture, Rows x, const Integers& experts, Rows outputs);
 
  private:
-  const Matrix& matrix_at(size_t matrix) const;
-  const Matrix& matrix_to_fill(size_t matrix, size_t first, size_t outputs, size_t inputs,
-                               bool is_nvfp4) const;
-  const Matrix& table_at(size_t matrix) const;
   void check_states(const States& states, size_t rows) const;
   void append(Operation operation, size_t width);
 

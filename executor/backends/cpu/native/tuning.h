@@ -15,12 +15,13 @@ constexpr Tile kAvx512Tile{6, 24};
 
 // A thread reads this many panels side by side, each a memory stream of its own. It is a power of two.
 constexpr std::size_t kStreams = 4;
-// Each stream is prefetched this far. Where streams take turns, it is one turn.
+// Each stream of bfloat16 weights is prefetched this far, or one turn where streams take turns. Quantised
+// weights are prefetched one stripe ahead.
 constexpr std::size_t kPrefetchBytes = 1024;
 // As for __builtin_prefetch, 3 fetches into every cache level and 2 skips the first.
 constexpr int kPrefetchLocality = 3;
-// A tile takes this many lines of a panel before the next one's turn, rounded up to stripes of quantised
-// weights. Long turns reload the accumulators less often, and prefetching keeps every stream busy meanwhile.
+// A tile takes this many lines of a bfloat16 panel before the next one's turn. Long turns
+// reload the accumulators less often, and prefetching keeps every stream busy meanwhile.
 constexpr std::size_t kTurnLines = 256;
 // A pass over a matrix takes this many rows. Their inputs should fit the last-level cache.
 constexpr std::size_t kBlockRows = 192;

@@ -96,7 +96,7 @@ def test_missing_or_replaced_pool(backend, model):
         (1, KeepLogitRows(), "cannot follow KeepLogitRows"),
         (2, Linear((Weight("wide", (100, 38)),)), "inputs differ"),
         (2, Linear((Weight("short", (98, 37)),)), "queries, keys and values"),
-        (2, Linear((Weight("q", (50, 37)), Weight("kv", (50, 36)))), "do not fit"),
+        (2, Linear((Weight("q", (50, 37)), Weight("kv", (50, 36)))), "inputs differ"),
         (4, Linear((Weight("narrow", (36, 60)),)), "hidden width"),
     ],
 )

@@ -1,18 +1,28 @@
-"""int8 and int4: the stored weights, the integer products and whole models."""
+"""Floats that are quantised as they load: the stored weights, the integer products and whole models."""
 
 import attrs
-import numpy as np
+import gguf
 import pytest
 import torch
 
 from executor.backends.reference import ReferenceBackend
 from executor.models.operations import Embed, KeepLogitRows, Linear
 from executor.models.weights import Weight
-from tests.executor.backends.cpu.small_models import MODELS, SeededWeights, extend, load, random_tokens
+from tests.executor.backends.cpu import products
+from tests.executor.backends.cpu.products import block_tops, formats, looked_up, random_matrix
+from tests.executor.backends.cpu.small_models import (
+    MODELS,
+    SeededWeights,
+    describe,
+    extend,
+    load,
+    random_tokens,
+)
 
-native = pytest.importorskip("executor.backends.cpu._native")
+loading = pytest.importorskip("executor.backends.cpu.loading")
 
-FORMATS = {16: native.Format.BF16, 8: native.Format.INT8, 4: native.Format.INT4}
+FORMATS = {8: formats.INT8, 4: formats.INT4}
+TWO_LEVELS = {4: formats.K4, 5: formats.K5, 6: formats.K6}
 BLOCK = 32
 SHAPES = [(1, 1), (5, 31), (16, 64), (67, 33), (130, 200), (19, 2100)]
 
@@ -22,40 +32,13 @@ def bits(request):
     return request.param
 
 
-def random_matrix(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
-
-
-def multiply(isa, rows, weights, bits, row_bits=16, pieces=1):
-    """rows @ weights.T, as a model that looks up each of `rows` and applies one layer."""
-    program = native.Program(native.Context(isa, 1), 1, 1, 1, [1.0], 0)
-
-    def matrix(values, bits):
-        number, first = program.new_matrix(*values.shape, FORMATS[bits]), 0
-        for piece in values.bfloat16().contiguous().chunk(pieces):
-            program.pack(number, first, piece.view(torch.uint16).numpy())
-            first += len(piece)
-        return number
-
-    program.embed(matrix(rows, row_bits))
-    program.keep_logit_rows()
-    program.linear(matrix(weights, bits))
-    program.allocate(1, len(rows), len(rows))
-    plan = program.plan([len(rows)], [len(rows)], [[0]], None)
-    every, products = np.arange(len(rows)), np.empty((len(rows), len(weights)), np.float32)
-    program.run(plan, every, None, every, products)
-    return torch.from_numpy(products)
+def multiply(isa, rows, weights, bits):
+    return products.multiply(isa, rows, weights, held_as=FORMATS[bits])
 
 
 def stored(isa, weights, bits):
     """The values that the codes and scales stand for. A one-hot row loses nothing to quantisation."""
     return multiply(isa, torch.eye(weights.shape[1]), weights, bits).T
-
-
-def block_tops(values):
-    """The largest magnitude in each value's block."""
-    tops = [block.abs().amax(1, keepdim=True).expand_as(block) for block in values.split(BLOCK, 1)]
-    return torch.cat(tops, 1)
 
 
 @pytest.mark.parametrize("shape", SHAPES[:-1], ids=str)
@@ -121,16 +104,11 @@ def test_a_bad_value_spoils_its_own_row_or_output_and_no_other(isa, bits, bad):
     assert torch.equal(products.nan_to_num(0, 0, 0), expected)
 
 
-def test_tensors_that_share_a_panel_do_not_disturb_each_other(isa, bits):
-    rows, weights = random_matrix(3, 70), random_matrix(45, 70, seed=1)
-    assert torch.equal(multiply(isa, rows, weights, bits, pieces=7), multiply(isa, rows, weights, bits))
-
-
 def test_an_embedding_reads_the_weights_that_a_product_does(isa, bits):
     table = random_matrix(37, 150)
-    looked_up = multiply(isa, table, torch.eye(150), 16, row_bits=bits)
-    # The avx512 path rounds the looked-up row to bfloat16.
-    torch.testing.assert_close(looked_up, stored(isa, table, bits), rtol=2**-8 + 1e-6, atol=0)
+    torch.testing.assert_close(
+        looked_up(isa, table, FORMATS[bits]), stored(isa, table, bits), rtol=1e-6, atol=0
+    )
 
 
 def test_rows_of_a_wide_matrix_do_not_depend_on_their_count(isa, bits):
@@ -140,26 +118,53 @@ def test_rows_of_a_wide_matrix_do_not_depend_on_their_count(isa, bits):
         assert torch.equal(multiply(isa, rows[-count:], weights, bits), together[-count:])
 
 
-def test_floats_are_not_packed_into_an_nvfp4_matrix(isa):
-    program = native.Program(native.Context(isa, 1), 1, 1, 1, [1.0], 0)
-    with pytest.raises(ValueError, match="whole blocks"):
-        program.new_matrix(4, 24, native.Format.NVFP4)
-    with pytest.raises(ValueError, match="do not fit"):
-        program.pack(program.new_matrix(4, 32, native.Format.NVFP4), 0, np.zeros((4, 32), np.uint16))
+@pytest.mark.parametrize("width", [5, 256, 600])
+@pytest.mark.parametrize("size", [1e-3, 1.0, 1e4])
+@pytest.mark.parametrize("level_bits", TWO_LEVELS)
+def test_two_levels_of_scales_round_better_than_one_that_is_larger(isa, level_bits, size, width):
+    weights = (random_matrix(300, width) * size).bfloat16().float()
+    error = looked_up(isa, weights, TWO_LEVELS[level_bits]) - weights
+    # gguf's own quantisers spend more bits on their scales, and search for none.
+    kind = gguf.GGMLQuantizationType["Q4_1" if level_bits == 4 else "Q5_1"]
+    padded = torch.nn.functional.pad(weights, (0, -width % BLOCK)).numpy()
+    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(padded, kind), kind))[:, :width] - weights
+    assert error.square().sum() < (0.3 if level_bits == 6 else 0.88) * theirs.square().sum() * (
+        1 + (width < BLOCK)
+    )
 
 
+@pytest.mark.parametrize("level_bits", TWO_LEVELS)
+def test_two_levels_of_scales_hold_zeros_and_constants_and_keep_bad_values(isa, level_bits):
+    weights = torch.tensor([0.0, 3.0, -3.0, 1.0, 1.0, 1.0])[:, None].repeat(1, 256)
+    weights[3, 40], weights[4, 41], weights[5, :64] = torch.nan, torch.inf, 0
+    held = looked_up(isa, weights, TWO_LEVELS[level_bits])
+    torch.testing.assert_close(held[[0, 1, 2, 5]], weights[[0, 1, 2, 5]], rtol=0.02, atol=0)
+    assert not held[3:5].sum(1).isfinite().any()
+
+
+def test_q4_k_spends_its_bits_on_values_downs_and_the_head():
+    def bits_of(**options):
+        chosen = loading.float_formats(describe(64, 256, 512, 4, 4, 64, **options), "q4_k")
+        return {weight.name: held_as.bits for weight, held_as in chosen.items() if weight.name[0] != "1"}
+
+    layer = {"0.q": 4.5, "0.k": 4.5, "0.v": 5.5, "0.o": 4.5, "0.gate": 4.5, "0.up": 4.5, "0.down": 5.5}
+    assert bits_of() == layer | {"table": 4.5, "head": 6.625}
+    assert bits_of(tied=True) == layer | {"table": 6.625}
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4", "q4_k"])
 @pytest.mark.parametrize("name", MODELS)
-def test_model_matches_the_reference_with_the_stored_weights(backend, bits, name):
+def test_model_matches_the_reference_with_the_stored_weights(backend, quantize, name):
+    held_as = loading.float_formats(MODELS[name], quantize)
+
     class Stored(SeededWeights):
         def read(self, weight):
             values = super().read(weight)
-            if values.dim() == 1:
-                return values
-            return stored(backend.isa, values, 8 if weight.name in ("table", "head") else bits)
+            return values if values.dim() == 1 else looked_up(backend.isa, values, held_as[weight])
 
     tokens = random_tokens(MODELS[name], 100)
     expected = extend(load(ReferenceBackend(), MODELS[name], weights=Stored()), tokens)
-    error = extend(load(backend, MODELS[name], quantize=f"int{bits}"), tokens) - expected
+    error = extend(load(backend, MODELS[name], quantize=quantize), tokens) - expected
     # The logits have a spread of about 1.
     assert error.abs().max() < 0.3
     assert error.square().mean().sqrt() < 0.04

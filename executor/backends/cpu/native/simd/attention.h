@@ -52,8 +52,7 @@ void score_keys(const AttentionTask& task, size_t first_slot, Rows queries, floa
     // Prefetch the next panels, which are usually spaced like these, and after the last the first values.
     const Pair* next = run + kStreams < end ? task.keys + task.runs[run + kStreams].panel_offset
                                             : task.values + task.value_offsets[first_slot];
-    multiply_panels<Format::kBf16>(panels, lines, lines, (next - panels[0]) * sizeof(Pair), queries, count,
-                                   dots);
+    multiply_panels(panels, lines, lines, (next - panels[0]) * sizeof(Pair), queries, count, dots);
     for (size_t stream = 0; stream < lesser(kStreams, end - run); ++stream) {
       const KeyRun& keys = task.runs[run + stream];
       // Copies a whole panel's width; the next run overwrites what did not belong to this one.

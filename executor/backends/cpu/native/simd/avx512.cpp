@@ -44,11 +44,18 @@ ALWAYS_INLINE void multiply_line(const Pair* panel, size_t line, const float* co
   }
 }
 
-constexpr size_t kInt8OperandBits = 8;
+constexpr size_t kOperandBitsBesideBytes = 8;
 
-inline Pairs nvfp4_levels(Pairs codes) {
-  const __m128i levels = _mm_load_si128(reinterpret_cast<const __m128i*>(kNvfp4Levels));
+inline Floats from_fp16(Halves halves) { return _mm512_maskz_cvtph_ps(0xFFFF, (__m256i)halves); }
+
+inline Pairs look_up(const std::uint8_t (&table)[16], Pairs codes) {
+  const __m128i levels = _mm_load_si128(reinterpret_cast<const __m128i*>(table));
   return (Pairs)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, levels), (__m512i)codes);
+}
+
+template <size_t>
+constexpr Pair start_of_sums(Pair low, Pair high) {
+  return low + high;
 }
 
 template <size_t>

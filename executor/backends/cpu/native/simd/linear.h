@@ -7,15 +7,17 @@
 namespace specphase {
 namespace {
 
-void encode_bf16(const float* row, size_t count, float* operand) {
-  for (size_t i = 0; i < count; i += kLanes) store_operand(operand, i, load_up_to(row + i, count - i));
-}
-
-void encode(const float* row, size_t count, Format format, float* operand) {
-  if (format == Format::kInt8) return encode_blocks<Format::kInt8>(row, count, operand);
-  if (format == Format::kInt4) return encode_blocks<Format::kInt4>(row, count, operand);
-  if (format == Format::kNvfp4) return encode_blocks<Format::kNvfp4>(row, count, operand);
-  encode_bf16(row, count, operand);
+void encode(const float* row, size_t count, Codes codes, float* operand) {
+  with_codes(codes, [&](auto kind) {
+    constexpr Codes kCodes = decltype(kind)::value;
+    if constexpr (kCodes == Codes::kBf16) {
+      encode_bf16(row, count, operand);
+    } else if constexpr (kCodes == Codes::kFp8) {
+      encode_floats(row, count, operand);
+    } else {
+      encode_blocks<kCodes>(row, count, operand);
+    }
+  });
 }
 
 // It is not inlined, so that the loop has every register to itself. `sums` is [kRows][kGroupOutputs].
@@ -55,7 +57,6 @@ __attribute__((noinline)) void multiply_tile(const Pair* const* panels, const Tu
 }
 
 // sums[rows][kGroupOutputs] = operands @ panels.T, prefetching `distance` bytes ahead in each panel.
-template <Format kFormat>
 void multiply_panels(const Pair* const (&panels)[kStreams], size_t lines, size_t turn_lines,
                      std::uintptr_t distance, Rows operands, size_t rows, float* sums) {
   __builtin_memset(sums, 0, rows * kGroupOutputs * sizeof(float));
@@ -69,48 +70,40 @@ void multiply_panels(const Pair* const (&panels)[kStreams], size_t lines, size_t
       constexpr size_t kPanels = fitting(kStreams, kRows * kPanelVectors);
       const Rows tile_operands{operands.data + first * operands.stride, operands.stride};
       for (size_t panel = 0; panel < kStreams; panel += kPanels) {
-        float* const tile_sums = sums + first * kGroupOutputs + panel * kPanel;
-        if constexpr (kFormat == Format::kBf16) {
-          multiply_tile<kRows, kPanels>(panels + panel, turn, tile_operands, tile_sums);
-        } else {
-          multiply_stripes<kFormat, kRows, kPanels>(panels + panel, turn, tile_operands, tile_sums);
-        }
+        multiply_tile<kRows, kPanels>(panels + panel, turn, tile_operands, sums + first * kGroupOutputs + panel * kPanel);
       }
       turn.prefetch_from += (turn.end - turn.begin) * step;
     });
   }
 }
 
-template <Format kFormat>
-void multiply_group(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs) {
+void multiply(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs) {
   const Pair* panels[kStreams];
   for (size_t stream = 0; stream < kStreams; ++stream) {
     panels[stream] = matrix.panels + (stream * matrix.groups + group) * matrix.lines * kPanel;
   }
-  const size_t turn_lines = padded_to(tuning::kTurnLines, kFormat == Format::kBf16 ? 1 : Block<kFormat>::kStripeLines);
-  const bool take_turns = rows * kPanelVectors * kStreams > kTile.accumulators;
-  const size_t distance = take_turns ? lesser(turn_lines, matrix.lines) * kLineBytes : tuning::kPrefetchBytes;
   alignas(64) float sums[tuning::kBlockRows * kGroupOutputs];
-  multiply_panels<kFormat>(panels, matrix.lines, turn_lines, distance, operands, rows, sums);
+  with_codes(matrix.format.codes, [&](auto kind) {
+    constexpr Codes kCodes = decltype(kind)::value;
+    if constexpr (kCodes == Codes::kBf16) {
+      const bool take_turns = rows * kPanelVectors * kStreams > kTile.accumulators;
+      const size_t turn_bytes = lesser(tuning::kTurnLines, matrix.lines) * kLineBytes;
+      multiply_panels(panels, matrix.lines, tuning::kTurnLines, take_turns ? turn_bytes : tuning::kPrefetchBytes, operands,
+                      rows, sums);
+    } else {
+      multiply_stripes<kCodes>(matrix, panels, operands, rows, sums);
+    }
+  });
 
   for (size_t stream = 0; stream < kStreams; ++stream) {
     const size_t first = (stream * matrix.groups + group) * kPanel;
     for (size_t lane = 0; lane < kPanel && first + lane < matrix.outputs; lane += kLanes) {
       for (size_t row = 0; row < rows; ++row) {
-        Floats sum = load(sums + row * kGroupOutputs + stream * kPanel + lane);
-        if constexpr (kFormat == Format::kNvfp4) sum *= load(matrix.factors + first + lane);
+        const Floats sum = load(sums + row * kGroupOutputs + stream * kPanel + lane) * matrix.factor;
         store_up_to(outputs.data + row * outputs.stride + first + lane, matrix.outputs - first - lane, sum);
       }
     }
   }
-}
-
-void multiply(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs) {
-  const auto kernel = matrix.format == Format::kInt8    ? multiply_group<Format::kInt8>
-                      : matrix.format == Format::kInt4  ? multiply_group<Format::kInt4>
-                      : matrix.format == Format::kNvfp4 ? multiply_group<Format::kNvfp4>
-                                                        : multiply_group<Format::kBf16>;
-  kernel(matrix, group, operands, rows, outputs);
 }
 
 }  // namespace

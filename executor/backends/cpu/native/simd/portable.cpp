@@ -33,7 +33,7 @@ namespace {
 using SignedShorts = std::int16_t __attribute__((vector_size(sizeof(Floats))));
 
 // These are the same integers as in avx2.cpp.
-constexpr size_t kInt8OperandBits = 16;
+constexpr size_t kOperandBitsBesideBytes = 16;
 
 inline Pairs splat_word(const float* word) {
   Pair bits;
@@ -41,12 +41,24 @@ inline Pairs splat_word(const float* word) {
   return Pairs{} + bits;
 }
 
-// The levels are worked out by comparisons, since SSE2 has no table lookup.
-inline Pairs nvfp4_levels(Pairs codes) {
-  using Bytes = std::int8_t __attribute__((vector_size(sizeof(Floats))));
-  const Bytes low = (Bytes)codes & 7, negative = (Bytes)codes > 7;
-  const Bytes magnitude = low + ((low - 4) & (low > 4)) + (2 & (low > 6));
-  return (Pairs)(12 + ((magnitude ^ negative) - negative));
+// Subnormals are converted as integers, since arithmetic on subnormal floats can be slow or flushed to zero.
+inline Floats from_fp16(Halves halves) {
+  const Ints bits = __builtin_convertvector(halves, Ints), magnitude = bits & 0x7FFF;
+  const Ints normal = (magnitude << 13) + (magnitude >= 0x7C00 ? Ints{} + (224 << 23) : Ints{} + (112 << 23));
+  const Ints subnormal = (Ints)(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+  return (Floats)((Pairs)(magnitude < 0x400 ? subnormal : normal) | (Pairs)(bits & 0x8000) << 16);
+}
+
+inline Pairs look_up(const std::uint8_t (&table)[16], Pairs codes) {
+  using Bytes = std::uint8_t __attribute__((vector_size(sizeof(Floats))));
+  Bytes bytes = (Bytes)codes;
+  for (size_t byte = 0; byte < sizeof bytes; ++byte) bytes[byte] = table[bytes[byte]];
+  return (Pairs)bytes;
+}
+
+template <size_t kFieldBits>
+constexpr Pair start_of_sums(Pair low, Pair high) {
+  return kFieldBits == 16 ? low + high : (low & 0xFFFF) | high << 16;
 }
 
 template <size_t kFieldBits>

@@ -1,101 +1,64 @@
-// Multiplies rows by panels of quantised weights. A block's dot product is an exact integer, and each output
-// is one chain of multiply-adds over its blocks in order.
+// Multiplies rows by stripes of quantised weights. A block's dot product is an exact integer, except in FP8,
+// and each output is one chain of multiply-adds over its blocks in order.
 #pragma once
 
-#include "vectors.h"
+#include "operands.h"
+#include "unpacking.h"
 
 namespace specphase {
 namespace {
 
-// A block of a row is kIntegers words of integers, their scale, and what cancels the bias of the weights.
-// Field f of word w is input f * kIntegers + w, as in a block of weights.
-template <Format kFormat>
-struct Operand {
-  static constexpr size_t kBits = kFormat == Format::kInt8 ? kInt8OperandBits : 8;
-  static constexpr size_t kIntegers = Block<kFormat>::kInputs * kBits / 32;
-  static constexpr size_t kScale = kIntegers, kCorrection = kIntegers + 1, kWords = kIntegers + 2;
+// A tile works on one block of each of its rows and panels at a time.
+template <size_t kRows, size_t kPanels>
+struct Block {
+  const Pair* units[kPanels];
+  const float* rows[kRows];
+  const GroupScales* scales;  // Each panel's lie kMostGroups further on.
+  float* sums;                // [kRows][kGroupOutputs]
+  std::uintptr_t ahead, prefetch_step;
 };
 
-// GCC has a built-in for this only from version 11.
-template <class To, class From>
-inline To bit_cast(From value) {
-  To result;
-  __builtin_memcpy(&result, &value, sizeof result);
-  return result;
-}
-
-inline Ints magnitude_bits(Floats values) { return (Ints)values & 0x7FFFFFFF; }
-
-// This is exact for |values| < 2^22.
-inline Pairs nearest_integers(Floats values) {
-  const Floats rounder = splat(0x1.8p23f);
-  return (Pairs)(values + rounder) - (Pairs)rounder;
-}
-
-template <Format kFormat>
-void encode_blocks(const float* row, size_t count, float* operand) {
-  using Row = Operand<kFormat>;
-  constexpr size_t kInputs = Block<kFormat>::kInputs, kVectors = kInputs / kLanes;
-  constexpr Pair kMask = (1u << Row::kBits) - 1;
-  const size_t padded = padded_to(count, 2 * kInputs);
-  for (size_t first = 0; first < padded; first += kInputs, operand += Row::kWords) {
-    Floats values[kVectors];
-    // Compared as integers, NaN is the largest, and so reaches the scale. The floor keeps 1 / scale finite.
-    Ints tops = magnitude_bits(splat(0x1p-100f));
-    UNROLLED for (size_t vector = 0; vector < kVectors; ++vector) {
-      const size_t input = lesser(first + vector * kLanes, count);
-      values[vector] = load_up_to(row + input, count - input);
-      tops = magnitude_bits(values[vector]) > tops ? magnitude_bits(values[vector]) : tops;
-    }
-    std::int32_t top = 0;
-    for (size_t lane = 0; lane < kLanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
-    const float scale = bit_cast<float>(top) / (kMask / 2);
-
-    Pair integers[kInputs], words[Row::kWords] = {}, sum = 0;
-    UNROLLED for (size_t vector = 0; vector < kVectors; ++vector) {
-      store(integers + vector * kLanes, nearest_integers(values[vector] * (1 / scale)));
-    }
-    for (size_t input = 0; input < kInputs; ++input) sum += integers[input];
-    for (size_t word = 0; word < Row::kIntegers; ++word) {
-      UNROLLED for (size_t field = 0; field < 32 / Row::kBits; ++field) {
-        words[word] |= (integers[field * Row::kIntegers + word] & kMask) << field * Row::kBits;
+template <size_t kRows, size_t kPanels, class Dots>
+ALWAYS_INLINE void for_each_sum(const Block<kRows, kPanels>& block, const Dots& add) {
+  UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) {
+    const GroupScales& group = block.scales[panel * kMostGroups];
+    UNROLLED for (size_t row = 0; row < kRows; ++row) {
+      UNROLLED for (size_t vector = 0; vector < kPanelVectors; ++vector) {
+        const size_t lane = vector * kLanes;
+        float* const sum = block.sums + row * kGroupOutputs + panel * kPanel + lane;
+        store(sum, add(panel, row, vector, group.scales + lane, group.minima + lane, load(sum)));
       }
     }
-    words[Row::kScale] = bit_cast<Pair>(scale);
-    words[Row::kCorrection] = -(sum * Block<kFormat>::kBias);
-    __builtin_memcpy(operand, words, sizeof words);
   }
 }
 
-// Gives the codes that meet one word of an operand, in fields as wide as that word's.
-template <Format kFormat>
-ALWAYS_INLINE Pairs unpack_codes(Pairs codes, size_t part) {
-  if constexpr (Block<kFormat>::kBits == Operand<kFormat>::kBits) return codes;
-  if constexpr (kFormat == Format::kInt8) return part == 0 ? codes & 0x00FF00FFu : (Pairs)((Shorts)codes >> 8);
-  const Pairs bytes = codes >> 4 * part & 0x0F0F0F0Fu;
-  return kFormat == Format::kNvfp4 ? nvfp4_levels(bytes) : bytes;
-}
-
-// Adds block `block` of the stripes at `streams` to sums[kRows][kGroupOutputs].
-template <Format kFormat, size_t kRows, size_t kPanels>
-ALWAYS_INLINE void multiply_block(const Pair* const (&streams)[kPanels], const float* const (&rows)[kRows],
-                                  size_t block, std::uintptr_t& ahead, std::uintptr_t step, float* sums) {
-  using Row = Operand<kFormat>;
-  constexpr size_t kLines = Block<kFormat>::kLines;
+// Adds the block that begins at the units' word kFirstWord.
+template <Codes kCodes, size_t kFirstWord, size_t kRows, size_t kPanels>
+ALWAYS_INLINE void multiply_integers(Block<kRows, kPanels>& block) {
+  using Row = Operand<kCodes>;
+  constexpr size_t kParts = Row::kBits / 8, kStart = kFirstWord ? Row::kWords : 0;
   Pairs dots[kPanels][kRows][kPanelVectors] = {};
-  UNROLLED for (size_t line = 0; line < kLines; ++line) {
-    prefetch_each(streams, ahead, step);
-    UNROLLED for (size_t part = 0; part < Row::kIntegers / kLines; ++part) {
+  UNROLLED for (size_t row = 0; row < kRows; ++row) {
+    if (Row::kTraits.bias == 0) continue;
+    UNROLLED for (size_t dot = 0; dot < kPanels * kPanelVectors; ++dot) {
+      dots[dot / kPanelVectors][row][dot % kPanelVectors] = splat_word(block.rows[row] + kStart + Row::kStart);
+    }
+  }
+  UNROLLED for (size_t word = 0; word < Row::kTraits.block / 4; ++word) {
+    // The unit's words share out one prefetch for each of its lines.
+    constexpr size_t kLines = Row::kTraits.bits;
+    if ((kFirstWord + word) * kLines % kUnitWords < kLines) prefetch_each(block.units, block.ahead, block.prefetch_step);
+    UNROLLED for (size_t part = 0; part < kParts; ++part) {
       UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) {
         // This is as in widening.h, but one vector per line leaves enough registers for the inputs.
         if (kPanelVectors > 1 || panel == 0) asm volatile("" ::: "memory");
-        const Pair* codes = streams[panel] + (1 + block * kLines + line) * kPanel;
         Pairs weights[kPanelVectors];
         UNROLLED for (size_t vector = 0; vector < kPanelVectors; ++vector) {
-          weights[vector] = unpack_codes<kFormat>(load(codes + vector * kLanes), part);
+          const Pairs bytes = levels_of<kCodes>(block.units[panel] + vector * kLanes, kFirstWord + word);
+          weights[vector] = kParts == 1 ? bytes : part == 0 ? bytes & 0x00FF00FFu : (Pairs)((Shorts)bytes >> 8);
         }
         UNROLLED for (size_t row = 0; row < kRows; ++row) {
-          const Pairs inputs = splat_word(rows[row] + block * Row::kWords + part * kLines + line);
+          const Pairs inputs = splat_word(block.rows[row] + kStart + word * kParts + part);
           UNROLLED for (size_t vector = 0; vector < kPanelVectors; ++vector) {
             Pairs& dot = dots[panel][row][vector];
             dot = add_products<Row::kBits>(weights[vector], inputs, dot);
@@ -104,47 +67,121 @@ ALWAYS_INLINE void multiply_block(const Pair* const (&streams)[kPanels], const f
       }
     }
   }
-  UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) {
-    asm volatile("" ::: "memory");
-    Floats scales[kPanelVectors];
-    UNROLLED for (size_t vector = 0; vector < kPanelVectors; ++vector) {
-      const Pairs pairs = load(streams[panel] + vector * kLanes);
-      scales[vector] = block == 0 ? firsts(pairs) : seconds(pairs);
-    }
-    UNROLLED for (size_t row = 0; row < kRows; ++row) {
-      const float* operand = rows[row] + block * Row::kWords;
-      const Pairs correction = splat_word(operand + Row::kCorrection);
-      const Floats scale = (Floats)splat_word(operand + Row::kScale);
-      UNROLLED for (size_t vector = 0; vector < kPanelVectors; ++vector) {
-        const Pairs dot = total_of_products<Row::kBits>(dots[panel][row][vector]) + correction;
-        const Floats scaled = __builtin_convertvector((Ints)dot, Floats) * scale;
-        float* sum = sums + row * kGroupOutputs + panel * kPanel + vector * kLanes;
-        store(sum, multiply_add(scaled, scales[vector], load(sum)));
+  asm volatile("" ::: "memory");
+  for_each_sum(block, [&](size_t panel, size_t row, size_t vector, const float* scales, const float* minima,
+                          Floats sum) __attribute__((always_inline)) {
+    const float* const operand = block.rows[row] + kStart;
+    const Floats dot = __builtin_convertvector((Ints)total_of_products<Row::kBits>(dots[panel][row][vector]), Floats);
+    if (Row::kTraits.has_minima) sum = multiply_add((Floats)splat_word(operand + Row::kNegatedSum), load(minima), sum);
+    return multiply_add(dot * (Floats)splat_word(operand + Row::kScale), load(scales), sum);
+  });
+}
+
+template <size_t kRows, size_t kPanels>
+ALWAYS_INLINE void multiply_fp8(Block<kRows, kPanels>& block) {
+  Floats dots[kPanels][kRows][kPanelVectors] = {};
+  for (size_t first = 0; first < kUnitInputs; first += 4) {
+    prefetch_each(block.units, block.ahead, block.prefetch_step);
+    UNROLLED for (size_t input = 0; input < 4; ++input) {
+      UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) {
+        asm volatile("" ::: "memory");
+        Floats weights[kPanelVectors];
+        UNROLLED for (size_t vector = 0; vector < kPanelVectors; ++vector) {
+          weights[vector] = fp8_input(block.units[panel] + first / 4 * kPanel, input, vector * kLanes);
+        }
+        UNROLLED for (size_t row = 0; row < kRows; ++row) {
+          const Floats value = splat(block.rows[row][first + input]);
+          UNROLLED for (size_t vector = 0; vector < kPanelVectors; ++vector) {
+            dots[panel][row][vector] = multiply_add(weights[vector], value, dots[panel][row][vector]);
+          }
+        }
       }
+    }
+  }
+  for_each_sum(block, [&](size_t panel, size_t row, size_t vector, const float* scales, const float*,
+                          Floats sum) __attribute__((always_inline)) {
+    return multiply_add(dots[panel][row][vector] * kFp8Shortfall, load(scales), sum);
+  });
+}
+
+// The panels of a group are all at this place in their stripes.
+struct Stripe {
+  size_t first_unit, units;  // The first is counted from the start of the row.
+  size_t group_shift;        // A group has 2^group_shift inputs.
+  std::uintptr_t prefetch_from, prefetch_step;
+};
+
+// The registers hold a block's dot products, so the sums stay in the first-level cache.
+template <Codes kCodes, size_t kRows, size_t kPanels>
+__attribute__((noinline)) void multiply_stripe(const Pair* const* codes, const GroupScales* scales,
+                                               const Stripe& stripe, Rows operands, float* sums) {
+  constexpr CodeTraits kTraits = traits_of(kCodes);
+  constexpr size_t kUnitOperandWords = kUnitInputs / kTraits.block * Operand<kCodes>::kWords;
+  Block<kRows, kPanels> block{{}, {}, scales, sums, stripe.prefetch_from, stripe.prefetch_step};
+  point_at_rows(operands, stripe.first_unit * kUnitOperandWords, block.rows);
+  UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) block.units[panel] = codes[panel];
+  const size_t end = stripe.units * kUnitInputs, group_shift = stripe.group_shift;
+  for (size_t input = 0; input < end; input += kUnitInputs) {
+    block.scales = scales + (input >> group_shift);
+    if constexpr (kCodes == Codes::kFp8) {
+      multiply_fp8(block);
+    } else {
+      multiply_integers<kCodes, 0>(block);
+    }
+    if constexpr (kTraits.block < kUnitInputs) {
+      block.scales = scales + ((input + kTraits.block) >> group_shift);
+      multiply_integers<kCodes, kUnitWords / 2>(block);
+    }
+    UNROLLED for (size_t row = 0; row < kRows; ++row) block.rows[row] += kUnitOperandWords;
+    UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) block.units[panel] += kTraits.bits * kPanel;
+    block.ahead -= kTraits.bits * kLineBytes;
+  }
+}
+
+// Levels are summed less their bias, so a minimum must lose as much.
+template <Codes kCodes>
+void move_bias_to_minima(GroupScales* groups, size_t count) {
+  for (GroupScales* group = groups; group < groups + count; ++group) {
+    UNROLLED for (size_t lane = 0; lane < kPanel; lane += kLanes) {
+      store(group->minima + lane, load(group->minima + lane) - load(group->scales + lane) * float{traits_of(kCodes).bias});
     }
   }
 }
 
-// The registers hold a block's integers, so the sums stay in the first-level cache.
-template <Format kFormat, size_t kRows, size_t kPanels>
-__attribute__((noinline)) void multiply_stripes(const Pair* const* panels, const Turn& turn, Rows operands,
-                                                float* sums) {
-  constexpr size_t kLines = Block<kFormat>::kStripeLines, kWords = 2 * Operand<kFormat>::kWords;
-  const float* rows[kRows];
-  point_at_rows(operands, turn.begin / kLines * kWords, rows);
-  const Pair* streams[kPanels];
-  UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) {
-    streams[panel] = panels[panel] + turn.begin * kPanel;
-  }
-  const std::uintptr_t step = turn.prefetch_step;
-  std::uintptr_t ahead = turn.prefetch_from - turn.begin * kLineBytes;
-  for (size_t left = turn.end - turn.begin; left > 0; left -= kLines) {
-    prefetch_each(streams, ahead, step);
-    multiply_block<kFormat>(streams, rows, 0, ahead, step, sums);
-    multiply_block<kFormat>(streams, rows, 1, ahead, step, sums);
-    UNROLLED for (size_t row = 0; row < kRows; ++row) rows[row] += kWords;
-    UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) streams[panel] += kLines * kPanel;
-    ahead -= kLines * kLineBytes;
+// sums[rows][kGroupOutputs] = operands @ panels.T. A stripe's scales are widened once for all rows.
+template <Codes kCodes>
+void multiply_stripes(const Matrix& matrix, const Pair* const (&panels)[kStreams], Rows operands, size_t rows,
+                      float* sums) {
+  __builtin_memset(sums, 0, rows * kGroupOutputs * sizeof(float));
+  const Format format = matrix.format;
+  const Tiling tiling(rows);
+  const StripeShape whole = stripe_shape(format, kStripeInputs);
+  const std::uintptr_t distance = whole.lines * kLineBytes, step = divide_up(kLineBytes, tiling.tiles);
+  alignas(64) GroupScales scales[kStreams][kMostGroups];
+  for (size_t input = 0, line = 0; input < matrix.inputs; input += kStripeInputs, line += whole.lines) {
+    const size_t left = matrix.inputs - input;
+    const StripeShape shape = left >= kStripeInputs ? whole : stripe_shape(format, left);
+    const Pair* codes[kStreams];
+    for (size_t stream = 0; stream < kStreams; ++stream) {
+      const Pair* const start = panels[stream] + line * kPanel;
+      for (size_t i = 0; i < shape.scale_lines; ++i) prefetch(start + i * kPanel, distance);
+      widen_scales(start, format.scales, shape.groups, scales[stream]);
+      if constexpr (traits_of(kCodes).has_minima && traits_of(kCodes).bias > 0) {
+        move_bias_to_minima<kCodes>(scales[stream], shape.groups);
+      }
+      codes[stream] = start + shape.scale_lines * kPanel;
+    }
+    // The row tiles share out the prefetches, so that memory is busy while every one of them computes.
+    Stripe stripe{input / kUnitInputs, shape.units, static_cast<size_t>(__builtin_ctzll(format.group)), distance, step};
+    tiling.each([&](size_t first, auto count) {
+      constexpr size_t kRows = decltype(count)::value, kPanels = fitting(kStreams, kRows * kPanelVectors);
+      const Rows tile_operands{operands.data + first * operands.stride, operands.stride};
+      for (size_t panel = 0; panel < kStreams; panel += kPanels) {
+        multiply_stripe<kCodes, kRows, kPanels>(codes + panel, scales[panel], stripe, tile_operands,
+                                                sums + first * kGroupOutputs + panel * kPanel);
+      }
+      stripe.prefetch_from += (shape.lines - shape.scale_lines) * step;
+    });
   }
 }
 

@@ -14,6 +14,7 @@ namespace {
 using Pairs = Pair __attribute__((vector_size(sizeof(Floats))));
 using Ints = std::int32_t __attribute__((vector_size(sizeof(Floats))));
 using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Floats))));
+using Halves = std::uint16_t __attribute__((vector_size(sizeof(Floats) / 2)));  // Each lane has one.
 
 using tuning::kStreams;
 constexpr size_t kGroupOutputs = kStreams * kPanel;
@@ -26,6 +27,26 @@ constexpr size_t lesser(size_t a, size_t b) { return a < b ? a : b; }
 constexpr size_t greater(size_t a, size_t b) { return a < b ? b : a; }
 constexpr size_t padded_to(size_t count, size_t step) { return (count + step - 1) / step * step; }
 constexpr size_t whole_lines(size_t floats) { return padded_to(floats, kPanel); }
+
+// GCC has a built-in for this only from version 11.
+template <class To, class From>
+inline To bit_cast(From value) {
+  To result;
+  __builtin_memcpy(&result, &value, sizeof result);
+  return result;
+}
+
+// The compiler must take the vector as both used and changed here, in a register.
+template <class Vector>
+ALWAYS_INLINE void hide(Vector& vector) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(vector));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(vector));
+#else
+  asm volatile("" : "+m"(vector));
+#endif
+}
 
 inline Floats splat(float value) { return value - Floats{}; }
 
