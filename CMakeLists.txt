@@ -29,6 +29,7 @@ find_package(Threads REQUIRED)
 set(NATIVE executor/backends/cpu/native)
 nanobind_add_module(_native NOMINSIZE NB_DOMAIN specphase
   ${NATIVE}/bindings.cpp
+  ${NATIVE}/cheap_head.cpp
   ${NATIVE}/experts.cpp
   ${NATIVE}/forward.cpp
   ${NATIVE}/ggml_types.cpp

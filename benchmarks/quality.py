@@ -9,13 +9,14 @@ from typing import Annotated, Any
 import torch
 import typer
 from torch import Tensor
-from transformers import PreTrainedTokenizerFast
 
 from executor.backends.base import Model
 from executor.backends.batch import Batch
 from executor.backends.cpu import CpuBackend
+from executor.backends.cpu.model import CpuModel
+from executor.engine.pretrained import open_pretrained
 from executor.models.checkpoint import Checkpoint
-from executor.models.files import ModelFiles
+from executor.models.tokenization import Tokenizer
 from phases.errors import InvalidInputError
 from phases.machine.rows import Phase
 
@@ -35,11 +36,7 @@ def log_probabilities(model: Model[Any], chunks: Tensor) -> Tensor:
     return torch.cat(rows)
 
 
-def read_chunks(text: Path, model: str, count: int) -> Tensor:
-    if ModelFiles.open(model).find("tokenizer.json") is None:
-        raise InvalidInputError(f"{model} has no tokenizer.json")
-    # AutoTokenizer drops SmolLM2's rule for digits, which llama.cpp keeps.
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
+def read_chunks(text: Path, tokenizer: Tokenizer, count: int) -> Tensor:
     tokens = tokenizer.encode(text.read_text(encoding="utf-8-sig"), verbose=False)
     if len(tokens) < count * CHUNK:
         raise InvalidInputError(f"{text} has {len(tokens)} tokens; {count} chunks need {count * CHUNK}")
@@ -50,22 +47,37 @@ def main(
     text: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A UTF-8 text file.")],
     model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     chunks: Annotated[int, typer.Option(min=1, help=f"How many runs of {CHUNK} tokens to take.")] = 4,
+    against: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A quantize setting or a quantised model. Repeatable.", show_default="every setting"
+        ),
+    ] = None,
     threads: int | None = None,
 ) -> None:
     try:
-        backend, checkpoint = CpuBackend(threads), Checkpoint.open(model)
-        tokens = read_chunks(text, model, chunks)
-        description, weights = checkpoint.description, checkpoint.open_weights()
+        backend, (checkpoint, _, tokenizer) = CpuBackend(threads), open_pretrained(model, None)
+        if tokenizer is None:
+            raise InvalidInputError(f"{model} has no tokenizer")
+        tokens = read_chunks(text, tokenizer, chunks)
     except (InvalidInputError, UnicodeDecodeError) as error:
         raise typer.BadParameter(str(error)) from error
-    base = log_probabilities(backend.load(description, weights), tokens)
+    base = log_probabilities(backend.load(checkpoint.description, checkpoint.open_weights()), tokens)
     print(f"{model} on {backend.isa}: {len(base)} of {tokens.numel()} tokens scored")
-    for quantize in backend.quantizations:
-        quantized = log_probabilities(backend.load(description, weights, quantize), tokens)
+    for name in against or backend.quantizations:
+        source, quantize = (
+            (checkpoint, name) if name in backend.quantizations else (Checkpoint.open(name), None)
+        )
+        loaded = backend.load(source.description, source.open_weights(), quantize)
+        assert isinstance(loaded, CpuModel)
+        quantized = log_probabilities(loaded, tokens)
         divergence = (base.exp() * (base - quantized)).sum(-1)
         spread = divergence.std() / len(divergence) ** 0.5
         same_top = (base.argmax(-1) == quantized.argmax(-1)).float().mean()
-        print(f"{quantize}: mean KL {divergence.mean():.6f} +- {spread:.6f}, same top token {same_top:.1%}")
+        print(
+            f"{name}: mean KL {divergence.mean():.6f} +- {spread:.6f}, same top token {same_top:.1%}, "
+            f"{loaded.weight_bytes:,} bytes"
+        )
 
 
 if __name__ == "__main__":

@@ -33,8 +33,8 @@ DraftOption = Annotated[
     str,
     typer.Option(help="The drafter: auto, a hub id, a directory, lookup or none. Join several with commas."),
 ]
-QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8 or int4.")]
-DraftQuantizeOption = Annotated[str, typer.Option(help="The drafter's weights: auto, none, int8 or int4.")]
+QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8, q4_k or int4.")]
+DraftQuantizeOption = Annotated[str, typer.Option(help="The drafter's weights: auto, or as for --quantize.")]
 RankTimeoutOption = Annotated[float, typer.Option(help="Under torchrun: seconds to wait for another rank.")]
 RawOption = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")]
 MaxBatchOption = Annotated[int | None, typer.Option(help="Requests that run at once.")]

@@ -107,6 +107,7 @@ def _specify_models(
     kernels = backend.choose_kernels(target.description, TARGET_PHASES, options.get("kernels"))
     specs = [_ModelSpec(target, quantize, kernels)]
     if drafter is not None:
+        drafter = attrs.evolve(drafter, description=attrs.evolve(drafter.description, only_drafts=True))
         specs.append(
             _ModelSpec(drafter, draft_quantize, backend.choose_kernels(drafter.description, DRAFTER_PHASES))
         )

@@ -47,6 +47,7 @@ class Description:
     logit_cap: float | None = None  # logits = cap * tanh(logits / cap)
     precision: Precision = Precision.FLOAT
     stored_bits: float = 16  # A quantised weight takes this many in the files on average, with its scales.
+    only_drafts: bool = False  # A back end may then approximate the logits of unlikely tokens.
 
     @functools.cached_property
     def layers(self) -> int:

@@ -17,6 +17,7 @@ from executor.backends.host import usable_cores
 from executor.backends.kernel_table import Choice
 from executor.backends.sizes import count_values
 from executor.models.description import Description, Precision
+from executor.models.operations import weight_groups
 from executor.models.weights import WeightSource
 from phases.errors import InvalidInputError
 
@@ -88,10 +89,14 @@ class CpuBackend(Backend):
     def weight_bytes(self, description: Description, quantize: str | None) -> int:
         from executor.backends.cpu.loading import float_formats
 
-        formats = float_formats(description, quantize)
+        bits = {weight: held_as.bits for weight, held_as in float_formats(description, quantize).items()}
         if description.precision is not Precision.FLOAT:
-            return int(count_values(formats) * description.stored_bits) // 8
-        return int(sum(count_values([weight]) * held_as.bits for weight, held_as in formats.items())) // 8
+            # Only GGUF files quantise the embedding and the head, which the first and last operations hold.
+            first, *_, last = description.operations
+            ends = {weight for end in (first, last) for group in weight_groups(end) for weight in group}
+            quantized = bits.keys() - (() if description.precision is Precision.GGML else ends)
+            bits |= dict.fromkeys(quantized, description.stored_bits)
+        return int(sum(count_values([weight]) * each for weight, each in bits.items())) // 8
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

@@ -17,6 +17,8 @@ from executor.models.formats.ggml import GgmlBlocks
 from executor.models.weights import Stored, Weight, WeightSource, as_floats
 from phases.errors import InvalidInputError
 
+CHEAP_HEAD_VOCABULARY = 8192  # A smaller head costs too little to be worth a second pass.
+
 _log = logging.getLogger("specphase")
 
 
@@ -28,6 +30,7 @@ def build_program(
     program = Program(context, d.layers, d.heads, d.kv_heads, d.rope_frequencies, d.logit_cap or 0)
     loader = _Loader(program, source, float_formats(description, quantize))
     matrix, values = loader.matrix, loader.values
+    has_cheap_head = d.only_drafts and quantize is not None and d.vocab_size >= CHEAP_HEAD_VOCABULARY
     for operation in _dropping_rows_early(description):
         match operation:
             case op.Embed(table):
@@ -36,6 +39,8 @@ def build_program(
                 program.add_norm(values(weight), eps)
             case op.Norm(weight, eps):
                 program.norm(values(weight), eps)
+            case op.Linear((head,)) if operation is d.operations[-1] and has_cheap_head:
+                program.cheap_head(matrix(head))
             case op.Linear(weights):
                 program.linear([matrix(weight) for weight in weights])
             case op.Bias(weights):

@@ -2,7 +2,6 @@
 
 import attrs
 import pytest
-from tests.executor.models.formats.nvfp4_checkpoints import write_compressed_tensors
 
 from executor import Checkpoint, SamplingParams
 from executor.backends import host, open_backend
@@ -12,6 +11,7 @@ from executor.ranks.place import Place
 from phases import InvalidInputError
 from tests.executor.backends.cuda.stand_in import stand_in_backend
 from tests.executor.models.families import FAMILIES, SIZES
+from tests.executor.models.nvfp4_checkpoints import write_compressed_tensors
 from tests.executor.tiny import BACKENDS, CONFIG, TARGET, tiny_engine, tokens
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -89,8 +89,8 @@ def test_no_room_for_kv_is_refused(free):
     ("backend", "gibibytes", "options", "message"),
     [
         ("cpu", 7, {}, "need 7.5 GiB, and 7.0 GiB are free: set quantize to int8, or use a smaller model"),
-        ("cpu", 3, {}, "set quantize to int4"),
-        ("cpu", 3, {"quantize": "int8"}, "need 4.0 GiB.*set quantize to int4"),
+        ("cpu", 3, {}, "set quantize to q4_k"),
+        ("cpu", 3, {"quantize": "int8"}, "need 4.0 GiB.*set quantize to q4_k"),
         ("cpu", 2, {}, "are free: use a smaller model"),
         ("cpu", 8, {"draft": never_loaded(LARGE), "draft_quantize": "auto"}, "need 11.5 GiB"),
         ("reference", 14, {}, "need 15.0 GiB.*are free: use a smaller model"),

@@ -239,6 +239,7 @@ void define(nb::module_& module) {
       .def("scale", &Program::scale)
       .def("head_norm", &Program::head_norm)
       .def("linear", &Program::linear)
+      .def("cheap_head", &Program::cheap_head, WithoutGil())
       .def("attend", &Program::attend, "layer"_a, "scale"_a, "window"_a.none(), "soft_cap"_a.none(),
            "rotates"_a = true)
       .def("gate", &Program::gate)

@@ -26,7 +26,7 @@ constexpr size_t kStripeWords = kStripeInputs / 4, kUnitWords = kUnitInputs / 4;
 constexpr size_t kSmallestGroup = 16, kMostGroups = kStripeInputs / kSmallestGroup;
 
 // Codes with a minimum are named unsigned. The FP4 and IQ4 levels come from tables.
-enum class Codes { kBf16, kFp8, kInt4, kUint4, kInt5, kUint5, kInt6, kInt8, kUint8, kFp4, kIq4 };
+enum class Codes { kBf16, kFp8, kInt2, kInt4, kUint4, kInt5, kUint5, kInt6, kInt8, kUint8, kFp4, kIq4 };
 
 enum class Scales {
   kNone,
@@ -77,6 +77,8 @@ struct CodeTraits {
 
 constexpr CodeTraits traits_of(Codes codes) {
   switch (codes) {
+    case Codes::kInt2:
+      return {2, 32, 3, false, false};  // Its levels are twice its codes.
     case Codes::kInt4:
       return {4, 32, 8, false, false};
     case Codes::kUint4:

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "cheap_head.h"
 #include "experts.h"
 #include "matrix.h"
 #include "tuning.h"
@@ -24,6 +25,7 @@ void rotate(float* head, const float* turn, size_t half) {
 const Matrix* first_matrix(const Operation& operation) {
   if (const auto* const linear = std::get_if<Linear>(&operation)) return &linear->parts.front();
   if (const auto* const mixture = std::get_if<Mixture>(&operation)) return &mixture->router;
+  if (const auto* const head = std::get_if<CheapHead>(&operation)) return &head->coarse;
   return nullptr;
 }
 
@@ -49,7 +51,11 @@ class Forward {
       std::visit([this](const auto& operation) { apply(operation); }, operations[i]);
       if (next_ && !encoded_) rewrite_rows(width_, [](size_t, float*) {});
     }
-    multiply(std::get<Linear>(operations.back()), outputs_.logits);
+    if (const auto* const head = std::get_if<CheapHead>(&operations.back())) {
+      apply(*head);
+    } else {
+      multiply(std::get<Linear>(operations.back()), outputs_.logits);
+    }
     if (const float cap = architecture_.logit_cap) {
       context_.pool.each(rows_, [&](size_t row, size_t) {
         kernels_.soft_cap(row_of(outputs_.logits, row), outputs_.logits.stride, cap);
@@ -205,6 +211,10 @@ class Forward {
     replace_x(linear.outputs);
   }
 
+  void apply(const CheapHead& head) {
+    apply_cheap_head(context_, head, x_, operands_, rows_, outputs_.logits);
+  }
+
   void apply(const Gate& gate) {
     const size_t half = width_ / 2;
     const auto kernel = gate.is_gelu ? kernels_.gelu_gate : kernels_.silu_gate;
@@ -300,9 +310,14 @@ class Forward {
     const KvPool& kv_pool = *inputs_.plan.kv_pool;
     spans_run_.resize(spans_.size());
     AttentionSettings& settings_run = layers_run_.emplace_back();
+    // With few KV heads and rows, a group's query heads are divided too, so that no thread is idle.
+    size_t parts = 1;
+    while (parts < group_ && (group_ % parts || kv_heads * spans_.size() * parts < context_.pool.threads()))
+      ++parts;
+    const size_t group = group_ / parts;
     // A thread's neighbouring tasks share a head, whose keys and values are then in its cache.
-    context_.pool.each(kv_heads * spans_.size(), [&](size_t task, size_t thread) {
-      const size_t head = task / spans_.size(), column = head * group_ * head_dim;
+    context_.pool.each(kv_heads * parts * spans_.size(), [&](size_t task, size_t thread) {
+      const size_t part = task / spans_.size(), head = part / parts, column = part * group * head_dim;
       const auto [request, begin, rows] = spans_[task % spans_.size()];
       const size_t row = request->first_row + begin;
       AttentionTask work;
@@ -310,7 +325,7 @@ class Forward {
       work.outputs = {row_of(x_, row) + column, x_.stride};
       work.row_masks = &inputs_.row_masks[row];
       work.rows = rows;
-      work.group = group_;
+      work.group = group;
       work.head_dim = head_dim;
       work.slots = request->first_slot + begin + rows;
       work.keys = kv_pool.keys(first_head + head);
@@ -321,7 +336,7 @@ class Forward {
       work.settings = attend.settings;
       kernels_.attend(work, row_of(scratch, thread));
       // Every head does the same, so the first one's tasks speak for all.
-      if (head == 0) spans_run_[task] = {work.rows, work.slots};
+      if (part == 0) spans_run_[task] = {work.rows, work.slots};
       if (task == 0) settings_run = work.settings;
     });
   }

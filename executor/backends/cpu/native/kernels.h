@@ -54,8 +54,8 @@ struct Kernels {
   // Puts a row into the form that `multiply` reads beside such codes. `operand` holds `count` floats, rounded
   // up to kUnitInputs.
   void (*encode)(const float* row, size_t count, Codes codes, float* operand);
-  // Computes the columns of operands @ matrix.T that one group holds, for at most kBlockRows rows.
-  void (*multiply)(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs);
+  // Computes the columns of operands @ matrix.T that kStreams panels hold, for at most kBlockRows rows.
+  void (*multiply)(const Matrix& matrix, const size_t* panels, Rows operands, size_t rows, Rows outputs);
 
   size_t (*attention_scratch_floats)(size_t queries, size_t head_dim, size_t slots);
   void (*attend)(const AttentionTask& task, float* scratch);
@@ -69,6 +69,8 @@ struct Kernels {
 
   // The maximum ignores NaN.
   float (*maximum)(const float* values, size_t count);
+  // Adds `shift` to the values, and gives the maximum of each kPanel of them.
+  void (*shift_and_top)(float* values, size_t count, float shift, float* tops);
   double (*sum_exp)(const float* values, size_t count, float shift);
   // Finds the first index from `begin` whose value exceeds `bar`, or `end`.
   size_t (*find_above)(const float* values, size_t begin, size_t end, float bar);

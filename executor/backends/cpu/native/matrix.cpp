@@ -61,7 +61,10 @@ void multiply_rows(Context& context, const std::vector<Product>& products, Rows 
   context.pool.each(first_tasks.back(), [&](size_t task, size_t) {
     const auto first = std::upper_bound(first_tasks.begin(), first_tasks.end(), task) - 1;
     const auto& [matrix, begin, end, column] = blocks[first - first_tasks.begin()];
-    context.kernels.multiply(*matrix, task - *first, {row_of(operands, begin), operands.stride}, end - begin,
+    size_t panels[tuning::kStreams];
+    for (size_t stream = 0; stream < tuning::kStreams; ++stream)
+      panels[stream] = stream * matrix->groups + task - *first;
+    context.kernels.multiply(*matrix, panels, {row_of(operands, begin), operands.stride}, end - begin,
                              {row_of(outputs, begin) + column, outputs.stride});
   });
 }

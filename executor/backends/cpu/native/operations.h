@@ -41,6 +41,12 @@ struct Linear {
   size_t outputs;
 };
 
+// This takes the place of a drafter's last Linear. `coarse` holds the rows less their mean.
+struct CheapHead {
+  Matrix exact, coarse;
+  std::vector<float> mean;
+};
+
 struct Attend {
   size_t layer;
   AttentionSettings settings;
@@ -88,7 +94,7 @@ struct JoinEmbedding {
 };
 
 using Operation = std::variant<Embed, AddNorm, Norm, Bias, Scale, HeadNorm, Linear, Attend, Gate, Mixture,
-                               KeepLogitRows, Tap, Overwrite, TakeStates, JoinEmbedding>;
+                               KeepLogitRows, Tap, Overwrite, TakeStates, JoinEmbedding, CheapHead>;
 
 struct Architecture {
   size_t layers, heads, kv_heads;

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "cheap_head.h"
 #include "experts.h"
 #include "require.h"
+#include "tuning.h"
 
 namespace specphase {
 
@@ -35,6 +37,7 @@ void Program::append(Operation operation, size_t width) {
       std::holds_alternative<Embed>(operation) || std::holds_alternative<TakeStates>(operation);
   require(architecture_.operations.empty() == starts,
           "TakeStates or Embed must be the first operation, and only that");
+  require(starts || !ends_with<CheapHead>(), "a cheap head must be the last operation");
   architecture_.operations.push_back(std::move(operation));
   architecture_.widest = std::max(architecture_.widest, width_);
   width_ = width;
@@ -80,6 +83,15 @@ void Program::linear(const std::vector<size_t>& parts) {
     linear.outputs += linear.parts.emplace_back(matrix_at(part)).outputs;
   }
   append(linear, linear.outputs);
+}
+
+void Program::cheap_head(size_t matrix) {
+  const Matrix exact = matrix_at(matrix);
+  require(exact.inputs == width_ && keeps_logit_rows_ && exact.outputs >= tuning::kStreams * kPanel,
+          "a cheap head follows KeepLogitRows, and needs a group of outputs");
+  CheapHead head = make_cheap_head(*context_, weights_, exact);
+  matrices_.push_back(head.coarse);
+  append(std::move(head), exact.outputs);
 }
 
 void Program::attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap,
@@ -185,7 +197,7 @@ Report Program::run(const Plan& plan, const Integers& tokens, const std::optiona
                     const Integers& logit_rows, const States& states, const Outputs& outputs,
                     const Exchange& exchange) {
   const auto held = context_->pool.lock();
-  require(keeps_logit_rows_ && std::holds_alternative<Linear>(architecture_.operations.back()),
+  require(keeps_logit_rows_ && (ends_with<Linear>() || ends_with<CheapHead>()),
           "the operations must include KeepLogitRows and end with a Linear");
   require(plan.kv_pool == kv_pool_, "the plan was made for another KV pool");
   require(tokens.size() == plan.rows(), "the batch needs one token for each row");

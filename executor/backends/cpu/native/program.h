@@ -34,6 +34,7 @@ class Program {
   void scale(float factor);
   void head_norm(std::vector<float> queries, std::vector<float> keys, float eps);
   void linear(const std::vector<size_t>& parts);
+  void cheap_head(size_t matrix);
   void attend(size_t layer, float scale, std::optional<size_t> window, std::optional<float> soft_cap,
               bool rotates);
   void gate(bool is_gelu);
@@ -56,6 +57,10 @@ class Program {
   void run_experts(size_t mixture, Rows x, const Integers& experts, Rows outputs);
 
  private:
+  template <class Kind>
+  bool ends_with() const {
+    return std::holds_alternative<Kind>(architecture_.operations.back());
+  }
   void check_states(const States& states, size_t rows) const;
   void append(Operation operation, size_t width);
 

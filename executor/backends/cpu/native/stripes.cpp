@@ -53,6 +53,10 @@ void store_unit(const Line* words, Codes codes, Line* lines) {
     }
   } else if (bits == 8) {
     std::memcpy(lines, words, kUnitWords * sizeof(Line));
+  } else if (bits == 2) {
+    for (size_t word = 0; word < kUnitWords; ++word) {
+      for (size_t lane = 0; lane < kPanel; ++lane) lines[word / 4][lane] |= words[word][lane] << word % 4 * 2;
+    }
   } else if (bits == 6) {
     store_six_bits(words, lines);
     store_six_bits(words + 4, lines + 3);

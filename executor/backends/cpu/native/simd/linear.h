@@ -13,7 +13,7 @@ void encode(const float* row, size_t count, Codes codes, float* operand) {
     if constexpr (kCodes == Codes::kBf16) {
       encode_bf16(row, count, operand);
     } else if constexpr (kCodes == Codes::kFp8) {
-      encode_floats(row, count, operand);
+      encode_beside_fp8(row, count, operand);
     } else {
       encode_blocks<kCodes>(row, count, operand);
     }
@@ -77,10 +77,10 @@ void multiply_panels(const Pair* const (&panels)[kStreams], size_t lines, size_t
   }
 }
 
-void multiply(const Matrix& matrix, size_t group, Rows operands, size_t rows, Rows outputs) {
+void multiply(const Matrix& matrix, const size_t* numbers, Rows operands, size_t rows, Rows outputs) {
   const Pair* panels[kStreams];
   for (size_t stream = 0; stream < kStreams; ++stream) {
-    panels[stream] = matrix.panels + (stream * matrix.groups + group) * matrix.lines * kPanel;
+    panels[stream] = matrix.panels + numbers[stream] * matrix.lines * kPanel;
   }
   alignas(64) float sums[tuning::kBlockRows * kGroupOutputs];
   with_codes(matrix.format.codes, [&](auto kind) {
@@ -96,7 +96,7 @@ void multiply(const Matrix& matrix, size_t group, Rows operands, size_t rows, Ro
   });
 
   for (size_t stream = 0; stream < kStreams; ++stream) {
-    const size_t first = (stream * matrix.groups + group) * kPanel;
+    const size_t first = numbers[stream] * kPanel;
     for (size_t lane = 0; lane < kPanel && first + lane < matrix.outputs; lane += kLanes) {
       for (size_t row = 0; row < rows; ++row) {
         const Floats sum = load(sums + row * kGroupOutputs + stream * kPanel + lane) * matrix.factor;

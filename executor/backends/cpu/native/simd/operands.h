@@ -1,7 +1,7 @@
 // Beside quantised weights, each block of a row becomes integers with one scale.
 #pragma once
 
-#include "vectors.h"
+#include "unpacking.h"
 
 namespace specphase {
 namespace {
@@ -75,8 +75,8 @@ void encode_bf16(const float* row, size_t count, float* operand) {
   for (size_t i = 0; i < count; i += kLanes) store_operand(operand, i, load_up_to(row + i, count - i));
 }
 
-void encode_floats(const float* row, size_t count, float* operand) {
-  for (size_t i = 0; i < padded_to(count, kUnitInputs); ++i) operand[i] = i < count ? row[i] : 0;
+void encode_beside_fp8(const float* row, size_t count, float* operand) {
+  for (size_t i = 0; i < padded_to(count, kUnitInputs); ++i) operand[i] = i < count ? row[i] * kFp8Shortfall : 0;
 }
 
 }  // namespace

@@ -18,15 +18,20 @@ struct Block {
   std::uintptr_t ahead, prefetch_step;
 };
 
-template <size_t kRows, size_t kPanels, class Dots>
-ALWAYS_INLINE void for_each_sum(const Block<kRows, kPanels>& block, const Dots& add) {
+// Adds dots[panel][row][vector], times the weights' scales, to the sums. `negated_sum` is the word of each
+// row that meets the minima, if there are any.
+template <bool kHasMinima, size_t kRows, size_t kPanels>
+ALWAYS_INLINE void add_scaled(const Block<kRows, kPanels>& block,
+                              const Floats (&dots)[kPanels][kRows][kPanelVectors], size_t negated_sum = 0) {
   UNROLLED for (size_t panel = 0; panel < kPanels; ++panel) {
     const GroupScales& group = block.scales[panel * kMostGroups];
-    UNROLLED for (size_t row = 0; row < kRows; ++row) {
-      UNROLLED for (size_t vector = 0; vector < kPanelVectors; ++vector) {
-        const size_t lane = vector * kLanes;
-        float* const sum = block.sums + row * kGroupOutputs + panel * kPanel + lane;
-        store(sum, add(panel, row, vector, group.scales + lane, group.minima + lane, load(sum)));
+    UNROLLED for (size_t vector = 0; vector < kPanelVectors; ++vector) {
+      const Floats scales = load(group.scales + vector * kLanes), minima = load(group.minima + vector * kLanes);
+      UNROLLED for (size_t row = 0; row < kRows; ++row) {
+        float* const place = block.sums + row * kGroupOutputs + panel * kPanel + vector * kLanes;
+        Floats sum = load(place);
+        if (kHasMinima) sum = multiply_add((Floats)splat_word(block.rows[row] + negated_sum), minima, sum);
+        store(place, multiply_add(dots[panel][row][vector], scales, sum));
       }
     }
   }
@@ -68,13 +73,17 @@ ALWAYS_INLINE void multiply_integers(Block<kRows, kPanels>& block) {
     }
   }
   asm volatile("" ::: "memory");
-  for_each_sum(block, [&](size_t panel, size_t row, size_t vector, const float* scales, const float* minima,
-                          Floats sum) __attribute__((always_inline)) {
-    const float* const operand = block.rows[row] + kStart;
-    const Floats dot = __builtin_convertvector((Ints)total_of_products<Row::kBits>(dots[panel][row][vector]), Floats);
-    if (Row::kTraits.has_minima) sum = multiply_add((Floats)splat_word(operand + Row::kNegatedSum), load(minima), sum);
-    return multiply_add(dot * (Floats)splat_word(operand + Row::kScale), load(scales), sum);
-  });
+  Floats scaled[kPanels][kRows][kPanelVectors];
+  UNROLLED for (size_t row = 0; row < kRows; ++row) {
+    const Floats scale = (Floats)splat_word(block.rows[row] + kStart + Row::kScale);
+    UNROLLED for (size_t dot = 0; dot < kPanels * kPanelVectors; ++dot) {
+      const size_t panel = dot / kPanelVectors, vector = dot % kPanelVectors;
+      const Ints total = (Ints)total_of_products<Row::kBits>(dots[panel][row][vector]);
+      scaled[panel][row][vector] = __builtin_convertvector(total, Floats) * scale;
+      hide(scaled[panel][row][vector]);  // This frees the registers of this step before the next needs them.
+    }
+  }
+  add_scaled<Row::kTraits.has_minima>(block, scaled, kStart + Row::kNegatedSum);
 }
 
 template <size_t kRows, size_t kPanels>
@@ -98,10 +107,7 @@ ALWAYS_INLINE void multiply_fp8(Block<kRows, kPanels>& block) {
       }
     }
   }
-  for_each_sum(block, [&](size_t panel, size_t row, size_t vector, const float* scales, const float*,
-                          Floats sum) __attribute__((always_inline)) {
-    return multiply_add(dots[panel][row][vector] * kFp8Shortfall, load(scales), sum);
-  });
+  add_scaled<false>(block, dots);
 }
 
 // The panels of a group are all at this place in their stripes.

@@ -53,6 +53,20 @@ float maximum(const float* values, size_t count) {
   return top;
 }
 
+void shift_and_top(float* values, size_t count, float shift, float* tops) {
+  for (size_t first = 0; first < count; first += kPanel) {
+    Floats top = splat(-kInfinity);
+    for (size_t i = first; i < lesser(first + kPanel, count); i += kLanes) {
+      const Floats shifted = load_up_to(values + i, count - i, -kInfinity) + shift;
+      store_up_to(values + i, count - i, shifted);
+      top = shifted > top ? shifted : top;
+    }
+    float best = top[0];
+    UNROLLED for (size_t lane = 1; lane < kLanes; ++lane) best = top[lane] > best ? top[lane] : best;
+    tops[first / kPanel] = best;
+  }
+}
+
 double sum_exp(const float* values, size_t count, float shift) {
   // In one float sum, a vocabulary's long tail would be rounded away against its best token.
   constexpr size_t kBlock = 32 * kLanes;

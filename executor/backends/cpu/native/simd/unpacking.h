@@ -28,6 +28,10 @@ ALWAYS_INLINE Pairs levels_of(const Pair* lines, size_t word) {
   constexpr size_t kBits = traits_of(kCodes).bits;
   if constexpr (kBits == 8) return load(lines + word * kPanel);
   if constexpr (kBits == 6) return six_bit_word(lines + word / 4 * 3 * kPanel, word % 4);
+  if constexpr (kBits == 2) {
+    const Pairs codes = load(lines + word / 4 * kPanel);
+    return (word % 4 ? codes >> (word % 4 * 2 - 1) : codes << 1) & 0x06060606u;
+  }
   const Pairs nibbles = load(lines + word % 4 * kPanel) >> word / 4 * 4 & kLowNibbles;
   if constexpr (kBits == 5) {
     const Pairs fifth_bits = load(lines + 4 * kPanel);
@@ -129,6 +133,8 @@ ALWAYS_INLINE void with_codes(Codes codes, const Body& body) {
   switch (codes) {
     case Codes::kBf16: return body(Kind<Codes::kBf16>{});
     case Codes::kFp8: return body(Kind<Codes::kFp8>{});
+    case Codes::kInt2:
+      return body(Kind<Codes::kInt2>{});
     case Codes::kInt4: return body(Kind<Codes::kInt4>{});
     case Codes::kUint4: return body(Kind<Codes::kUint4>{});
     case Codes::kInt5: return body(Kind<Codes::kInt5>{});
@@ -141,16 +147,18 @@ ALWAYS_INLINE void with_codes(Codes codes, const Body& body) {
   }
 }
 
+// Gives one lane's weights for the four inputs of a unit's word.
 template <Codes kCodes>
-float weight_at(const Pair* unit, size_t input, size_t lane, const GroupScales& group) {
+ALWAYS_INLINE void decode_word(const Pair* unit, size_t word, size_t lane, const GroupScales& group, float* weights) {
   constexpr CodeTraits kTraits = traits_of(kCodes);
   const size_t first = lane / kLanes * kLanes;
+  const float scale = group.scales[lane], minimum = kTraits.has_minima ? group.minima[lane] : 0;
   if constexpr (kCodes == Codes::kFp8) {
-    return fp8_input(unit, input, first)[lane - first] * kFp8Shortfall * group.scales[lane];
+    for (size_t i = 0; i < 4; ++i) weights[i] = fp8_input(unit, 4 * word + i, first)[lane - first] * kFp8Shortfall * scale;
   } else {
-    const float level = levels_of<kCodes>(unit + first, input / 4)[lane - first] >> input % 4 * 8 & 0xFF;
-    return group.scales[lane] * (kTraits.has_minima ? level : level - kTraits.bias) -
-           (kTraits.has_minima ? group.minima[lane] : 0);
+    const Pair levels = levels_of<kCodes>(unit + first, word)[lane - first];
+    constexpr int kBias = kTraits.has_minima ? 0 : kTraits.bias;
+    UNROLLED for (size_t i = 0; i < 4; ++i) weights[i] = scale * (static_cast<int>(levels >> 8 * i & 0xFF) - kBias) - minimum;
   }
 }
 
@@ -169,11 +177,13 @@ void decode(const Matrix& matrix, size_t output, float* row) {
         const StripeShape shape = stripe_shape(matrix.format, matrix.inputs - first);
         GroupScales groups[kMostGroups];
         widen_scales(stripe, matrix.format.scales, shape.groups, groups);
-        for (size_t input = 0; input < lesser(kStripeInputs, matrix.inputs - first); ++input) {
-          const Pair* unit = stripe + (shape.scale_lines + input / kUnitInputs * traits_of(kCodes).bits) * kPanel;
-          const float weight = weight_at<kCodes>(unit, input % kUnitInputs, lane, groups[input >> group_shift]);
-          row[first + input] = weight * matrix.factor;
+        float weights[kStripeInputs];
+        for (size_t word = 0; word < shape.units * kUnitWords; ++word) {
+          const Pair* unit = stripe + (shape.scale_lines + word / kUnitWords * traits_of(kCodes).bits) * kPanel;
+          decode_word<kCodes>(unit, word % kUnitWords, lane, groups[4 * word >> group_shift], weights + 4 * word);
         }
+        const size_t count = lesser(kStripeInputs, matrix.inputs - first);
+        for (size_t i = 0; i < count; ++i) row[first + i] = weights[i] * matrix.factor;
         stripe += shape.lines * kPanel;
       }
     }
