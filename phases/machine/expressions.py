@@ -1,17 +1,11 @@
 """Guards are expressions over named facts, so that they can be printed and read back as well as asked."""
 
-import ast
-import functools
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 
 import attrs
 
-from phases.errors import InvalidInputError
 from phases.machine.facts import FACT_NAMES, Facts
-
-MAX_TEXT = 500  # This limit on characters also bounds the nesting, which is evaluated by recursion.
 
 
 @attrs.frozen
@@ -24,12 +18,6 @@ class Expression(ABC):
     @property
     def operands(self) -> tuple["Expression", ...]:
         return ()
-
-    def walk(self) -> Iterator["Expression"]:
-        """Yield everything that the expression is made of, and then the expression itself."""
-        for operand in self.operands:
-            yield from operand.walk()
-        yield self
 
     def __and__(self, other: "Expression") -> "Expression":
         return All((*_flattened(self, All), *_flattened(other, All)))
@@ -137,28 +125,20 @@ def label(guard: Callable[[Facts], bool]) -> str:
     return str(guard) if isinstance(guard, Expression) else getattr(guard, "__name__", type(guard).__name__)
 
 
-def parse(text: str, names: Mapping[str, Expression]) -> Expression:
-    """Read back what `str` writes. `names` has the facts and the named guards that the text may use."""
+def parts_of(guards: Iterable[Callable[[Facts], bool]]) -> list[Expression]:
+    """List all that the guards are made of, each part once and after its operands. Functions have no parts."""
+    found: dict[Expression, None] = {}
 
-    def convert(node: ast.expr) -> Expression:
-        match node:
-            case ast.Name(name) if name in names:
-                return names[name]
-            case ast.Name(name):
-                raise InvalidInputError(f"{name!r:.40} is neither a fact nor a guard")
-            case ast.UnaryOp(ast.Not(), operand):
-                return ~convert(operand)
-            case ast.BoolOp(kind, terms):
-                join = operator.and_ if isinstance(kind, ast.And) else operator.or_
-                return functools.reduce(join, map(convert, terms))
-        raise SyntaxError
+    def visit(part: Expression) -> None:
+        if part not in found:
+            for operand in part.operands:
+                visit(operand)
+            found[part] = None
 
-    if len(text) > MAX_TEXT:
-        raise InvalidInputError(f"a guard has {len(text)} characters; the limit is {MAX_TEXT}")
-    try:
-        return convert(ast.parse(" ".join(text.split()), mode="eval").body)
-    except SyntaxError:
-        raise InvalidInputError(f"a guard joins names with and, or and not; {text!r:.60} does not") from None
+    for guard in guards:
+        if isinstance(guard, Expression):
+            visit(guard)
+    return list(found)
 
 
 def _flattened(expression: Expression, kind: type[All | AnyOf]) -> tuple[Expression, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from phases.errors import InvalidInputError
-from phases.machine.expressions import Expression, Fact, Guard, always, label
+from phases.machine.expressions import Expression, Fact, Guard, always, label, parts_of
 from phases.machine.facts import FACT_NAMES, Facts
 
 
@@ -75,5 +75,4 @@ class Table:
 
     @property
     def _expressions(self) -> list[Expression]:
-        guards = dict.fromkeys(row.guard for row in self.rows if isinstance(row.guard, Expression))
-        return list(dict.fromkeys(part for guard in guards for part in guard.walk()))
+        return parts_of(row.guard for row in self.rows)

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phases import Fact, Facts, Guard, InvalidInputError, Row, Table, guards
-from phases.machine.expressions import label, parse
+from phases.machine.expressions import label
+from phases.machine.parsing import parse
 
 NAMES = {name: Fact(name) for name in ("running", "proposed", "own")}
 EXPRESSIONS = st.recursive(
@@ -36,7 +37,11 @@ def test_the_text_reads_back_and_means_what_python_takes_it_for(expression):
         ("running.real", "joins names"),
         ("print(running)", "joins names"),
         ("", "joins names"),
-        ("not " * 200 + "running", "the limit is 500"),
+        ("not " * 200 + "running", "nested more than 32 deep"),
+        ("running or " * 1000 + "own", "the limit is 10,000"),
+        ("running # and own", "joins names"),
+        ("(running", "joins names"),
+        ("running own", "joins names"),
     ],
 )
 def test_other_text_is_refused(text, message):

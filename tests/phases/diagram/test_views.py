@@ -8,8 +8,9 @@ from examples.disaggregated_prefill import DISAGGREGATED
 from phases import LIFECYCLE, TABLE, Chain, InvalidInputError, Row, StaticTree, Table
 from phases.diagram import draw_buffers, draw_table, draw_tree, prune, to_dot, to_mermaid, to_svg
 from phases.diagram.gallery import DRAFTERS, gallery
-from phases.machine.expressions import Fact, Guard, always, parse
+from phases.machine.expressions import Fact, Guard, always
 from phases.machine.facts import FACT_NAMES
+from phases.machine.parsing import parse
 from tests.phases.check.trace import runs
 
 ROOT = Path(__file__).parents[3]
