@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import attrs
 
 from phases.check.bounds import Bounds
+from phases.check.conversion import described, runnable
 from phases.check.counterexample import Counterexample
 from phases.check.properties import BrokenError, Property
 from phases.check.rank import Setup
@@ -13,6 +14,7 @@ from phases.check.search import Search
 from phases.check.space import Space
 from phases.check.tables import WatchedMachine, flaws_in_lifecycle, flaws_in_phases
 from phases.machine.rows import Phase, Row, Table, Trigger
+from phases.machine.spec import MachineSpec
 from phases.requests import LIFECYCLE
 from phases.table import TABLE
 from phases.toy.faults import hushed_failures
@@ -54,7 +56,7 @@ class ModelReport:
 
 
 def check_table(
-    table: Table = TABLE,
+    table: Table | MachineSpec = TABLE,
     bounds: Bounds = _DEFAULT_BOUNDS,
     *,
     lifecycle: Table = LIFECYCLE,
@@ -62,6 +64,7 @@ def check_table(
     every_row: bool = True,
 ) -> ModelReport:
     """Without `priority`, phases may come in any order. Without `every_row`, rows may go untaken."""
+    machine, table = described(table), runnable(table)
     if flaws := (*flaws_in_phases(table), *flaws_in_lifecycle(lifecycle)):
         return ModelReport(bounds=bounds, broken=flaws)
 
@@ -75,10 +78,14 @@ def check_table(
         counterexample = search.run()
 
     untaken = (*phases.untaken, *requests.untaken)
-    broken = [BrokenError(Property.REACHABLE, f"{row} is never taken within the bounds") for row in untaken]
+    broken = list(phases.flaws_in_assumptions(machine))
+    if every_row:
+        broken += (
+            BrokenError(Property.REACHABLE, f"{row} is never taken within the bounds") for row in untaken
+        )
     return ModelReport(
         bounds=bounds,
-        broken=(counterexample.broken,) if counterexample else tuple(broken if every_row else ()),
+        broken=(counterexample.broken,) if counterexample else tuple(broken),
         counterexample=counterexample,
         states=Counter(str(world.space.setup.scenario) for world in search.worlds),
         moves=search.moves,

@@ -9,6 +9,7 @@ from phases.machine.rows import Phase
 
 class Property(StrEnum):
     REACHABLE = "reachable"
+    ASSUMPTION = "assumption"
     NO_DEAD_END = "no-dead-end"
     PRIORITY = "priority"
     LIFECYCLE = "lifecycle"

@@ -1,4 +1,4 @@
-"""`specphase check` proves a table, holds traces to the rules, or shows a model's kernels."""
+"""`specphase check` proves a table or a machine file, holds traces to the rules, or shows a model's kernels."""
 
 import gc
 from pathlib import Path
@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from phases.check import Bounds, check_table
+from phases.check import Bounds, check_machine, check_table, read_machine
+from phases.check.conversion import runnable
 from phases.cli.backend_options import BackendOption, KernelsOption, kernel_names
 from phases.cli.flags import naming_flags
 from phases.cli.shape_option import parse_shape
-from phases.cli.table_option import TableOption, load_table
-from phases.cli.trace_option import check_trace_output
+from phases.cli.table_option import TableOption, is_machine_file, load_machine
+from phases.cli.trace_option import check_counterexample_output
 from phases.errors import InvalidInputError
 from phases.host.files import replacing
 from phases.host.validation import whole_number
@@ -24,7 +25,7 @@ def check(
     context: typer.Context,
     files: Annotated[
         list[Path] | None,
-        typer.Argument(help="A trace, or one for each rank, to check in place of the machine."),
+        typer.Argument(help="Machine files, named .toml; or else a trace, or one for each rank."),
     ] = None,
     table: TableOption = None,
     requests: Annotated[
@@ -46,24 +47,32 @@ def check(
     max_states: Annotated[int, typer.Option(help="Give up past this many.")] = _DEFAULT.max_states,
     priority: Annotated[bool, typer.Option(help="Require the shipped order of phases.")] = True,
     every_row: Annotated[bool, typer.Option(help="Require that every row is taken.")] = True,
-    trace: Annotated[Path | None, typer.Option(help="Write a counterexample here as a trace.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write a counterexample to this new file.")] = None,
     model: Annotated[str | None, typer.Option(help="Print the kernels that this model would run.")] = None,
     backend: BackendOption = "auto",
     gpu: Annotated[str | None, typer.Option(help="With --model: a compute capability, such as 10.0.")] = None,
     kernels: KernelsOption = None,
 ) -> None:
-    """Explore the machine in every interleaving, check traces, or show a model's kernels."""
+    """Explore the machine in every interleaving, check machine files or traces, or show a model's kernels."""
     given = {
         option.name or "": option.opts[0]
         for option in context.command.params
         if (source := context.get_parameter_source(option.name or "")) and source.name == "COMMANDLINE"
     }
     given.pop("files", None)
+    if files and any(map(is_machine_file, files)):
+        if not all(map(is_machine_file, files)):
+            raise InvalidInputError("to hold a trace to a machine file, name the machine with --table")
+        _refuse(given, "a machine file")
+        verdicts = [check_machine(machine) for machine in [read_machine(path) for path in files]]
+        print(*verdicts, sep="\n\n")
+        raise typer.Exit(0 if all(verdict.ok for verdict in verdicts) else 1)
     if files:
         from phases.check.trace import check_trace
 
+        given.pop("table", None)
         _refuse(given, "a trace")
-        verdict = check_trace(*files)
+        verdict = check_trace(*files, table=None if table is None else load_machine(table))
         print(verdict)
         raise typer.Exit(0 if verdict.ok else 1)
     if model is not None:
@@ -80,8 +89,9 @@ def check(
     if (draft := _DEFAULT.shape if shape is None else parse_shape(shape)) is None:
         raise InvalidInputError("the checker needs a fixed --shape, such as chain:2")
     if trace:
-        check_trace_output(trace)
-    checked = load_table(table)
+        check_counterexample_output(trace)
+    checked = load_machine(table)
+    runnable(checked)  # Its refusal names facts, which must not be spelt as flags.
     gc.set_threshold(100_000)  # Nearly every state lives on, so collecting often would find nothing.
     with naming_flags(context.params):
         bounds = Bounds(
@@ -106,6 +116,8 @@ def check(
         if trace and report.counterexample:
             with replacing(trace) as output:
                 report.counterexample.write_trace(output)
+    if trace and not report.counterexample:
+        print(f"There is no counterexample, so {trace} was not written.")
     raise typer.Exit(0 if report.ok else 1)
 
 

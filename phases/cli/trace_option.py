@@ -1,5 +1,6 @@
 """`--trace` names a file that a command writes a trace to."""
 
+import shlex
 from pathlib import Path
 
 from phases.errors import InvalidInputError
@@ -18,3 +19,13 @@ def check_trace_output(path: Path) -> None:
             start = file.read(_HEADER_BYTES)
         if start.strip() and f'"{VERSION_FIELD}"'.encode() not in start.lstrip().partition(b"\n")[0]:
             raise InvalidInputError(f"--trace would overwrite {path}, which is not a trace")
+
+
+def check_counterexample_output(path: Path) -> None:
+    """Whoever gives `check --trace` a trace that exists may mean to have it checked, and must not read OK."""
+    check_trace_output(path)
+    if path.is_file() and path.stat().st_size:
+        raise InvalidInputError(
+            f"--trace names a new file for a counterexample, and {path} exists. "
+            f"To check that trace, run: specphase check {shlex.quote(str(path))}"
+        )

@@ -1,5 +1,6 @@
 """Guards are expressions over named facts, so that they can be printed and read back as well as asked."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
@@ -50,9 +51,20 @@ class Guard(Expression):
     """A guard gives an expression a name, which diagrams and traces show in its place."""
 
     name: str
-    definition: Expression
+    definition: Expression = attrs.field(eq=False)
+    # Guards are compared by this. To compare definitions would visit a shared guard once for each way to it.
+    _digest: bytes = attrs.field(init=False, repr=False)
     # Few sets of facts ever arise, and the loop asks about them on every step.
     _answers: dict[Facts, bool] = attrs.field(factory=dict, init=False, eq=False, repr=False)
+
+    @_digest.default
+    def _digest_definition(self) -> bytes:
+        def spelt(part: Expression) -> object:
+            if isinstance(part, Guard):
+                return part.name, part._digest
+            return part if isinstance(part, Fact) else (type(part).__name__, *map(spelt, part.operands))
+
+        return hashlib.sha256(repr(spelt(self.definition)).encode()).digest()
 
     def __call__(self, facts: Facts) -> bool:
         if (answer := self._answers.get(facts)) is None:

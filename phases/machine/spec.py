@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import attrs
 
-from phases.machine.expressions import Expression, Fact, Guard, always, parts_of
-from phases.machine.facts import Facts
+from phases.machine.expressions import All, Expression, Fact, Guard, always
+from phases.machine.facts import FACT_NAMES, Facts
 from phases.machine.places import Places
 from phases.machine.rows import Row, Table, Trigger
 
@@ -41,16 +41,13 @@ class MachineSpec:
         """A spec is returned as it is. A table's guards stay what they are, plain functions too."""
         if isinstance(table, MachineSpec):
             return table
-        guards = [row.guard for row in table.rows]
-        facts = {part.name for part in parts_of(guards) if isinstance(part, Fact)}
-        shipped = [name for name in attrs.fields_dict(Facts) if name != "extra"]
-        if facts or not all(isinstance(guard, Expression) for guard in guards):
-            facts.update(shipped)  # The loop reports them all, whichever the guards ask for.
+        # The loop reports all its facts, whichever the guards ask for.
+        shipped = [name for name in attrs.fields_dict(Facts) if name in FACT_NAMES]
         triggers = {row.trigger for row in table.rows}
         return cls(
             initial=table.initial,
             rows=table.rows,
-            facts=(*(name for name in shipped if name in facts), *table.extra_facts),
+            facts=(*shipped, *table.extra_facts),
             named_guards=table.named_guards,
             optional_events=(Trigger.OVERLAP,) if Trigger.OVERLAP in triggers else (),
         )
@@ -80,6 +77,22 @@ class MachineSpec:
         facts = Facts.of(frozenset(holding))
         rows = [row for row in self.rows_from(phase, event) if row.guard(facts)]
         return rows[:1] if self.first_row_wins else rows
+
+    def exclusive_rows(self) -> tuple[Row, ...]:
+        """Return the rows with guards that need no order: where the first row wins, each denies those above."""
+        if not self.first_row_wins:
+            return self.rows
+        rows = list(self.rows)
+        for indices in self.leaving.values():
+            denials: list[Expression] = []
+            for index in indices:
+                guard = rows[index].guard
+                assert isinstance(guard, Expression)  # Only a file can ask for the first row to win.
+                if denials:
+                    terms = denials if guard is always else [guard, *denials]
+                    rows[index] = attrs.evolve(rows[index], guard=All(tuple(terms)))
+                denials.append(~guard)
+        return tuple(rows)
 
     def assumptions(self, phase: str) -> tuple[Expression, ...]:
         """Return all that holds whenever the machine is in this phase and chooses a row."""
