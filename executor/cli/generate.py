@@ -51,12 +51,17 @@ def generate(
     temperature: options.TemperatureOption = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a trace of every step to this file.")] = None,
+    trace_tokens: Annotated[
+        bool, typer.Option("--trace-tokens", help="Put the prompts, drafts and answers in the trace too.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one result per line.")] = False,
 ) -> None:
     """Generate text. In a terminal, tokens that came from a draft are green.
 
     Under torchrun, rank 0 reads the prompts, shares them out and prints the results.
     """
+    if trace_tokens and not trace:
+        raise InvalidInputError("--trace-tokens needs --trace FILE")
     flags = options.sampling_flags(max_tokens, temperature, seed)
     draft_shape, place = parse_shape(shape), Place.from_environment()
     lines = _prompt_lines(prompt or [], prompts) if place.rank == 0 else []
@@ -91,7 +96,9 @@ def generate(
                 from phases.check.trace import TraceWriter
 
                 file = tracing.enter_context(replacing(trace, keep_partial=True))
-                TraceWriter(file, ranks=place.ranks).attach(engine.loop)
+                decode = engine.constraints.vocabulary
+                writer = TraceWriter(file, include_tokens=trace_tokens, decode=decode, ranks=place.ranks)
+                writer.attach(engine.loop)
             has_said_so = ignores_input and _note_unread_input(prompts)
             results = _answer(engine, lines, resolved.prompts, flags, as_json)
         if ignores_input and not has_said_so:

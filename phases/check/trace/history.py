@@ -1,5 +1,6 @@
 """These rules span lines. What they remember does not grow with the length of the trace."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +13,17 @@ from phases.errors import Rule
 from phases.machine.rows import Phase
 
 LOCKSTEP_WINDOW = 4096  # One rank's lines may run this many steps ahead of another's.
+OPEN_PROMPTS = 4096  # A trace does not tell of an abort, so only this many unfinished prompts are remembered.
 
-TRANSITION = Check(Rule.LEGAL_TRANSITION, "", "two steps on one rank")
 TYPES = Check(Rule.PHASE_TYPE, "", "plan_type or outcome_type")
 LOCKSTEP = Check(Rule.LOCKSTEP, "", "two ranks")
 SEEDS = Check(Rule.SEED_STREAM, "seeds", "seed in the seed_keys of two rounds")
-GROWTH = Check(Rule.ONE_COMMIT, "growth", "requests, starts and picked in two rounds")
-HISTORY_CHECKS = (TRANSITION, TYPES, LOCKSTEP, SEEDS, GROWTH)
+GROWTH = Check(
+    Rule.ONE_COMMIT, "growth", "requests and starts, with picked in two rounds or rows in two chunks"
+)
+HISTORY_CHECKS = (TYPES, LOCKSTEP, SEEDS, GROWTH)
+
+_DRAFTING = (Phase.DRAFT, Phase.DRAFT_EXTEND)
 
 Verdicts = Iterator[tuple[Check, str | None]]
 
@@ -32,6 +37,8 @@ class _Rank:
     # These are keyed by request, and date from the last round.
     lengths: dict[Any, int] = attrs.field(factory=dict)
     seeds: dict[Any, int] = attrs.field(factory=dict)
+    # This says where the last chunk of each unfinished prompt ended.
+    prompts: OrderedDict[Any, int] = attrs.field(factory=OrderedDict)
 
 
 @attrs.frozen
@@ -52,38 +59,30 @@ class History:
         self._leads: dict[int, _Lead] = {}
         self._longest = 0
         self._types: dict[str, dict[str, tuple[str, int]]] = {"plan_type": {}, "outcome_type": {}}
-        self._phases = {*dialect.transitions, *(p for ps in dialect.transitions.values() for p in ps)}
+
+    def last_phase(self, number: int) -> str | None:
+        return self.ranks[number].phase if number in self.ranks else None
 
     def add(self, line: int, step: Record) -> Verdicts:
         number = step.get("rank", 0)
         rank = self.ranks.get(number) or self.ranks.setdefault(number, _Rank())
-        yield from self._transition(step, rank)
         yield from self._phase_types(line, step)
         yield from self._lockstep(line, step, rank)
+        yield from self._chunks(step, rank)
         yield from self._rounds(step, rank)
         rank.steps, rank.phase, rank.line = rank.steps + 1, step["phase"], line
 
-    def stragglers(self) -> Iterator[tuple[int, str]]:
+    def stragglers(self, *, killed: bool) -> Iterator[tuple[int, str]]:
         """Yield each rank that stopped before the others, and what to say of it, once the trace has ended."""
-        in_flight = 1 if self._dialect.header.get("overlap") else 0
+        # A step in flight is not written yet, and a kill can fall between two ranks' lines for one step.
+        unwritten = self._dialect.header.get("overlap", False) + killed
         for number, rank in sorted(self.ranks.items()):
-            if rank.in_step and rank.steps + in_flight < self._longest:
+            if rank.in_step and rank.steps + (unwritten if rank.steps else 0) < self._longest:
                 yield number, f"rank {number} stopped after {rank.steps} of {self._longest} steps"
-
-    def _transition(self, step: Record, rank: _Rank) -> Verdicts:
-        source, target = rank.phase, step["phase"]
-        if target not in self._phases:
-            yield TRANSITION, f"no such phase; the table has {', '.join(self._dialect.transitions)}"
-        elif source in self._phases:
-            targets = self._dialect.transitions.get(source, [])
-            # With a line per forward, one draft spans several lines.
-            legal = target in targets or (source == target == Phase.DRAFT and "model" in step)
-            allowed = ", ".join(dict.fromkeys(targets)) or "nothing"
-            yield TRANSITION, None if legal else f"{source} leads to {allowed}, not to {target}"
 
     def _phase_types(self, line: int, step: Record) -> Verdicts:
         phase = step["phase"]
-        if phase not in self._phases or (self._dialect.sglang and phase == Phase.IDLE):
+        if phase not in self._dialect.transitions or (self._dialect.sglang and phase == Phase.IDLE):
             return
         for field, types in self._types.items():
             if (name := step.get(field)) is None:
@@ -100,7 +99,7 @@ class History:
         work = step["phase"]
         if self._dialect.sglang:
             # Its ranks may be in different modes, IDLE included, so long as they run the same model.
-            model = step.get("model", "draft" if work in (Phase.DRAFT, Phase.DRAFT_EXTEND) else "target")
+            model = step.get("model", "draft" if self._dialect.role(step) in _DRAFTING else "target")
             work = f"the {model} model"
         if rank.steps == self._longest:
             self._leads[rank.steps] = _Lead(work, step.get("rank", 0), line, step.get("padding"))
@@ -118,10 +117,34 @@ class History:
                 theirs = f"rank {lead.rank} to {lead.padding} (line {lead.line})"
                 yield LOCKSTEP, f"padded step {rank.steps} to {step['padding']}, but {theirs}"
 
-    def _rounds(self, step: Record, rank: _Rank) -> Verdicts:
-        if step["phase"] in (Phase.DRAFT, Phase.DRAFT_EXTEND):
+    def _chunks(self, step: Record, rank: _Rank) -> Verdicts:
+        """A chunk may go back, as after a preemption, but must not leave tokens without KV."""
+        if (role := self._dialect.role(step)) in _DRAFTING:
             return
-        if step["phase"] not in (Phase.DECODE, Phase.VERIFY):
+        if "requests" not in step:
+            if role not in (Phase.DECODE, Phase.VERIFY):
+                rank.prompts.clear()  # This step may have filled any prompt.
+            return
+        ends = {request: rank.prompts.pop(request) for request in step["requests"] if request in rank.prompts}
+        if role not in (Phase.EXTEND, Phase.MIXED):
+            return
+        restarted, picked = set(step.get("restarted", ())), dict(per_request(step, "picked"))
+        for request, start in per_request(step, "starts"):
+            if request in ends and request not in restarted:
+                hole = (
+                    f"request {request} has a chunk at {start}, but its last chunk ended at {ends[request]}"
+                )
+                yield GROWTH, None if start <= ends[request] else hole
+        for request, start, rows in per_request(step, "starts", "rows"):
+            if not picked.get(request) and "error" not in step:
+                rank.prompts[request] = start + rows
+        while len(rank.prompts) > OPEN_PROMPTS:
+            rank.prompts.popitem(last=False)
+
+    def _rounds(self, step: Record, rank: _Rank) -> Verdicts:
+        if (role := self._dialect.role(step)) in _DRAFTING:
+            return
+        if role not in (Phase.DECODE, Phase.VERIFY):
             # A preempted request starts again here, and so does a new one with an old id.
             for request in step.get("requests", [*rank.lengths, *rank.seeds]):
                 rank.lengths.pop(request, None)

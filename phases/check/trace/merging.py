@@ -18,9 +18,9 @@ class MergedTraces:
         if not 1 <= len(paths) <= MAX_FILES:
             raise InvalidInputError(f"give from 1 to {MAX_FILES} traces, not {len(paths)}")
         self.readers = first, *others = [TraceReader(path) for path in paths]
-        self.dialect = first.dialect
+        self.header = first.header
         for other in others:
-            ours, theirs = first.dialect.header, other.dialect.header
+            ours, theirs = first.header, other.header
             if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
                 problem = f"are not of one run: their headers differ in {differing[0]:.40}"
                 raise InvalidInputError(printable(f"{first.path} and {other.path} {problem}"))

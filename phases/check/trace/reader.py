@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from phases.check.trace.dialect import Dialect
 from phases.check.trace.schema import PER_REQUEST, VERSION, VERSION_FIELD, Record, schema_error
 from phases.errors import InvalidInputError
 
@@ -19,8 +18,12 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}... ({len(text) - limit:,} more characters)"
+
+
 class TraceReader:
-    """A reader yields (line number, step) once, with each phase under the table's name for it."""
+    """A reader yields (line number, step) once."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
@@ -38,20 +41,19 @@ class TraceReader:
         if version != VERSION:
             self.refuse(line, f"unknown trace version {version!r:.20}; this release reads version {VERSION}")
         self._validate("header", line, header)
-        self.dialect = Dialect(header)
+        self.header = header
 
     def __iter__(self) -> Iterator[tuple[int, Record]]:
         for line, step in self._records:
             if VERSION_FIELD in step:
                 # The same header again is what joining the ranks' files gives.
-                if step != self.dialect.header:
+                if step != self.header:
                     self.refuse(line, "a second, different header; give each run a file of its own")
                 continue
             self._validate("step", line, step)
             lengths = {name: len(step[name]) for name in PER_REQUEST if name in step}
             if len(set(lengths.values())) > 1:
                 self.refuse(line, f"these lists need one item per request, but their lengths are {lengths}")
-            step["phase"] = self.dialect.phase(step["phase"], step.get("model"))
             yield line, step
 
     def refuse(self, line: int, problem: str) -> NoReturn:

@@ -50,19 +50,20 @@ def derived_sizes(step: Record) -> dict[str, int]:
     return sizes
 
 
-def _draft_lens(step: Record) -> Iterator[tuple[Any, ...]]:
-    if "draft_lens" in step or step["phase"] != Phase.VERIFY:
+def draft_lens(step: Record, dialect: Dialect) -> Iterator[tuple[Any, ...]]:
+    """Yield each request with its draft nodes, which a verify's rows also tell."""
+    if "draft_lens" in step or dialect.role(step) != Phase.VERIFY:
         return per_request(step, "draft_lens")
     return ((request, rows - 1) for request, rows in per_request(step, "rows"))
 
 
 @_check(Rule.DRAFT_LEN, "runtime_draft_len", "runtime_draft_len, with draft_lens or rows, in VERIFY")
 def _runtime_draft_len(step: Record, dialect: Dialect) -> Verdicts:
-    if step["phase"] not in (Phase.VERIFY, Phase.MIXED):
+    if dialect.role(step) not in (Phase.VERIFY, Phase.MIXED):
         return
     stated, widest = (
         step.get("runtime_draft_len"),
-        max((nodes for _, nodes in _draft_lens(step)), default=None),
+        max((nodes for _, nodes in draft_lens(step, dialect)), default=None),
     )
     if stated is not None and widest is not None:
         yield None if stated == widest else f"runtime_draft_len is {stated}, but the draft has {widest} nodes"
@@ -71,16 +72,16 @@ def _runtime_draft_len(step: Record, dialect: Dialect) -> Verdicts:
 @_check(Rule.DRAFT_LEN, "rows per draft", "draft_lens and rows")
 def _rows_per_draft(step: Record, dialect: Dialect) -> Verdicts:
     for request, nodes, rows in per_request(step, "draft_lens", "rows"):
-        if step["phase"] == Phase.VERIFY:
+        if dialect.role(step) == Phase.VERIFY:
             yield None if rows == 1 + nodes else f"request {request} has {rows} rows for {nodes} draft nodes"
-        elif step["phase"] == Phase.DRAFT and "model" not in step:
+        elif dialect.role(step) == Phase.DRAFT and "model" not in step:
             yield None if nodes <= rows else f"request {request} has {nodes} nodes, for a budget of {rows}"
 
 
 @_check(Rule.DRAFT_LEN, "node limit", "draft_lens or runtime_draft_len, and max_total_draft_tokens")
 def _node_limit(step: Record, dialect: Dialect) -> Verdicts:
     limit = dialect.header.get("max_total_draft_tokens")
-    nodes = max((nodes for _, nodes in _draft_lens(step)), default=step.get("runtime_draft_len"))
+    nodes = max((nodes for _, nodes in draft_lens(step, dialect)), default=step.get("runtime_draft_len"))
     if limit is not None and nodes is not None:
         yield None if nodes <= limit else f"a draft has {nodes} nodes, but max_total_draft_tokens is {limit}"
 
@@ -88,7 +89,7 @@ def _node_limit(step: Record, dialect: Dialect) -> Verdicts:
 @_check(Rule.DRAFT_LEN, "context limit", "starts and rows in VERIFY, and max_context")
 def _context_limit(step: Record, dialect: Dialect) -> Verdicts:
     limit = dialect.header.get("max_context")
-    if limit is not None and step["phase"] == Phase.VERIFY:
+    if limit is not None and dialect.role(step) == Phase.VERIFY:
         for request, start, rows in per_request(step, "starts", "rows"):
             fits = start + rows <= limit
             yield None if fits else f"request {request} needs {start + rows} slots; max_context is {limit}"
@@ -96,7 +97,7 @@ def _context_limit(step: Record, dialect: Dialect) -> Verdicts:
 
 @_check(Rule.DRAFT_LEN, "accepted paths", "accepted, with draft_lens or rows, in VERIFY")
 def _accepted_paths(step: Record, dialect: Dialect) -> Verdicts:
-    for (request, nodes), path in zip(_draft_lens(step), step.get("accepted", ()), strict=False):
+    for (request, nodes), path in zip(draft_lens(step, dialect), step.get("accepted", ()), strict=False):
         depth = min(nodes, dialect.header.get("max_draft_len", nodes))
         fits = len(set(path)) == len(path) <= depth and max(path, default=-1) < nodes
         yield None if fits else f"request {request} accepted {path} of {nodes} nodes, at most {depth} deep"
@@ -106,7 +107,7 @@ def _accepted_paths(step: Record, dialect: Dialect) -> Verdicts:
 def _buffer_shapes(step: Record, dialect: Dialect) -> Verdicts:
     if not step.get("buffers"):
         return
-    declared = dialect.buffers.get(step["phase"], {})
+    declared = dialect.buffers(step)
     sizes = dialect.header.get("sizes", {}) | derived_sizes(step) | step.get("sizes", {})
     for name, shape in step["buffers"].items():
         if (dimensions := declared.get(name)) is None:
@@ -144,7 +145,7 @@ def _shared_fields(planned: Record, ran: Record) -> Iterator[tuple[str, Any, Any
 
 @_check(Rule.PADDING, "filler rows", "rows, and filler_rows and ran.rows in forwards")
 def _filler_rows(step: Record, dialect: Dialect) -> Verdicts:
-    if "rows" not in step or step["phase"] == Phase.DRAFT:
+    if "rows" not in step or dialect.role(step) == Phase.DRAFT:
         return
     for forward in step.get("forwards", ()):
         if "filler_rows" in forward and "rows" in (forward.get("ran") or ()):
@@ -170,7 +171,7 @@ def _page_ledger(step: Record, dialect: Dialect) -> Verdicts:
 
 @_check(Rule.CAUGHT_UP, "", "drafter_lens and starts in DRAFT")
 def _caught_up(step: Record, dialect: Dialect) -> Verdicts:
-    if step["phase"] == Phase.DRAFT:
+    if dialect.role(step) == Phase.DRAFT:
         for request, drafter_len, tokens in per_request(step, "drafter_lens", "starts"):
             yield (
                 None
@@ -187,7 +188,7 @@ def _kernel_phase(step: Record, dialect: Dialect) -> Verdicts:
             continue
         if (kernel := dialect.header["kernels"].get(name)) is None:
             yield f"{name} is not among the header's kernels"
-        elif step["phase"] not in map(dialect.phase, kernel["phases"]):
+        elif {*map(dialect.phase, kernel["phases"])}.isdisjoint((step["phase"], dialect.role(step))):
             yield f"{name} serves only {', '.join(kernel['phases'])}"
         elif layout is not None and kernel.get("layout", layout) != layout:
             yield f"{name} takes {kernel['layout']} weights, but they are {layout}"
@@ -213,7 +214,7 @@ def _capability(step: Record, dialect: Dialect) -> Verdicts:
 def _seed_positions(step: Record, dialect: Dialect) -> Verdicts:
     if not step.get("seed_keys"):
         return
-    phase = step["phase"]
+    phase = dialect.role(step)
     if phase == Phase.EXTEND:
         chunks = per_request(step, "starts", "rows", "picked")
         first = {request: start + rows for request, start, rows, picked in chunks if picked}
@@ -235,7 +236,7 @@ def _seed_positions(step: Record, dialect: Dialect) -> Verdicts:
 
 @_check(Rule.ONE_COMMIT, "tokens per path", "accepted and picked in VERIFY")
 def _tokens_per_path(step: Record, dialect: Dialect) -> Verdicts:
-    if step["phase"] == Phase.VERIFY:
+    if dialect.role(step) == Phase.VERIFY:
         for request, path, picked in per_request(step, "accepted", "picked"):
             fits = picked == len(path) + 1
             yield None if fits else f"request {request} has {picked} tokens for {len(path)} accepted nodes"

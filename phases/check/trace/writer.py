@@ -5,18 +5,21 @@ from typing import TextIO
 
 import attrs
 
-from phases.check.trace.dialect import buffers_of, transitions_of
+from phases.check.trace.dialect import buffers_of, guards_of, transitions_of
+from phases.check.trace.drafts import drafted, token_text
 from phases.check.trace.rules import derived_sizes
 from phases.check.trace.schema import VERSION, VERSION_FIELD, Record
 from phases.contract.kernels import Kernel
 from phases.contract.reports import Report
 from phases.host.shapes import DynamicTree
+from phases.host.text import Decode
 from phases.kv.ledger import RESERVED_PAGE
 from phases.loop import Loop, Step
 from phases.machine.expressions import label
 from phases.machine.rows import Table
 from phases.outcomes import DraftOutcome
 from phases.plans import DraftPlan, ExtendPlan, VerifyPlan
+from phases.requests import Request
 from phases.scheduler import Scheduler
 from phases.stages import STAGES, plan_types
 
@@ -24,15 +27,20 @@ from phases.stages import STAGES, plan_types
 class TraceWriter:
     """A writer observes one loop, or one for each rank. Token ids stay out unless `include_tokens` is set.
 
+    With the ids goes their text, if there is a `decode`.
     `attach` adds the loop's settings, table and pages to the trace. A plain observer writes the steps alone.
     With a file for each rank, give the number of `ranks`, so that a missing file is noticed.
     """
 
-    def __init__(self, file: TextIO, *, include_tokens: bool = False, ranks: int = 1) -> None:
+    def __init__(
+        self, file: TextIO, *, include_tokens: bool = False, decode: Decode | None = None, ranks: int = 1
+    ) -> None:
         self._file, self._ranks = file, ranks
-        self._include_tokens = include_tokens
+        self._include_tokens, self._decode = include_tokens, decode
         self._header: Record | None = None
         self._schedulers: dict[int, Scheduler] = {}
+        # Each rank's unfinished prompts are here, with their preemptions as of their last chunks.
+        self._prompts: dict[int, dict[int, tuple[Request, int]]] = {}
 
     def attach(self, loop: Loop) -> None:
         self._begin(_settings(loop))
@@ -53,16 +61,33 @@ class TraceWriter:
         if isinstance(step.outcome, DraftOutcome):
             record["draft_lens"] = [step.outcome.proposal.counts.get(r, 0) for r in record["requests"]]
         if scheduler := self._schedulers.get(step.rank):
-            record |= _scheduled(step, scheduler)
-        record |= self._picks(step)
+            record |= _scheduled(step, scheduler) | self._restarts(step, scheduler)
+        record |= drafted(step.plan, with_tokens=self._include_tokens) | self._picks(step)
         if self._include_tokens and isinstance(step.plan.parts[-1], ExtendPlan):
             record["inputs"] = [list(entry.tokens[entry.start : entry.end]) for entry in step.plan.entries]
+        if self._decode and (text := token_text(record, self._decode)):
+            record["token_text"] = text
         if step.error is not None:
             # After the exception's type comes a message, which may quote a prompt.
             record["error"] = step.error if self._include_tokens else step.error.partition(":")[0]
         if step.violation is not None:
             record["violation"] = {"rule": step.violation.rule, "detail": step.violation.detail}
         self._write(record)
+
+    def _restarts(self, step: Step, scheduler: Scheduler) -> Record:
+        """A prompt that was preempted halfway may find more of itself in the prefix cache than it had."""
+        if not isinstance(chunk := step.plan.parts[-1], ExtendPlan):
+            return {}
+        prompts, restarted = self._prompts.get(step.rank, {}), []
+        for entry in chunk.entries:
+            request, preemptions = prompts.pop(entry.request, (None, 0))
+            if request and request.preemptions != preemptions:
+                restarted.append(entry.request)
+        prompts |= {r.id: (r, r.preemptions) for r, _ in scheduler.live(chunk) if not r.running}
+        self._prompts[step.rank] = {
+            key: own for key, own in prompts.items() if key in scheduler.active or key in scheduler.waiting
+        }
+        return {"restarted": restarted} if restarted else {}
 
     def _picks(self, step: Step) -> Record:
         if not step.picks:
@@ -94,6 +119,7 @@ def _settings(loop: Loop) -> Record:
     settings: Record = {
         "overlap": config.overlap,
         "transitions": transitions_of(table),
+        "guards": guards_of(table),
         "buffers": buffers_of(table),
         "sizes": {"vocab_size": capabilities.vocab_size, "feature_size": scheduler.feature_size},
         "max_context": config.max_context,
@@ -135,8 +161,6 @@ def _planned(step: Step) -> Record:
         record["padding"] = attrs.asdict(plan.padding)
     if isinstance(verify := plan.parts[0], VerifyPlan):
         record["draft_lens"] = verify.draft_lens + (0,) * (plan.batch - verify.batch)
-        if verify.proposal.parents:
-            record["trees"] = [verify.proposal.parents.get(entry.request, ()) for entry in plan.entries]
     if isinstance(plan, DraftPlan):
         record["tree"] = not plan.shape.is_chain
     return record

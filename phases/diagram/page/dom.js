@@ -16,3 +16,5 @@ const painted = (phase) => `background:${phase.fill};border-color:${phase.outlin
 const number = (value) => value.toLocaleString("en");
 const duration = (seconds) => (seconds < 1 ? `${(seconds * 1000).toFixed(2)} ms` : `${seconds.toFixed(2)} s`);
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
+const sum = (items, measure) => items.reduce((total, item) => total + measure(item), 0);
+const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;

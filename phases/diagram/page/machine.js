@@ -1,9 +1,10 @@
 // The phases lie on a ring, joined by the table's edges and by any others that the trace took.
 
 const BOX = { width: 116, height: 34 };
+const SMALL_RING = 8;
 
 // Return a function that marks a step's phase, and the edge that led to it.
-function drawMachine(phases, transitions, lanes) {
+function drawMachine(transitions) {
   const index = new Map(phases.map((phase, at) => [phase.name, at]));
   const edges = new Map();
   const edgeOf = (from, to) => {
@@ -21,14 +22,13 @@ function drawMachine(phases, transitions, lanes) {
     }
   }
 
-  const centres = phases.map((_, at) => {
-    const angle = (2 * Math.PI * (at - 0.5)) / phases.length;
-    return [280 + 190 * Math.sin(angle), 200 - 165 * Math.cos(angle)];
-  });
+  const centres = ring(phases.length);
+  const reach = Math.max(165, ...centres.map(([, y]) => Math.abs(y))) + (phases.length > SMALL_RING ? 28 : 49);
+  byId("machine").setAttribute("viewBox", `-304 ${-reach} 608 ${2 * reach}`);
   const ordered = [...edges.values()].sort((a, b) => a.uses - b.uses);
   for (const edge of ordered) {
     const width = edge.uses ? 1.2 + 7 * Math.sqrt(edge.uses / ordered.at(-1).uses) : 1;
-    edge.node = drawEdge(edge, phases, curve(centres[edge.from], centres[edge.to]), width);
+    edge.node = drawEdge(edge, curve(centres[edge.from], centres[edge.to]), width);
   }
   const states = phases.map((phase, at) => {
     const [x, y] = centres[at];
@@ -47,11 +47,23 @@ function drawMachine(phases, transitions, lanes) {
   };
 }
 
+// Return the boxes' centres, clockwise from the top. A large ring is tall, and each box has a row on its side.
+function ring(count) {
+  const rows = Math.ceil(count / 2);
+  return Array.from({ length: count }, (_, at) => {
+    const angle = (2 * Math.PI * (at - 0.5)) / count;
+    if (count <= SMALL_RING) return [190 * Math.sin(angle), -165 * Math.cos(angle)];
+    const [side, row] = at < rows ? [1, at] : [-1, count - 1 - at];
+    const height = (2 * row + 1) / rows - 1;
+    return [side * (200 - 125 * height ** 2), height * rows * (BOX.height / 2 + 12)];
+  });
+}
+
 // Return the points of an arc, less those under either box. It bends to one side, so opposite edges part.
 function curve([ax, ay], [bx, by]) {
   const loop = ax === bx && ay === by;
   // A loop lies on the side of its box that faces out of the ring.
-  const [ox, oy] = Math.abs(ay - 200) < 60 ? [Math.sign(ax - 280), 0] : [0, Math.sign(ay - 200)];
+  const [ox, oy] = Math.abs(ay) < 60 || phases.length > SMALL_RING ? [Math.sign(ax), 0] : [0, Math.sign(ay)];
   const point = loop
     ? (t) => {
         const [out, across] = [14 - 21 * Math.cos(2 * Math.PI * t), 19 * Math.sin(2 * Math.PI * t)];
@@ -67,7 +79,7 @@ function curve([ax, ay], [bx, by]) {
   return visible.length > 1 ? visible : points;
 }
 
-function drawEdge({ from, to, uses, illegal }, phases, points, width) {
+function drawEdge({ from, to, uses, illegal }, points, width) {
   const [tip, length] = [points.at(-1), 7 + width * 1.2];
   const last = Math.max(0, points.findLastIndex(([x, y]) => Math.hypot(x - tip[0], y - tip[1]) >= length));
   const [x, y] = points[last];

@@ -1,90 +1,15 @@
-// This script unpacks the data, and keeps the views on one step.
+// This script keeps the views on one step, and on the request that is followed.
 
-// A 64-bit seed does not fit a JavaScript number, so it keeps its digits.
-const exact = (_, value, context) =>
-  Number.isInteger(value) && !Number.isSafeInteger(value) ? (context?.source ?? value) : value;
-
-async function unpack(packed, reviver) {
-  const bytes = Uint8Array.from(atob(packed), (char) => char.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
-  return JSON.parse(await new Response(stream).text(), reviver);
-}
-
-function describePhase({ name, colours }, at) {
-  const hue = (at * 137 + 230) % 360;
-  const [fill, outline] = colours ?? [`hsl(${hue} 60% 90%)`, `hsl(${hue} 50% 50%)`];
-  const words = name.split("_");
-  const short = words.map((word, n) => word.slice(0, n < words.length - 1 ? 1 : 3)).join("·");
-  return { name, fill, outline, short };
-}
-
-function drawSummary({ name, header, report }) {
-  const broken = Object.entries(report.broken);
-  document.title = `${name} · specphase trace`;
-  byId("name").append(name);
-  byId("verdict").append(broken.map(([rule, count]) => `${rule} (${number(count)})`).join(", ") || "no rule broken");
-  byId("verdict").classList.toggle("bad", broken.length > 0);
-  const totals = {
-    engine: header.engine,
-    steps: number(report.steps),
-    ranks: report.ranks,
-    "draft depth": header.max_draft_len,
-    "draft nodes": header.max_total_draft_tokens,
-  };
-  for (const [term, value] of Object.entries(totals)) {
-    if (value != null) byId("totals").append(html("div", {}, html("dt", {}, term), html("dd", {}, `${value}`)));
-  }
-  const link = (line, rank) => data.merged
-    ? html("a", { href: `#line-${line}-rank-${rank}` }, `rank ${rank}, line ${line}`)
-    : html("a", { href: `#line-${line}` }, `line ${line}`);
-  const finding = ({ line, rank, rule, phase, detail }) =>
-    html("li", { class: "bad" }, link(line, rank), `: ${rule} broken in ${phase}: ${detail}`);
-  const skipped = Object.entries(report.not_checked).map(([check, needs]) => html("li", {}, html("code", {}, check), ` needs ${needs}`));
-  filled(byId("report"), {}, [
-    html("h2", {}, "Rules"),
-    html("ul", {}, report.findings.map(finding), report.notes.map((note) => html("li", {}, `Note: ${note}`))),
-    html("ul", {}, html("li", {}, `Checked: ${report.checked.join(", ") || "nothing"}`)),
-    skipped.length ? html("details", {}, html("summary", {}, `Not checked (${skipped.length})`), html("ul", {}, skipped)) : null,
-  ]);
-}
-
-function drawLegend(phases, steps) {
-  const uses = phases.map(() => ({ count: 0, seconds: 0 }));
-  for (const { phase, seconds } of steps) {
-    uses[phase].count++;
-    uses[phase].seconds += seconds;
-  }
-  const total = uses.reduce((sum, use) => sum + use.seconds, 0);
-  uses.forEach(({ count, seconds }, at) => {
-    const share = total ? `, ${Math.round((100 * seconds) / total)}% of time` : "";
-    const swatch = html("i", { style: `background:${phases[at].outline}` });
-    const figures = html("span", { class: "hint" }, ` ${number(count)}${share}`);
-    if (count) byId("legend").append(html("li", {}, swatch, phases[at].name, figures));
-  });
-}
-
-function startStepper(data, steps) {
-  const phases = data.phases.map(describePhase);
-  const lanes = [...Map.groupBy(steps, (step) => step.rank)]
-    .map(([rank, own]) => ({ rank, steps: own }))
-    .sort((a, b) => a.rank - b.rank);
-  lanes.forEach((lane, row) => lane.steps.forEach((step, at) => Object.assign(step, { lane: row, number: at })));
-  // Merged files each have lines of their own, so there a line goes with a rank.
-  const atLine = (line, rank) => steps.find((step) => step.line >= line && (rank == null || step.rank === Number(rank)));
-  // A rank that stopped early is found only at the end, and blamed on its last line.
-  for (const { line, rank, rule, detail } of data.report.findings) {
-    const step = atLine(line, rank);
-    if (step && !step.broken) Object.assign(step, { broken: true, late: [rule, detail] });
-  }
-  const broken = steps.filter((step) => step.broken);
-
+function startStepper() {
+  const marked = steps.filter((step) => step.broken || step.failed);
+  const kinds = [marked.some((step) => step.broken) && "broken rule", marked.some((step) => step.failed) && "failed step"];
   document.querySelector("main").hidden = false;
-  byId("next-broken").hidden = !broken.length;
-  drawLegend(phases, steps);
-  const markMachine = drawMachine(phases, data.transitions, lanes);
-  const markTimeline = drawTimeline(phases, lanes, select);
+  Object.assign(byId("next-marked"), { hidden: !marked.length, textContent: `Next ${kinds.filter(Boolean).join(" or ")}` });
+  drawLegend();
+  const markMachine = drawMachine(data.transitions);
+  const timeline = drawTimeline(select);
   const slider = byId("slider");
-  let current, chunk;
+  let current, wanted, story;
 
   async function select(step) {
     if (!step) return;
@@ -92,59 +17,76 @@ function startStepper(data, steps) {
     const own = lanes[step.lane].steps;
     const before = own[step.number - 1];
     Object.assign(slider, { max: own.length - 1, value: step.number });
+    writeAddress(addressOf(step, wanted));
     markMachine(step, before);
-    markTimeline(step);
-    const index = Math.floor(step.index / data.chunkSteps);
-    if (chunk?.index !== index) chunk = { index, records: unpack(data.chunks[index], exact) };
-    const record = (await chunk.records)[step.index % data.chunkSteps];
-    if (step.late) record.findings = [step.late];
-    if (step === current) drawStep(data, phases, step, before, record);
+    timeline.show(step);
+    drawStory(story, step, select);
+    const record = await recordOf(step);
+    if (step === current) drawStep(step, before, record, story?.request, follow);
   }
 
-  function go(at, lane = current.lane) {
-    const own = lanes[clamp(lane, 0, lanes.length - 1)].steps;
-    select(own[clamp(at, 0, own.length - 1)]);
+  // Stay on `step` if one is given, and else go to the request's first. With no request, stop following.
+  async function follow(request, step) {
+    wanted = request;
+    const read = request && (await readRequest(request, () => wanted === request));
+    if (wanted !== request) return;
+    story = read;
+    timeline.follow(story);
+    select(step ?? story?.steps[0] ?? current);
   }
 
+  function go(at, lane = lanes[current.lane]) {
+    if (lane) select(lane.steps[clamp(at, 0, lane.steps.length - 1)]);
+  }
+
+  const after = (some) => some.find((step) => step.index > current.index);
+  const before = (some) => some.findLast((step) => step.index < current.index);
   const keys = {
     ArrowLeft: (stride) => go(current.number - stride),
     ArrowRight: (stride) => go(current.number + stride),
     Home: () => go(0),
     End: () => go(Infinity),
-    n: () => select(broken.find((step) => step.index > current.index) ?? broken[0]),
-    p: () => select(broken.findLast((step) => step.index < current.index) ?? broken.at(-1)),
+    n: () => select(after(marked) ?? marked[0]),
+    p: () => select(before(marked) ?? marked.at(-1)),
+    j: () => select(after(story?.steps ?? [])),
+    k: () => select(before(story?.steps ?? [])),
+    "/": () => byId("find").select(),
+    Escape: () => follow(undefined),
   };
-  // With one rank, these keys go on scrolling the page.
+  // With one rank, these keys go on scrolling the page. They pass over a silent rank.
   if (lanes.length > 1) {
-    keys.ArrowUp = () => go(current.number, current.lane - 1);
-    keys.ArrowDown = () => go(current.number, current.lane + 1);
+    const neighbour = (some) => some.find((lane) => lane.steps.length) ?? null;
+    keys.ArrowUp = () => go(current.number, neighbour(lanes.slice(0, current.lane).reverse()));
+    keys.ArrowDown = () => go(current.number, neighbour(lanes.slice(current.lane + 1)));
   }
   document.onkeydown = (event) => {
-    if (!keys[event.key] || event.altKey || event.ctrlKey || event.metaKey) return;
+    if (!keys[event.key] || event.altKey || event.ctrlKey || event.metaKey || event.target === byId("find")) return;
     event.preventDefault();
     keys[event.key](event.shiftKey ? 100 : 1);
   };
-  byId("back").onclick = () => keys.ArrowLeft(1);
-  byId("forward").onclick = () => keys.ArrowRight(1);
-  byId("next-broken").onclick = keys.n;
+  const buttons = { back: "ArrowLeft", forward: "ArrowRight", "next-marked": "n", earlier: "k", later: "j", unfollow: "Escape" };
+  for (const [id, key] of Object.entries(buttons)) byId(id).onclick = () => keys[key](1);
   slider.oninput = () => go(slider.valueAsNumber);
+  startSearch(follow);
 
-  const linked = (hash) => {
-    const [, line, rank] = hash.match(/^#line-(\d+)(?:-rank-(\d+))?$/) ?? [];
-    return atLine(Number(line), rank);
+  function open(hash, fallback) {
+    const { step, request } = readAddress(hash);
+    select(step ?? (request && steps[request.first]) ?? fallback);
+    if (request !== wanted) follow(request, current);
+  }
+  window.onhashchange = ({ newURL }) => open(new URL(newURL).hash);
+  window.onresize = () => {
+    timeline.follow(story);
+    select(current);
   };
-  window.onhashchange = () => select(linked(location.hash));
-  byId("report").onclick = ({ target }) => {
-    if (!target.hash) return;
-    select(linked(target.hash));
+  byId("report").onclick = (event) => {
+    if (!event.target.hash) return;
+    event.preventDefault();
+    select(readAddress(event.target.hash).step);
     byId("step-title").scrollIntoView({ block: "nearest" });
   };
-  select(linked(location.hash) ?? broken[0] ?? steps[0]);
+  open(location.hash, marked[0] ?? steps[0]);
 }
 
-const data = JSON.parse(byId("data").textContent);
-const steps = (await unpack(data.outline)).map(([line, rank, phase, time, seconds, broken], index) => (
-  { index, line, rank, phase, time, seconds, broken }
-));
-drawSummary(data);
-if (steps.length) startStepper(data, steps);
+drawSummary();
+if (steps.length) startStepper();

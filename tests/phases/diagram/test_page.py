@@ -1,53 +1,19 @@
 import itertools
-import shutil
+import re
 from collections import Counter
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from phases import InvalidInputError
+from phases import InvalidInputError, Row, Table
 from phases.diagram.page import trace_page
 from phases.toy import Aim, ModelDrafter
-from tests.phases.check.trace.runs import make_loop, read_lines, record, write_trace
+from tests.phases.check.trace.runs import VERSION_1, make_loop, read_lines, record, write_trace
+from tests.phases.diagram.browser import boxes, expect_step, expect_whole_trees, overlaps
 
 pytestmark = pytest.mark.slow
 
 ROUND = ["DRAFT_EXTEND", "DRAFT", "VERIFY"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("there is no chromium on PATH")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a trace's page, which must load nothing else and log no error."""
-    page, file, surprises = browser.new_page(offline=True), tmp_path / "run.html", []
-    page.on("pageerror", lambda error: surprises.append(error))
-    page.on("console", lambda message: surprises.append(message.text))
-    page.on(
-        "request", lambda request: request.url.startswith(("file:", "blob:")) or surprises.append(request)
-    )
-
-    def open_page(trace, fragment="", others=()):
-        file.write_text(trace_page(trace, *others), encoding="utf-8")
-        page.goto(file.as_uri() + fragment)
-        expect(page.locator("#verdict")).not_to_be_empty()
-        return page
-
-    yield open_page
-    page.close()
-    assert surprises == []
-
-
-def expect_step(page, text):
-    expect(page.locator("#step-title")).to_contain_text(text)
 
 
 def test_the_files_of_two_ranks_are_one_page(show, tmp_path):
@@ -174,9 +140,173 @@ def test_a_trace_with_no_whole_step(show, tmp_path):
     (tmp_path / "run.jsonl").write_text('{"specphase_trace": 1}\n{"pha')
     page = show(tmp_path / "run.jsonl")
     expect(page.locator("#report")).to_contain_text("line 2, the last, is truncated")
+    expect(page.locator("#verdict")).to_have_text("cannot pass")
     expect(page.locator("main")).to_be_hidden()
 
 
 def test_too_many_phases_are_refused(tmp_path):
     with pytest.raises(InvalidInputError, match="32 phases"):
         trace_page(write_trace(tmp_path / "run.jsonl", ({"phase": f"P{n}"} for n in range(40))))
+
+
+def test_one_request_is_found_and_followed_among_50_000_steps(show, tmp_path):
+    def steps():
+        for number in range(50_000):
+            requests = [f"req-{number // 20}", *(["a&b #7"] if number in (31_000, 31_700, 42_001) else [])]
+            each = len(requests)
+            drafts = {"draft_lens": [3] * each, "accepted": [[0, 1]] * each, "picked": [3] * each}
+            yield {"phase": "VERIFY", "requests": requests, **drafts}
+
+    trace = write_trace(tmp_path / "run.jsonl", steps(), transitions={"VERIFY": ["VERIFY"]})
+    page = show(trace)
+    expect_step(page, "step 0,")
+    page.keyboard.press("/")
+    page.keyboard.type("no n")
+    expect(page.locator("#matches")).to_have_text("no such request")
+    page.get_by_role("searchbox").fill("REQ-20")
+    expect(page.locator("#matches")).to_contain_text("and 99 more")
+    page.keyboard.press("Enter")
+    expect_step(page, "step 400,")
+
+    page.get_by_role("searchbox").fill("#7")
+    page.locator("#matches button").click()
+    expect(page.locator("#followed")).to_have_text(
+        "request a&b #7 3 steps · 9 tokens picked · 6 of 9 drafts accepted"
+    )
+    expect_step(page, "step 31,000,")
+    for key, step in [
+        ("j", "31,700"),
+        ("j", "42,001"),
+        ("j", "42,001"),
+        ("ArrowRight", "42,002"),
+        ("k", "42,001"),
+    ]:
+        page.keyboard.press(key)
+        expect_step(page, f"step {step},")
+    expect(page.locator(".cell:not(.other)")).to_have_count(1)
+    expect(page.locator("figcaption").first).to_have_text("request a&b #7: 2 of 3 accepted")
+    page.locator(".round").nth(1).click()
+    expect(page).to_have_url(re.compile("#line-31702&request="))
+
+    page.reload()
+    expect_step(page, "step 31,700,")
+    expect(page.locator(".round")).to_have_text(["2/3"] * 3)
+    page.keyboard.press("Escape")
+    expect(page).to_have_url(re.compile("#line-31702$"))
+    expect(page.locator("#story")).to_be_hidden()
+
+
+def test_ranks_number_their_own_requests_and_long_ids_stay_exact(show, tmp_path):
+    steps = [{"rank": r, "phase": "DECODE", "requests": [2**63 + n]} for n in (0, 1, 1) for r in (0, 1)]
+    page = show(write_trace(tmp_path / "run.jsonl", steps), f"#request={2**63 + 1}&rank=1")
+    expect(page.locator("#followed")).to_have_text(f"request {2**63 + 1} on rank 1 2 steps")
+    expect_step(page, "step 1, rank 1")
+
+
+def test_the_address_keeps_up_with_a_held_key(show, tmp_path):
+    page = show(write_trace(tmp_path / "run.jsonl", [{"phase": "DECODE"}] * 400))
+    expect_step(page, "step 0,")
+    visited = page.evaluate("history.length")
+    page.evaluate("for (let n = 0; n < 300; n++) document.getElementById('forward').click()")
+    expect(page).to_have_url(re.compile("#line-302$"))
+    assert page.evaluate("history.length") == visited
+
+
+def test_failed_steps_are_counted_marked_and_reached(show, tmp_path):
+    steps = [{"phase": "DECODE"} | ({"error": "OutOfMemory"} if n in (3, 7) else {}) for n in range(9)]
+    page = show(write_trace(tmp_path / "run.jsonl", steps), "#line-2")
+    expect(page.locator("#verdict")).to_have_text("no rule broken")
+    expect(page.locator("#totals")).to_contain_text("failed steps2")
+    expect(page.locator(".cell.failed")).to_have_count(2)
+    page.keyboard.press("n")
+    expect_step(page, "step 3,")
+    page.get_by_role("button", name="Next failed step").click()
+    expect_step(page, "step 7,")
+    expect(page.locator(".failure")).to_have_text("failed OutOfMemory")
+
+
+def test_cut_findings_a_silent_rank_and_an_unknown_phase(show, tmp_path):
+    steps = [{"rank": rank, "phase": "WARM_UP"} for _ in range(6) for rank in (0, 2)]
+    page = show(write_trace(tmp_path / "run.jsonl", steps, ranks=3))
+    expect(page.locator("#report")).to_contain_text("and 7 more")
+    expect(page.locator(".finding")).to_contain_text('"transitions" in the header')
+    expect(page.locator("#overview-ranks div")).to_have_text(["rank 0", "rank 1", "rank 2"])
+    expect(page.locator("#closeup")).to_contain_text("rank 1wrote no steps")
+    page.keyboard.press("ArrowDown")
+    expect_step(page, "step 0, rank 2")
+
+
+def test_a_step_without_a_time_did_not_take_none(show, tmp_path):
+    seconds = [("EXTEND", 3), ("DRAFT", None), ("DECODE", 1), ("DECODE", None), ("IDLE", 0.001)]
+    steps = [{"phase": phase} | ({"seconds": own} if own else {}) for phase, own in seconds]
+    page = show(write_trace(tmp_path / "run.jsonl", steps))
+    assert set(page.locator("#legend li").all_text_contents()) == {
+        "EXTEND 1, 75% of measured time",
+        "DRAFT 1, not timed",
+        "DECODE 2, 25% of measured time (1 timed)",
+        "IDLE 1, <1% of measured time",
+    }
+
+
+@pytest.mark.parametrize("count", [8, 9, 32])
+def test_phases_do_not_overlap(show, tmp_path, count):
+    names = [f"A_LONG_PHASE_NAME_{n}" for n in range(count)]
+    transitions = {name: [name, names[(n + 1) % count]] for n, name in enumerate(names)}
+    page = show(write_trace(tmp_path / "run.jsonl", ({"phase": n} for n in names), transitions=transitions))
+    expect(page.locator(".state")).to_have_count(count)
+    (frame,), states = boxes(page.locator("#machine")), boxes(page.locator(".state"))
+    assert not overlaps(states)
+    for part in [*states, *boxes(page.locator(".edge path"))]:
+        assert frame["left"] <= part["left"] <= part["right"] <= frame["right"]
+        assert frame["top"] <= part["top"] <= part["bottom"] <= frame["bottom"]
+
+
+@pytest.mark.parametrize("parents", [range(-1, 63), [-1] * 16 + list(range(48))], ids=["deep", "wide"])
+def test_a_narrow_window_crops_no_tree(show, tmp_path, parents):
+    step = {"phase": "VERIFY", "requests": ["0123456789" * 9], "trees": [list(parents)], "accepted": [[0]]}
+    text = {"drafted_ids": [[1] * 64], "token_text": {"1": " international"}}
+    page = show(write_trace(tmp_path / "run.jsonl", [step | text]))
+    for width in (1010, 900, 360):
+        page.set_viewport_size({"width": width, "height": 700})
+        expect(page.locator(".tree .node")).to_have_count(65)
+        expect_whole_trees(page)
+
+
+def test_drafts_are_shown_as_text(show, tmp_path):
+    spelt = dict(enumerate(["<b>", " sat", " ran", " on", " by", " the", "\n", "The cat"]))
+    verify = {
+        "trees": [[-1, -1, 1, 1, 2]],
+        "drafted_ids": [[0, 1, 3, 4, 5]],
+        "accepted": [[1]],
+        "tokens": [[1, 6]],
+    }
+    steps = [{"phase": "EXTEND", "inputs": [[7]]}, {"phase": "DRAFT"}, {"phase": "VERIFY", **verify}]
+    trace = write_trace(tmp_path / "run.jsonl", (s | {"requests": [4], "token_text": spelt} for s in steps))
+    page = show(trace, "#line-4")
+    expect(page.locator("figcaption")).to_have_text("request 4: 1 of 5 accepted, then the target picked ↵")
+    expect(page.locator(".node.taken text")).to_have_text(["·sat"])
+    expect(page.locator(".node.rejected text")).to_have_text(["<b>", "·on", "·the", "·by"])
+    page.get_by_title("Follow this request").click()
+    expect(page.locator(".prompt")).to_have_text("The cat")
+    expect(page.locator(".round > *")).to_have_text([" sat", " on the"])
+
+
+def test_an_unknown_tree_still_gives_its_count(show, tmp_path):
+    steps = [{"phase": "VERIFY", "rows": [9], "accepted": [[0, 3, 5]]}]
+    page = show(write_trace(tmp_path / "run.jsonl", steps, max_draft_len=4, max_total_draft_tokens=8))
+    expect(page.locator("figure")).to_contain_text("3 of 8 acceptedThe shape is unknown")
+
+
+def test_a_table_takes_the_place_of_the_headers_machine(show, tmp_path):
+    table = Table("fill", [Row("fill", "step", "send"), Row("send", "step", "fill")])
+    steps = [{"phase": "fill"}, {"phase": "send", "guard": "bananas"}]
+    page = show(write_trace(tmp_path / "run.jsonl", steps), table=table)
+    expect(page.locator(".state")).to_have_text(["fill", "send"])
+    expect(page.locator(".finding")).to_contain_text("the guard is 'bananas'")
+
+
+def test_version_1_still_opens(show):
+    at = next(n for n, step in enumerate(read_lines(VERSION_1), 1) if any(step.get("accepted", ())))
+    page = show(VERSION_1, f"#line-{at}")
+    expect(page.locator("#verdict")).to_have_text("no rule broken")
+    expect(page.locator(".node.taken").first).to_be_visible()

@@ -2,11 +2,14 @@
 
 import json
 import random
+from pathlib import Path
 
 from phases import Chain, Config, Loop, SamplingParams, StaticTree
 from phases.check.trace import TraceWriter
 from phases.toy import EOS, Aim, HeadDrafter, ModelDrafter, Script, ToyDrafter, ToyExecutor, ToyModel
 
+# The first release wrote this file. Never regenerate it.
+VERSION_1 = Path(__file__).with_name("version-1.jsonl")
 TREE = StaticTree([[0], [1], [0, 0]])
 DRAFTERS = {"none": lambda *_, **__: None, "lookup": ToyDrafter, "model": ModelDrafter, "head": HeadDrafter}
 

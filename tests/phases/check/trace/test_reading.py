@@ -2,7 +2,6 @@ import copy
 import json
 import random
 import tracemalloc
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -10,10 +9,8 @@ import pytest
 from phases import InvalidInputError, Rule
 from phases.check.trace import check_trace, history, reader
 from phases.check.trace.schema import schema, schema_error
-from tests.phases.check.trace.runs import read_lines, write_trace
+from tests.phases.check.trace.runs import VERSION_1, read_lines, write_trace
 
-# The first release wrote this file. Never regenerate it.
-VERSION_1 = Path(__file__).with_name("version-1.jsonl")
 HEADER = b'{"specphase_trace": 1}\n'
 
 

@@ -1,0 +1,3 @@
+from tests.phases.diagram.browser import browser, show
+
+__all__ = ["browser", "show"]
