@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from phases.diagram.drawing import Drawing
 from phases.diagram.formats import to_dot, to_mermaid
+from phases.diagram.machines import draw_table
 from phases.diagram.pruning import prune
-from phases.diagram.views import draw_buffers, draw_table, draw_tree
+from phases.diagram.views import draw_buffers, draw_tree
 from phases.host.shapes import StaticTree
 from phases.machine.rows import Table
 from phases.protocol import DrafterCapabilities

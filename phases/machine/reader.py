@@ -62,7 +62,7 @@ class _Reader:
             final=self._labels(("final",)),
             optional_events=self._labels(("optional_events",)),
             first_row_wins=file.get(("first_row_wins",), bool, False),
-            title=file.get(("title",), str, ""),
+            title="" if file.find(("title",)) is None else self._label(("title",)),
             declared_phases=self._labels(("phases",)),
             places=attrs.evolve(file.places, entries=tuple(entries)),
         )
@@ -166,11 +166,11 @@ class _Reader:
         return 1 + max(map(self._depth, expression.operands), default=0)
 
     def _label(self, key: Key, default: str | None = None) -> str:
-        """A phase or an event may have any name that shows plainly in a message."""
+        """A machine, a phase or an event may have any name that shows plainly in a message."""
         text = self._file.get(key, str, default)
         if not (0 < len(text) <= _MAX_NAME and text.isprintable() and text == text.strip()):
             rule = f"1 to {_MAX_NAME} printable characters, with no space at either end"
-            self._file.refuse(key, f"{text!r:.40} cannot name a phase or an event; a name is {rule}")
+            self._file.refuse(key, f"{text!r:.40} cannot be a name, which is {rule}")
         return text
 
     def _labels(self, key: Key) -> tuple[str, ...]:

@@ -1,14 +1,20 @@
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
-from phases import InvalidInputError
+from phases import TABLE, InvalidInputError
+from phases.check import export_table
 from phases.cli.check import check
+from phases.cli.table_option import load_object, load_table
 from tests.phases.fuzz.planted import BUGS
 
+ROOT = Path(__file__).parents[3]
+MACHINE = ROOT / "tests/phases/machine/version-1.toml"
 NARROW = ["--requests", "1", "--ranks", "1", "--drafter", "Model", "--no-overlap"]
 EAGER_TABLE = """
 import attrs
@@ -83,6 +89,13 @@ def test_a_sound_trace_passes(tmp_path):
         (["--shape", "auto"], "needs a fixed --shape"),
         (["run.jsonl", "--ranks", "2"], "--ranks applies to the model checker"),
         (["missing.jsonl"], "missing.jsonl"),
+        (["missing.TOML"], "cannot read missing.TOML"),
+        ([MACHINE, "--ranks", "2"], "not to a machine file"),
+        ([MACHINE, "run.jsonl"], "name the machine with --table"),
+        (
+            ["--table", MACHINE],
+            "no stage for the phase START, and no fact prompt_waiting, and no event preempt",
+        ),
     ],
 )
 def test_bad_input_names_its_cause(eager, arguments, message):
@@ -101,3 +114,63 @@ def test_it_loads_neither_torch_nor_hypothesis():
 def test_a_models_options_need_a_model():
     with pytest.raises(InvalidInputError, match="--gpu applies to --model, not to the model checker"):
         run("--gpu", "9.0")
+
+
+def test_every_machine_file_that_is_named_is_checked(tmp_path):
+    (wrong := tmp_path / "wrong.toml").write_text(MACHINE.read_text().replace("wins = true", "wins = false"))
+    assert run(MACHINE).exit_code == 0
+    result = run(MACHINE, wrong)
+    assert result.exit_code == 1
+    assert f"{wrong}:27: overlap: in EXTEND, DECODE, " in result.output
+
+
+@pytest.mark.parametrize(("phase", "exit_code"), [("IDLE", 0), ("DECODE", 1)])
+def test_a_trace_is_held_to_a_machine_file(tmp_path, phase, exit_code):
+    steps = "".join(f'{{"phase": "{name}"}}\n' for name in ("IDLE", phase))
+    (path := tmp_path / "run.jsonl").write_text('{"specphase_trace": 1}\n' + steps)
+    assert run(path, "--table", MACHINE).exit_code == exit_code
+
+
+def test_the_loop_runs_an_exported_table_and_its_assumptions_are_held_to_the_run(tmp_path):
+    (path := tmp_path / "ours.toml").write_text(export_table())
+    assert load_table(str(path)).rows == TABLE.rows
+    assert run(*NARROW, "--no-every-row", "--table", path).exit_code == 0
+    path.write_text(export_table().replace("[assume_in]", '[assume_in]\nDRAFT = "not proposed"'))
+    result = run(*NARROW, "--no-every-row", "--table", path)
+    assert result.exit_code == 1
+    assert "assumption is broken: 'not proposed' does not hold in DRAFT" in result.output
+
+
+def test_the_trace_option_neither_passes_nor_overwrites_a_trace(tmp_path):
+    text = '{"specphase_trace": 1}\n{"phase": "VERIFY"}\n'
+    (path := tmp_path / "bad.jsonl").write_text(text)
+    with pytest.raises(InvalidInputError, match="To check that trace, run: specphase check "):
+        run(*NARROW, "--no-every-row", "--trace", path)
+    assert path.read_text() == text
+    assert "was not written" in run(*NARROW, "--no-every-row", "--trace", tmp_path / "new.jsonl").output
+
+
+@pytest.mark.parametrize("spec", ["phases.table:TABLE", "eager_table:EAGER"])
+def test_a_changed_copy_is_not_mistaken_for_the_package_that_runs(eager, spec):
+    shutil.copytree(ROOT / "phases", "phases", ignore=shutil.ignore_patterns("__pycache__"))
+    assert load_table(spec).initial == "IDLE"
+    with Path("phases/guards.py").open("a") as file:
+        file.write("no_work = running\n")
+    with pytest.raises(InvalidInputError, match=r"phases/guards\.py in this directory would not be used"):
+        load_table(spec)
+
+
+@pytest.mark.parametrize("module", ["json", "sys", "typer.core"])
+def test_nor_is_a_module_that_has_the_name_of_one_that_is_loaded(eager, module):
+    path = Path(*module.split(".")).with_suffix(".py")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("")
+    with pytest.raises(InvalidInputError, match="would not be used"):
+        load_object(f"{module}:__name__")
+
+
+def test_the_current_directory_comes_first_although_it_is_on_the_path_already(eager, tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/eager_table.py").write_text("from phases import TABLE as EAGER")
+    sys.path[:0] = [str(tmp_path / "other"), str(Path.cwd())]
+    assert load_table(eager) is not TABLE

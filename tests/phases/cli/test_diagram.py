@@ -11,6 +11,7 @@ from phases.cli.diagram import diagram
 
 ROOT = Path(__file__).parents[3]
 TRACE = ROOT / "tests/phases/check/trace/version-1.jsonl"
+MACHINE = ROOT / "tests/phases/machine/version-1.toml"
 app = typer.Typer()
 app.command()(diagram)
 
@@ -51,6 +52,24 @@ def test_files_take_their_format_from_their_name(tmp_path):
     assert Path("run.html").read_text(encoding="utf-8").startswith("<!doctype html>")
 
 
+def test_our_table_is_exported_drawn_and_compared():
+    run("-o", "ours.toml")
+    committed = (ROOT / "examples/machines/specphase.toml").read_text()
+    assert Path("ours.toml").read_text() == committed, (
+        "run `specphase diagram -o examples/machines/specphase.toml`"
+    )
+    assert run("--table", "ours.toml", "--drafter", "head") == run("--drafter", "head")
+    assert "The two machines do the same" in run("--against", "ours.toml")
+    assert "<b>+ START</b>" in run("--table", MACHINE, "--against", "ours.toml", "--format", "dot")
+
+
+def test_a_page_holds_its_trace_to_the_table():
+    run(TRACE, "-o", "plain.html")
+    run(TRACE, "--table", MACHINE, "-o", "held.html")
+    assert '"START"' in Path("held.html").read_text(encoding="utf-8")
+    assert '"START"' not in Path("plain.html").read_text(encoding="utf-8")
+
+
 def test_options_reach_the_drawing():
     assert "max_draft_len 2, max_total_draft_tokens 3" in run("--shape", "tree:[[0],[1],[0,0]]")
     plain = run("--view", "buffers", "--drafter", "none")
@@ -76,6 +95,12 @@ def test_options_reach_the_drawing():
         ("--shape tree:[[0,0]]", "not its parent"),
         ("-o phases.png", "give --format"),
         ("-o . --format dot", "cannot write"),
+        ("mine.toml", "--table mine.toml"),
+        ("--against mine.toml -o out.svg", "cannot read mine.toml"),
+        ("--against mine.toml --drafter none", "--drafter does not apply to --against"),
+        ("--against mine.toml --view buffers", "--against does not apply"),
+        ("--drafter none -o out.toml", "--drafter does not apply to a machine file"),
+        (f"--table {MACHINE} --view buffers", "loop cannot run"),
     ],
 )
 def test_bad_input_writes_nothing(tmp_path, arguments, message):
@@ -89,8 +114,10 @@ def test_bad_input_writes_nothing(tmp_path, arguments, message):
     [
         ("run.html", TRACE.read_text(), "run.html"),
         ("own_table.py", "from phases import TABLE", "--table own_table:TABLE --format dot"),
+        ("mine.toml", MACHINE.read_text(), "--table mine.toml"),
+        ("mine.toml", MACHINE.read_text(), "--against mine.toml --format dot"),
     ],
-    ids=["trace", "table"],
+    ids=["trace", "table", "machine", "against"],
 )
 def test_it_never_overwrites_an_input(name, content, arguments):
     Path(name).write_text(content)

@@ -15,6 +15,16 @@ from tests.phases.check.trace import runs
 
 ROOT = Path(__file__).parents[3]
 TABLES = [TABLE, LIFECYCLE, DISAGGREGATED, *(prune(TABLE, d) for d in DRAFTERS.values())]
+# With this many phases, most edges into a choice are given by its name.
+LARGE = Table(
+    "P0",
+    [
+        Row(f"P{a}", "step", f"P{b}", Fact(name))
+        for a in range(12)
+        for b, name in enumerate(sorted(FACT_NAMES)[:12])
+        if a % 3 or b % 4
+    ],
+)
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz's dot is not on PATH")
 
 
@@ -37,10 +47,13 @@ def test_the_picture_in_the_docs_has_the_edges_of_the_table():
         for edge in picture.iterfind(".//{*}g[@class='edge']")
     }
     expected = {(f"n{edge.source}->n{edge.target}", *edge.labels) for edge in drawing.edges}
-    assert found == expected, "run `specphase diagram -o docs/images/phases.svg`"
+    assert found == expected | {("start0->n0",)}, "run `specphase diagram -o docs/images/phases.svg`"
+    assert {text for entry in drawing.legend for text in entry} <= {
+        t.strip() for t in picture.getroot().itertext()
+    }
 
 
-@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("table", [*TABLES, LARGE])
 def test_a_drawing_reads_back_as_exactly_its_table(table):
     drawing = draw_table(table)
 
@@ -51,13 +64,14 @@ def test_a_drawing_reads_back_as_exactly_its_table(table):
                 yield from ways(edge.target) if end.choice else ((name, end.label) for name in edge.labels)
 
     drawn = [(node.label, *way) for n, node in enumerate(drawing.nodes) if not node.choice for way in ways(n)]
-    for note in drawing.notes[: len(drawing.notes) - len(table.named_guards)]:
+    for note in drawing.notes:
         trigger, _, where = note.partition(": stays in ")
         listed = where.removeprefix("any state").removeprefix(" but ").split(", ")
         drawn += [(s, trigger, s) for s in table.states if (s in listed) != where.startswith("any state")]
     rows = []
     for row in table.rows:
         guard = getattr(row.guard, "__name__", str(row.guard))
+        guard = {formula: tag for tag, formula in drawing.legend if tag[0] == "#"}.get(guard, guard)
         text = guard if row.trigger == "step" else f"{row.trigger} [{guard}]"
         rows.append((row.source, row.trigger if row.guard is always else text, row.target))
     assert sorted(drawn) == sorted(rows)
@@ -68,11 +82,22 @@ def test_shared_rows_are_drawn_once():
     assert labels.count("decode_due") == labels.count("draft_due") == 1
 
 
+def test_a_large_machine_has_few_lines_and_each_other_edge_is_named_in_its_box():
+    drawing = draw_table(LARGE)
+    assert len(LARGE.rows) > 130
+    assert len(drawing.lines) <= 16
+    named = [edge for edge in drawing.edges if edge.by_name]
+    assert len(named) >= 9
+    for edge in named:
+        assert drawing.details_of(edge.source) == (f"to ◇ {drawing.nodes[edge.target].label}",)
+    assert to_dot(drawing).count("to ◇") == to_mermaid(drawing).count("to #9671;") == len(named)
+    assert to_dot(drawing).count(" -> ") == to_mermaid(drawing).count(" -->") == len(drawing.lines) + 1
+
+
 def test_the_printed_guards_read_back_as_the_table_has_them():
     names = {name: Fact(name) for name in FACT_NAMES}
-    for name, _, definition in (note.partition(" = ") for note in draw_table(TABLE).notes):
-        if definition:
-            names[name] = Guard(name, parse(definition, names))
+    for name, definition in draw_table(TABLE).legend:
+        names[name] = Guard(name, parse(definition, names))
     guards = {row.guard for row in TABLE.rows} - {always}
     assert {parse(str(guard), names) for guard in guards} == guards
 
@@ -130,11 +155,8 @@ AWKWARD_TABLE = Table("end", [Row(name, name, "end") for name in AWKWARD])
 @needs_graphviz
 def test_names_stay_text_in_svg():
     picture = to_svg(draw_table(AWKWARD_TABLE))
-    assert (
-        sorted(svg_texts(picture, "node"))
-        == sorted(svg_texts(picture, "edge"))
-        == sorted([n] for n in AWKWARD)
-    )
+    for kind in ("node", "edge"):  # The mark of the initial state has no text.
+        assert sorted(svg_texts(picture, kind)) == [[], *sorted([name] for name in AWKWARD)]
 
 
 def test_names_stay_text_in_mermaid():
