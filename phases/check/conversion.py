@@ -35,7 +35,7 @@ def export_table(table: Table | MachineSpec = TABLE) -> str:
 
 
 def runnable(machine: Table | MachineSpec) -> Table:
-    """A file brings no code, so the loop can run it only if it keeps to the loop's phases, events and facts."""
+    """A file brings no code, so to be run it must keep to the loop's phases, events and facts."""
     if isinstance(machine, Table):
         return machine
     assumed = (assumption for phase in machine.states for assumption in machine.assumptions(phase))

@@ -40,7 +40,8 @@ class MachineReport:
     def __str__(self) -> str:
         machine = self.machine
         lines = [
-            f"{machine.places.at(found.line)}: {kind or found.flaw}: in {', '.join(found.phases)}, {found.detail}"
+            f"{machine.places.at(found.line)}: {kind or found.flaw}: "
+            f"in {', '.join(found.phases)}, {found.detail}"
             for kind, some in ((None, self.findings), ("note", self.notes))
             for found in some
         ]

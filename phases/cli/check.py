@@ -1,4 +1,4 @@
-"""`specphase check` proves a table or a machine file, holds traces to the rules, or shows a model's kernels."""
+"""`specphase check` proves a machine, holds traces to the rules, or shows a model's kernels."""
 
 import gc
 from pathlib import Path

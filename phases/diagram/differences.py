@@ -1,4 +1,4 @@
-"""Two machines are compared by what they do. A guard that is renamed or rewritten to mean the same is equal."""
+"""Two machines are compared by what they do, so it is no change to rename or reword a guard."""
 
 from collections.abc import Iterator, Mapping
 
@@ -78,7 +78,7 @@ def _settings(new: MachineSpec, old: MachineSpec) -> Iterator[str]:
 
 
 def _assumptions(logic: Logic, one: MachineSpec, other: MachineSpec, change: Change) -> Iterator[str]:
-    """Name the assumptions of one machine that do not follow from the other's, in the phases that both have."""
+    """Name one machine's assumptions that do not follow from the other's, in the phases of both."""
     unshared: dict[str, list[str]] = {}
     shared = [phase for phase in one.states if phase in other.states]
     for phase in shared:

@@ -79,7 +79,8 @@ def draw_comparison(
     if not (differences.moves or differences.notes or any(node.change for node in nodes)):
         notes = (*drawing.notes, *_order_note(new), "The two machines do the same.")
         return attrs.evolve(drawing, notes=notes, legend=tuple(labels.legend(new)))
-    key = f"{Change.ADDED} only in {names[0]}; {Change.REMOVED} only in {names[1]}; {Change.CHANGED} in both, but differently"
+    meanings = (f"only in {names[0]}", f"only in {names[1]}", "in both, but differently")
+    key = "; ".join(f"{change} {meaning}" for change, meaning in zip(Change, meanings, strict=True))
     defined = _definitions(new)
     earlier = [(f"{name} was", text) for name, text in _definitions(old).items() if defined.get(name) != text]
     notes = (*drawing.notes, *(_order_note(new) or _order_note(old)), key, *differences.notes)

@@ -138,7 +138,7 @@ def label(guard: Callable[[Facts], bool]) -> str:
 
 
 def parts_of(guards: Iterable[Callable[[Facts], bool]]) -> list[Expression]:
-    """List all that the guards are made of, each part once and after its operands. Functions have no parts."""
+    """List what the guards are made of, each part once and after its operands. Functions have none."""
     found: dict[Expression, None] = {}
 
     def visit(part: Expression) -> None:

@@ -20,7 +20,7 @@ class MachineSpec:
         machine.enabled("IDLE", "step", {"prompt_waiting"})
 
     A sound machine answers with exactly one `Row`, unless `broken_assumptions` rules those facts out.
-    A row has one `source`, its event as `trigger`, a `target` and a `guard`, whose text is `label(row.guard)`.
+    A row has one `source`, its event as `trigger`, a `target` and a `guard`, which `label` spells.
     """
 
     initial: str
@@ -79,7 +79,7 @@ class MachineSpec:
         return rows[:1] if self.first_row_wins else rows
 
     def exclusive_rows(self) -> tuple[Row, ...]:
-        """Return the rows with guards that need no order: where the first row wins, each denies those above."""
+        """Return rows that need no order: where the first row wins, each guard denies those above it."""
         if not self.first_row_wins:
             return self.rows
         rows = list(self.rows)

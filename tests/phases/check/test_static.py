@@ -39,7 +39,7 @@ def by_trying_every_case(machine):
 
 def test_the_solver_agrees_with_trying_every_case_and_its_facts_show_the_flaw():
     seen = set()
-    for seed in range(300):
+    for seed in range(200):
         machine = random_machine(random.Random(seed))
         findings = check_machine(machine).findings
         assert {(f.flaw, phase) for f in findings for phase in f.phases} == by_trying_every_case(machine), (

@@ -89,8 +89,10 @@ def test_a_large_machine_has_few_lines_and_each_other_edge_is_named_in_its_box()
     named = [edge for edge in drawing.edges if edge.by_name]
     assert len(named) >= 9
     for edge in named:
-        assert drawing.details_of(edge.source) == (f"to ◇ {drawing.nodes[edge.target].label}",)
-    assert to_dot(drawing).count("to ◇") == to_mermaid(drawing).count("to #9671;") == len(named)
+        (text,) = drawing.details_of(edge.source)
+        assert drawing.nodes[edge.target].label in text.removeprefix("to ◇ ").split(", ")
+    boxes = len({edge.source for edge in named})
+    assert to_dot(drawing).count("to ◇") == to_mermaid(drawing).count("to #9671;") == boxes
     assert to_dot(drawing).count(" -> ") == to_mermaid(drawing).count(" -->") == len(drawing.lines) + 1
 
 

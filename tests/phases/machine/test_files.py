@@ -5,7 +5,6 @@ from pathlib import Path
 import attrs
 import pytest
 
-from examples.disaggregated_prefill import DISAGGREGATED
 from phases import LIFECYCLE, TABLE, Fact, Facts, Guard, InvalidInputError, Row, Table
 from phases.check import export_table, read_machine
 from phases.check.conversion import described
@@ -14,6 +13,7 @@ from tests.phases.machine.machines import CASES, random_machine, written
 
 VERSION_1 = Path(__file__).with_name("version-1.toml")
 TEXT = VERSION_1.read_text()
+OWN_FACT = Table("A", [Row("A", "step", "A", ~Fact("own") | Fact("running"))], extra_facts={"own": bool})
 
 
 def read(tmp_path, content):
@@ -140,7 +140,7 @@ def test_lines_are_found_whatever_the_text_looks_like():
 
 
 @pytest.mark.parametrize(
-    "table", [TABLE, LIFECYCLE, DISAGGREGATED, Table('é "x"\\', [Row('é "x"\\', "e v", "b")])]
+    "table", [TABLE, LIFECYCLE, OWN_FACT, Table('é "x"\\', [Row('é "x"\\', "e v", "b")])]
 )
 def test_a_table_reads_back_equal(tmp_path, table):
     machine = read(tmp_path, export_table(table))
