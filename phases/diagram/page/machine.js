@@ -1,7 +1,8 @@
-// The phases lie on a ring, joined by the table's edges and by any others that the trace took.
+// The phases lie on a ring, or in two columns if there are many. They are joined by the table's edges and
+// by any others that the trace took.
 
 const BOX = { width: 116, height: 34 };
-const SMALL_RING = 8;
+const IN_COLUMNS = phases.length > 8;
 
 // Return a function that marks a step's phase, and the edge that led to it.
 function drawMachine(transitions) {
@@ -22,12 +23,13 @@ function drawMachine(transitions) {
     }
   }
 
-  const centres = ring(phases.length);
-  const reach = Math.max(165, ...centres.map(([, y]) => Math.abs(y))) + (phases.length > SMALL_RING ? 28 : 49);
+  const centres = phases.map((_, at) => centreOf(at));
+  const reach = Math.max(165, ...centres.map(([, y]) => Math.abs(y))) + (IN_COLUMNS ? 28 : 49);
+  byId("machine").classList.toggle("crowded", IN_COLUMNS);
   byId("machine").setAttribute("viewBox", `-304 ${-reach} 608 ${2 * reach}`);
   const ordered = [...edges.values()].sort((a, b) => a.uses - b.uses);
   for (const edge of ordered) {
-    const width = edge.uses ? 1.2 + 7 * Math.sqrt(edge.uses / ordered.at(-1).uses) : 1;
+    const width = edge.uses ? 1.2 + (IN_COLUMNS ? 3 : 7) * Math.sqrt(edge.uses / ordered.at(-1).uses) : 1;
     edge.node = drawEdge(edge, curve(centres[edge.from], centres[edge.to]), width);
   }
   const states = phases.map((phase, at) => {
@@ -47,23 +49,21 @@ function drawMachine(transitions) {
   };
 }
 
-// Return the boxes' centres, clockwise from the top. A large ring is tall, and each box has a row on its side.
-function ring(count) {
-  const rows = Math.ceil(count / 2);
-  return Array.from({ length: count }, (_, at) => {
-    const angle = (2 * Math.PI * (at - 0.5)) / count;
-    if (count <= SMALL_RING) return [190 * Math.sin(angle), -165 * Math.cos(angle)];
-    const [side, row] = at < rows ? [1, at] : [-1, count - 1 - at];
-    const height = (2 * row + 1) / rows - 1;
-    return [side * (200 - 125 * height ** 2), height * rows * (BOX.height / 2 + 12)];
-  });
+// The boxes go clockwise from the top.
+function centreOf(at) {
+  const [count, rows] = [phases.length, Math.ceil(phases.length / 2)];
+  const angle = (2 * Math.PI * (at - 0.5)) / count;
+  if (!IN_COLUMNS) return [190 * Math.sin(angle), -165 * Math.cos(angle)];
+  const [side, row] = at < rows ? [1, at] : [-1, count - 1 - at];
+  return [side * 192, (row - (rows - 1) / 2) * (BOX.height + 16)];
 }
 
 // Return the points of an arc, less those under either box. It bends to one side, so opposite edges part.
 function curve([ax, ay], [bx, by]) {
   const loop = ax === bx && ay === by;
+  if (IN_COLUMNS && !loop) return betweenColumns([ax, ay], [bx, by]);
   // A loop lies on the side of its box that faces out of the ring.
-  const [ox, oy] = Math.abs(ay) < 60 || phases.length > SMALL_RING ? [Math.sign(ax), 0] : [0, Math.sign(ay)];
+  const [ox, oy] = Math.abs(ay) < 60 || IN_COLUMNS ? [Math.sign(ax), 0] : [0, Math.sign(ay)];
   const point = loop
     ? (t) => {
         const [out, across] = [14 - 21 * Math.cos(2 * Math.PI * t), 19 * Math.sin(2 * Math.PI * t)];
@@ -77,6 +77,16 @@ function curve([ax, ay], [bx, by]) {
   const points = Array.from({ length: 201 }, (_, at) => point(at / 200));
   const visible = points.filter((p) => clear(p, ax, ay) && clear(p, bx, by));
   return visible.length > 1 ? visible : points;
+}
+
+// An edge leaves and enters by the boxes' inner sides, so that it passes behind no other box.
+function betweenColumns([ax, ay], [bx, by]) {
+  const pull = ax === bx ? Math.min(170, 40 + Math.abs(by - ay) / 3) : 110;
+  const inwards = (x, distance) => x - Math.sign(x) * (BOX.width / 2 + 3 + distance);
+  const xs = [inwards(ax, 0), inwards(ax, pull), inwards(bx, pull), inwards(bx, 0)];
+  const ys = [ay + 8, ay + 8, by - 8, by - 8];
+  const bezier = ([a, b, c, d], t) => (1 - t) ** 3 * a + 3 * t * (1 - t) * ((1 - t) * b + t * c) + t ** 3 * d;
+  return Array.from({ length: 101 }, (_, at) => [bezier(xs, at / 100), bezier(ys, at / 100)]);
 }
 
 function drawEdge({ from, to, uses, illegal }, points, width) {

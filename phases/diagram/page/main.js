@@ -25,14 +25,14 @@ function startStepper() {
     if (step === current) drawStep(step, before, record, story?.request, follow);
   }
 
-  // Stay on `step` if one is given, and else go to the request's first. With no request, stop following.
-  async function follow(request, step) {
+  // Go to the request's first step, unless told to `stay`. With no request, stop following.
+  async function follow(request, stay) {
     wanted = request;
     const read = request && (await readRequest(request, () => wanted === request));
     if (wanted !== request) return;
     story = read;
     timeline.follow(story);
-    select(step ?? story?.steps[0] ?? current);
+    select(story && !stay ? story.steps[0] : current);
   }
 
   function go(at, lane = lanes[current.lane]) {
@@ -71,8 +71,8 @@ function startStepper() {
 
   function open(hash, fallback) {
     const { step, request } = readAddress(hash);
+    if (request !== wanted) follow(request, true);
     select(step ?? (request && steps[request.first]) ?? fallback);
-    if (request !== wanted) follow(request, current);
   }
   window.onhashchange = ({ newURL }) => open(new URL(newURL).hash);
   window.onresize = () => {

@@ -1,6 +1,6 @@
 // A request is found by its id. Following it shows its steps, and what each of its rounds drafted and kept.
 
-const MAX_MATCHES = 12;
+const MAX_MATCHES = 6;
 const MAX_ROUNDS = 300; // This many are on show, around the cursor.
 const PROMPT_TAIL = 200;
 

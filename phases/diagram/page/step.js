@@ -30,7 +30,7 @@ function drawStep(step, before, record, request, follow) {
   );
 
   const followed = request?.rank === step.rank ? request.id : null;
-  const followHere = (id) => follow(requests.find((own) => own.rank === step.rank && own.id === id), step);
+  const followHere = (id) => follow(requests.find((own) => own.rank === step.rank && own.id === id), true);
   const findings = [...record.findings, ...(step.lateFinding ? [step.lateFinding] : [])];
   const held = Array.isArray(record.facts)
     ? record.facts

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from phases.check.trace import check_trace
 from phases.host.shapes import lineage
+from phases.learning import learn_cost
 from tests.phases.check.trace.runs import read_lines
 from tests.phases.diagram.browser import browser, expect_step, expect_whole_trees, show
 
@@ -18,7 +19,13 @@ SHAPES = ["chain:3", "tree:[[0],[1],[0,0],[1,0],[0,0,0]]", "dynamic:4,3,8", "aut
 
 
 @pytest.fixture
-def generate(tiny, tiny_model, tmp_path):
+def generate(tiny, tiny_model, tmp_path, monkeypatch):
+    def with_a_cheap_drafter(costs, plan, outcome, seconds):
+        return learn_cost(costs, plan, outcome, 0.001 if plan.phase.startswith("DRAFT") else 0.1)
+
+    # By the real clock, the planner would rightly not draft with a model as slow as the target.
+    monkeypatch.setattr("phases.loop.learn_cost", with_a_cheap_drafter)
+
     def run(shape, *flags):
         # Letters alone make every token a whole character.
         lines = [{"prompt": prompt, "regex": "[a-z]{40}"} for prompt in ("Name a river.", "And a lake?")]
@@ -28,8 +35,8 @@ def generate(tiny, tiny_model, tmp_path):
             "generate", "--prompts", "prompts.jsonl", "--trace", "run.jsonl", *options, *flags
         )
         assert code == 0
-        assert check_trace(trace := tmp_path / "run.jsonl").ok
-        return trace, [json.loads(line) for line in out.splitlines()]
+        assert check_trace("run.jsonl").ok
+        return tmp_path / "run.jsonl", [json.loads(line) for line in out.splitlines()]
 
     return run
 
@@ -69,7 +76,7 @@ def test_a_run_is_drawn_with_its_text_and_a_request_is_followed(generate, show, 
     )
     expect(page.locator(".prompt")).to_contain_text("<|im_start|>user↵")
     kept = page.locator(".round").evaluate_all(
-        "rounds => rounds.flatMap((r) => [...r.childNodes]).map((n) => n.nodeName === 'DEL' ? '' : n.textContent)"
+        "all => all.flatMap((r) => [...r.childNodes]).map((n) => n.nodeName === 'DEL' ? '' : n.textContent)"
     )
     assert "".join(kept) == results[request]["text"]
     own = [n for n, step in enumerate(read_lines(trace), 1) if request in step.get("requests", ())]

@@ -164,7 +164,7 @@ def test_one_request_is_found_and_followed_among_50_000_steps(show, tmp_path):
     page.keyboard.type("no n")
     expect(page.locator("#matches")).to_have_text("no such request")
     page.get_by_role("searchbox").fill("REQ-20")
-    expect(page.locator("#matches")).to_contain_text("and 99 more")
+    expect(page.locator("#matches")).to_contain_text("and 105 more")
     page.keyboard.press("Enter")
     expect_step(page, "step 400,")
 
