@@ -12,8 +12,10 @@ from phases.table import TABLE
 Guards = dict[str, dict[str, list[str]]]  # They are keyed by source, and then by target.
 
 # SGLang's forward modes stand for our phases, unless the trace's machine has phases of those names.
-_SYNONYMS = {"TARGET_VERIFY": Phase.VERIFY, "DRAFT_EXTEND_V2": Phase.DRAFT_EXTEND}
-_KINDS_OF_EXTEND = dict.fromkeys(("MIXED", "SPLIT_PREFILL", "DLLM_EXTEND", "PREBUILT"), Phase.EXTEND)
+_SYNONYMS: Mapping[str, str] = {"TARGET_VERIFY": Phase.VERIFY, "DRAFT_EXTEND_V2": Phase.DRAFT_EXTEND}
+_KINDS_OF_EXTEND: Mapping[str, str] = dict.fromkeys(
+    ("MIXED", "SPLIT_PREFILL", "DLLM_EXTEND", "PREBUILT"), Phase.EXTEND
+)
 # SGLang has no mode for drafting: it runs the drafter in the target's modes.
 _ON_THE_DRAFTER: Mapping[str, str] = {
     Phase.DECODE: Phase.DRAFT,

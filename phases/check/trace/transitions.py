@@ -15,7 +15,7 @@ from phases.machine.rows import Phase, Row
 from phases.machine.spec import MachineSpec
 
 PHASES = Check(Rule.LEGAL_TRANSITION, "phases", "a step")
-TRANSITION = Check(Rule.LEGAL_TRANSITION, "", "two steps on one rank")
+TRANSITION = Check(Rule.LEGAL_TRANSITION, "order", "two steps on one rank")
 GUARDS = Check(Rule.LEGAL_TRANSITION, "guards", "guard in steps, and --table or the header's guards")
 FACTS = Check(Rule.LEGAL_TRANSITION, "facts", "facts that decide a guard, and --table")
 

@@ -9,8 +9,11 @@ from examples.disaggregated_prefill import DISAGGREGATED
 from phases import TABLE
 from phases.check.trace import check_trace
 from phases.machine.reader import read_machine
+from phases.machine.spec import MachineSpec
+from phases.machine.writer import to_toml
 from phases.toy import ModelDrafter
 from tests.phases.check.trace.runs import VERSION_1, make_loop, read_lines, record, write_trace
+from tests.phases.cli.test_check import run
 
 MACHINE = """
 specphase_table = 1
@@ -127,6 +130,16 @@ def test_a_real_run_passes_its_own_table_and_no_other(tmp_path, table):
     path = record(tmp_path / "run.jsonl", make_loop(ModelDrafter(), table=table), [1, 2, 3])
     for other in (TABLE, DISAGGREGATED):
         assert check_trace(path, table=other).ok == (other is table)
+
+
+def test_the_command_holds_a_real_run_to_the_exported_table(tmp_path):
+    trace = record(tmp_path / "run.jsonl", make_loop(ModelDrafter()), [1, 2, 3])
+    exported = to_toml(MachineSpec.of(TABLE))
+    for text, status in [(exported, 0), (exported.replace("no_work", "all_done"), 1)]:
+        (tmp_path / "machine.toml").write_text(text)
+        result = run(trace, "--table", tmp_path / "machine.toml")
+        assert result.exit_code == status
+    assert "the guard is 'no_work', but" in result.output
 
 
 @pytest.mark.parametrize("source", ["version 1", "today", "own table", "no header"])
