@@ -47,7 +47,7 @@ def runnable(machine: Table | MachineSpec) -> Table:
     }
     if causes := [f"no {kind} {names[0]}" for kind, names in lacking.items() if names]:
         raise InvalidInputError(
-            f"specphase's loop cannot run {machine.places.path}: it has {', and '.join(causes)}. "
+            f"the shipped loop cannot run {machine.places.path}: it has {', and '.join(causes)}. "
             f"To check the machine by itself, run: specphase check {machine.places.path}"
         )
     return Table(machine.initial, machine.exclusive_rows())

@@ -1,5 +1,6 @@
 import itertools
 import random
+import re
 from pathlib import Path
 
 import attrs
@@ -147,3 +148,13 @@ def test_our_table_fails_without_any_one_of_its_steps():
     for row in (row for row in TABLE.rows if row.trigger == "step"):
         rest = tuple(other for other in TABLE.rows if other != row)
         assert not check_machine(attrs.evolve(machine, rows=rest)).ok, row
+
+
+def test_the_manual_shows_what_its_files_give(tmp_path, monkeypatch):
+    manual = (EXAMPLES.parents[1] / "docs/machine-files.md").read_text(encoding="utf-8")
+    wrong, output, sound = re.findall(r"```(?:toml|text)\n(.*?)```", manual, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    Path("machine.toml").write_text(wrong)
+    assert f"{check_machine(read_machine('machine.toml'))}\n" == output
+    Path("machine.toml").write_text(sound)
+    assert check_machine(read_machine("machine.toml")).ok
