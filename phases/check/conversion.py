@@ -4,7 +4,7 @@ import attrs
 
 from phases import guards
 from phases.errors import InvalidInputError
-from phases.machine.expressions import Fact, parts_of
+from phases.machine.expressions import Expression, Fact, parts_of
 from phases.machine.facts import FACT_NAMES
 from phases.machine.rows import Phase, Table, Trigger
 from phases.machine.spec import MachineSpec
@@ -13,7 +13,7 @@ from phases.table import TABLE
 
 _settled = ~(guards.decode_in_flight | guards.verify_in_flight)
 # The shipped table has no rows for facts that its loop never shows. The model checker proves each of these.
-_NEVER_OTHERWISE = {
+_NEVER_OTHERWISE: dict[str, tuple[Expression, ...]] = {
     Phase.IDLE: (_settled, ~guards.running, ~guards.features_waiting),
     Phase.EXTEND: (_settled, guards.chunk_ran),
     Phase.DRAFT_EXTEND: (_settled, ~guards.features_waiting),
