@@ -2,6 +2,7 @@
 
 import graphlib
 import os
+import re
 
 import attrs
 
@@ -62,7 +63,7 @@ class _Reader:
             final=self._labels(("final",)),
             optional_events=self._labels(("optional_events",)),
             first_row_wins=file.get(("first_row_wins",), bool, False),
-            title="" if file.find(("title",)) is None else self._label(("title",)),
+            title=re.sub(r"[\s\x00-\x1f\x7f]+", " ", file.get(("title",), str, "")).strip(),
             declared_phases=self._labels(("phases",)),
             places=attrs.evolve(file.places, entries=tuple(entries)),
         )
@@ -166,7 +167,7 @@ class _Reader:
         return 1 + max(map(self._depth, expression.operands), default=0)
 
     def _label(self, key: Key, default: str | None = None) -> str:
-        """A machine, a phase or an event may have any name that shows plainly in a message."""
+        """A phase or an event may have any name that shows plainly in a message."""
         text = self._file.get(key, str, default)
         if not (0 < len(text) <= _MAX_NAME and text.isprintable() and text == text.strip()):
             rule = f"1 to {_MAX_NAME} printable characters, with no space at either end"

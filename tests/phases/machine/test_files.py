@@ -52,6 +52,10 @@ def test_other_ways_to_save_or_type_it_read_the_same(tmp_path, text):
     assert read(tmp_path, text) == read_machine(VERSION_1)
 
 
+def test_a_title_is_any_text_on_one_line(tmp_path):
+    assert read(tmp_path, TEXT.replace("Every key of", "é\xa0✅\\n\\u0000")).title == "é ✅ version 1"
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
