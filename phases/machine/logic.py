@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from pysat.solvers import Minisat22
-
 from phases.errors import InvalidInputError
 from phases.machine.expressions import All, AnyOf, Fact, Guard, Not, label
 from phases.machine.facts import Facts
@@ -23,6 +21,8 @@ class Logic:
     """Facts are told apart by name, so the guards of two machines can be compared."""
 
     def __init__(self, facts: Iterable[str] = ()) -> None:
+        from pysat.solvers import Minisat22  # Every command loads this module, and few need the solver.
+
         self._solver = Minisat22()
         self._variables = 0
         self._facts: dict[str, Condition] = {}
