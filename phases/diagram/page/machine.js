@@ -1,9 +1,11 @@
-// The phases lie on a ring, joined by the table's edges and by any others that the trace took.
+// The phases lie on a ring, or in two columns if there are many. They are joined by the table's edges and
+// by any others that the trace took.
 
 const BOX = { width: 116, height: 34 };
+const IN_COLUMNS = phases.length > 8;
 
 // Return a function that marks a step's phase, and the edge that led to it.
-function drawMachine(phases, transitions, lanes) {
+function drawMachine(transitions) {
   const index = new Map(phases.map((phase, at) => [phase.name, at]));
   const edges = new Map();
   const edgeOf = (from, to) => {
@@ -21,14 +23,14 @@ function drawMachine(phases, transitions, lanes) {
     }
   }
 
-  const centres = phases.map((_, at) => {
-    const angle = (2 * Math.PI * (at - 0.5)) / phases.length;
-    return [280 + 190 * Math.sin(angle), 200 - 165 * Math.cos(angle)];
-  });
+  const centres = phases.map((_, at) => centreOf(at));
+  const reach = Math.max(165, ...centres.map(([, y]) => Math.abs(y))) + (IN_COLUMNS ? 28 : 49);
+  byId("machine").classList.toggle("crowded", IN_COLUMNS);
+  byId("machine").setAttribute("viewBox", `-304 ${-reach} 608 ${2 * reach}`);
   const ordered = [...edges.values()].sort((a, b) => a.uses - b.uses);
   for (const edge of ordered) {
-    const width = edge.uses ? 1.2 + 7 * Math.sqrt(edge.uses / ordered.at(-1).uses) : 1;
-    edge.node = drawEdge(edge, phases, curve(centres[edge.from], centres[edge.to]), width);
+    const width = edge.uses ? 1.2 + (IN_COLUMNS ? 3 : 7) * Math.sqrt(edge.uses / ordered.at(-1).uses) : 1;
+    edge.node = drawEdge(edge, curve(centres[edge.from], centres[edge.to]), width);
   }
   const states = phases.map((phase, at) => {
     const [x, y] = centres[at];
@@ -47,11 +49,21 @@ function drawMachine(phases, transitions, lanes) {
   };
 }
 
+// The boxes go clockwise from the top.
+function centreOf(at) {
+  const [count, rows] = [phases.length, Math.ceil(phases.length / 2)];
+  const angle = (2 * Math.PI * (at - 0.5)) / count;
+  if (!IN_COLUMNS) return [190 * Math.sin(angle), -165 * Math.cos(angle)];
+  const [side, row] = at < rows ? [1, at] : [-1, count - 1 - at];
+  return [side * 192, (row - (rows - 1) / 2) * (BOX.height + 16)];
+}
+
 // Return the points of an arc, less those under either box. It bends to one side, so opposite edges part.
 function curve([ax, ay], [bx, by]) {
   const loop = ax === bx && ay === by;
+  if (IN_COLUMNS && !loop) return betweenColumns([ax, ay], [bx, by]);
   // A loop lies on the side of its box that faces out of the ring.
-  const [ox, oy] = Math.abs(ay - 200) < 60 ? [Math.sign(ax - 280), 0] : [0, Math.sign(ay - 200)];
+  const [ox, oy] = Math.abs(ay) < 60 || IN_COLUMNS ? [Math.sign(ax), 0] : [0, Math.sign(ay)];
   const point = loop
     ? (t) => {
         const [out, across] = [14 - 21 * Math.cos(2 * Math.PI * t), 19 * Math.sin(2 * Math.PI * t)];
@@ -67,7 +79,17 @@ function curve([ax, ay], [bx, by]) {
   return visible.length > 1 ? visible : points;
 }
 
-function drawEdge({ from, to, uses, illegal }, phases, points, width) {
+// An edge leaves and enters by the boxes' inner sides, so that it passes behind no other box.
+function betweenColumns([ax, ay], [bx, by]) {
+  const pull = ax === bx ? Math.min(170, 40 + Math.abs(by - ay) / 3) : 110;
+  const inwards = (x, distance) => x - Math.sign(x) * (BOX.width / 2 + 3 + distance);
+  const xs = [inwards(ax, 0), inwards(ax, pull), inwards(bx, pull), inwards(bx, 0)];
+  const ys = [ay + 8, ay + 8, by - 8, by - 8];
+  const bezier = ([a, b, c, d], t) => (1 - t) ** 3 * a + 3 * t * (1 - t) * ((1 - t) * b + t * c) + t ** 3 * d;
+  return Array.from({ length: 101 }, (_, at) => [bezier(xs, at / 100), bezier(ys, at / 100)]);
+}
+
+function drawEdge({ from, to, uses, illegal }, points, width) {
   const [tip, length] = [points.at(-1), 7 + width * 1.2];
   const last = Math.max(0, points.findLastIndex(([x, y]) => Math.hypot(x - tip[0], y - tip[1]) >= length));
   const [x, y] = points[last];
