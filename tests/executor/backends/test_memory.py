@@ -2,7 +2,6 @@
 
 import attrs
 import pytest
-from tests.executor.models.formats.nvfp4_checkpoints import write_compressed_tensors
 
 from executor import Checkpoint, SamplingParams
 from executor.backends import host, open_backend
@@ -12,6 +11,7 @@ from executor.ranks.place import Place
 from phases import InvalidInputError
 from tests.executor.backends.cuda.stand_in import stand_in_backend
 from tests.executor.models.families import FAMILIES, SIZES
+from tests.executor.models.nvfp4_checkpoints import write_compressed_tensors
 from tests.executor.tiny import BACKENDS, CONFIG, TARGET, tiny_engine, tokens
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -2,7 +2,6 @@
 
 import attrs
 import pytest
-from tests.executor.models.formats.nvfp4_checkpoints import USUAL, write_compressed_tensors
 
 from executor import Checkpoint, SamplingParams
 from executor.backends import kernel_table
@@ -17,6 +16,7 @@ from executor.models.operations import Scale
 from phases import InvalidInputError, Phase, Rule, RuleViolationError
 from tests.executor.backends.cuda.stand_in import stand_in_backend
 from tests.executor.models.families import FAMILIES, SIZES
+from tests.executor.models.nvfp4_checkpoints import USUAL, write_compressed_tensors
 from tests.executor.tiny import (
     BACKENDS,
     CONFIG,

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from tests.executor.models.formats.nvfp4_checkpoints import load, store, write_compressed_tensors
 from transformers import AutoModelForCausalLM
 
 from executor import Checkpoint, Engine
@@ -12,6 +11,7 @@ from executor.ranks import settings
 from phases import InvalidInputError
 from tests.executor.models.families import FAMILIES, IDS, build, their_logits
 from tests.executor.models.logits import logits_of
+from tests.executor.models.nvfp4_checkpoints import load, store, write_compressed_tensors
 from tests.executor.models.test_checkpoints import edit, save
 
 EMBEDDING = "model.embed_tokens.weight"

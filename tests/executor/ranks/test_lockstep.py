@@ -7,7 +7,6 @@ import itertools
 import attrs
 import pytest
 import torch
-from tests.executor.models.formats.nvfp4_checkpoints import write_compressed_tensors
 
 from executor import AsyncEngine, Checkpoint, Head, SamplingParams
 from executor.backends.cpu import CpuBackend
@@ -15,6 +14,7 @@ from phases import Chain, Phase
 from phases.check.trace import TraceWriter, check_trace
 from tests.executor.backends.cuda.stand_in import stand_in_backend
 from tests.executor.models.families import FAMILIES, SIZES
+from tests.executor.models.nvfp4_checkpoints import write_compressed_tensors
 from tests.executor.ranks.launch import results
 from tests.executor.test_conformance import GREEDY, SAMPLED, assert_same_output
 from tests.executor.tiny import PROMPTS, TARGET, TREE, drain, tiny_engine, tokens

@@ -3,7 +3,6 @@
 import attrs
 import pytest
 import torch
-from tests.executor.models.formats.nvfp4_checkpoints import USUAL, write_compressed_tensors
 
 from executor import Checkpoint
 from executor.backends.cuda import expert_kernels, expert_weights
@@ -15,6 +14,7 @@ from phases import Chain, Phase
 from phases.contract.kernels import GATE_UP, UP_GATE
 from tests.executor.backends.cuda import recorded_graph, stand_in_experts
 from tests.executor.backends.cuda.stand_in import install, stand_in_backend
+from tests.executor.models.nvfp4_checkpoints import USUAL, write_compressed_tensors
 from tests.executor.test_conformance import GREEDY
 from tests.executor.tiny import CONFIG, PROMPTS, tiny_engine, tokens
 
