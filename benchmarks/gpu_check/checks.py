@@ -17,13 +17,15 @@ from benchmarks.gpu_check.models import (
     random_model,
     windowed_model,
 )
+from benchmarks.gpu_check.quantized import quantized_models
 from executor import Checkpoint, Engine, Result, SamplingParams
 from executor.backends.base import Backend
 from executor.backends.cuda import CudaBackend
 from executor.backends.cuda.gpu import Gpu
-from executor.backends.kernel_table import KERNELS
+from executor.backends.kernel_table import KERNELS, Capability
 from executor.backends.reference import ReferenceBackend
 from executor.engine.drafters import Draft
+from executor.models.description import Precision
 from executor.testing.shadow import ShadowedBackend
 from phases import Chain, DynamicTree, InvalidInputError, Phase, StaticTree
 from phases.contract.kernels import GATE_UP
@@ -33,6 +35,7 @@ Figures = dict[str, Any]
 
 MAX_ERROR = 0.05  # This limits the error of a row of logits, relative to its norm.
 MAX_FP4_ERROR = 0.3  # Rounding inputs to four bits gives about 0.2.
+MAX_FP8_ERROR = 0.15  # Rounding inputs to FP8 gives about 0.07.
 NEAR_TIE = 0.25  # It is measured in logits, whose standard deviation is about 1.
 TREE = StaticTree([[0], [1], [0, 0], [0, 1], [1, 0], [0, 0, 0]])
 DYNAMIC = DynamicTree(depth=5, top_k=4, nodes=8)
@@ -101,10 +104,30 @@ def expert_kernels(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], F
                 drafter,
                 TREE,
                 oracle,
-                MAX_FP4_ERROR if entry.fp4 else MAX_ERROR,
+                MAX_FP4_ERROR if entry.keeps else MAX_ERROR,
                 kernels=names,
             )
     return checks
+
+
+def quantized_kernels(
+    oracle: Callable[[], Backend], capability: Capability
+) -> Mapping[str, Callable[[], Figures]]:
+    """Check each FP8 and integer kernel that this GPU has. The model drafts for itself, with the same one."""
+    return {
+        f"{entry.kernel.name}, tree, against reference": functools.partial(
+            shadowed,
+            model,
+            model,
+            TREE,
+            oracle,
+            MAX_FP8_ERROR if model.description.precision is Precision.FP8 else MAX_ERROR,
+            kernels=[entry.kernel.name],
+        )
+        for model in quantized_models()
+        for entry in KERNELS
+        if entry.keeps and entry.unfit(model.description, "cuda", capability) is None
+    }
 
 
 def overlap_against_none(shape: DraftShape) -> Figures:
@@ -200,6 +223,7 @@ def all_checks() -> Mapping[str, Callable[[], Figures]]:
             for name, own in FAMILIES.items()
         },
         **expert_kernels(reference),
+        **quantized_kernels(reference, Gpu().capability),
         "graphs against eager, chain": lambda: shadowed(small, small, Chain(5), eager),
         "graphs against eager, tree": lambda: shadowed(small, small, TREE, eager),
         "overlap against none, chain": lambda: overlap_against_none(Chain(5)),

@@ -47,7 +47,7 @@ FAMILIES: Mapping[str, Mapping[str, Any]] = {
     "Gemma-2": {**_NARROW, "model_type": "gemma2", "sliding_window": 7, "final_logit_softcapping": 3.0},
 }
 # Every row takes every expert, so that rounding cannot change the routing.
-_MIXTURE = {**_NARROW, "model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 8}
+MIXTURE = {**_NARROW, "model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 8}
 
 
 def random_model(config: Mapping[str, Any]) -> Checkpoint:
@@ -73,7 +73,7 @@ def windowed_model() -> Checkpoint:
 
 
 def nvfp4_mixture() -> Checkpoint:
-    model = random_model({**_MIXTURE, "moe_intermediate_size": 512})
+    model = random_model({**MIXTURE, "moe_intermediate_size": 512})
     description = attrs.evolve(model.description, precision=Precision.NVFP4)
     return attrs.evolve(model, description=description, open_weights=_Nvfp4Experts)
 

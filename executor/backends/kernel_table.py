@@ -4,7 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
-from executor.models.description import Description, Precision
+from executor.backends.kept_weights import FP8_BLOCKS, FP8_CHANNELS, INT4, INT8_CHANNELS, NVFP4, Kept
+from executor.models.description import Description
+from executor.models.weights import Weight
 from phases.contract.kernels import GATE_UP, UP_GATE, Kernel
 from phases.errors import InvalidInputError, Rule
 from phases.machine.rows import Phase
@@ -19,7 +21,6 @@ MODEL_PHASES = TARGET_PHASES + DRAFTER_PHASES
 _ALL = frozenset(MODEL_PHASES)
 _UNGRAPHED = frozenset({Phase.EXTEND})
 _FEW_ROWS = frozenset({Phase.DECODE, Phase.VERIFY, Phase.DRAFT})
-FP4_MULTIPLE = 128  # FP4 kernels tile an expert's two sizes by this.
 
 
 @attrs.frozen
@@ -28,12 +29,14 @@ class GpuRange:
 
     first: Capability
     last: Capability = (99, 9)
+    without: Capability | None = None
 
     def __contains__(self, gpu: Capability | None) -> bool:
-        return gpu is not None and self.first <= gpu <= self.last
+        return gpu is not None and self.first <= gpu <= self.last and gpu != self.without
 
     def __str__(self) -> str:
-        return "from {}.{} to {}.{}".format(*self.first, *self.last)
+        gap = ", but not {}.{}".format(*self.without) if self.without else ""
+        return "from {}.{} to {}.{}".format(*self.first, *self.last) + gap
 
 
 @attrs.frozen
@@ -44,7 +47,7 @@ class Entry:
     backend: str
     gpus: GpuRange | None = None
     experts: bool | None = None  # It is for models with experts, for those without, or with None for both.
-    fp4: bool = False  # It multiplies in FP4, inputs included. The others on a GPU take dequantised weights.
+    keeps: Kept | None = None  # It takes these quantised weights. The others on a GPU take dequantised ones.
 
     def unfit(self, description: Description, backend: str, gpu: Capability | None) -> str | None:
         """Says why the kernel cannot run this model on this device, or gives None if it can."""
@@ -54,31 +57,42 @@ class Entry:
             return f"is for models {'with' if self.experts else 'without'} experts"
         if self.gpus is not None and gpu not in self.gpus:
             return f"needs a compute capability {self.gpus}"
-        if self.fp4 and description.precision is not Precision.NVFP4:
-            return "needs NVFP4 weights with input scales"
-        expert_sizes = (size for mixture in description.mixtures for size in mixture.experts[0].gate.shape)
-        if self.fp4 and any(size % FP4_MULTIPLE for size in expert_sizes):
-            return f"needs expert sizes that are multiples of {FP4_MULTIPLE}"
+        if self.keeps and not self.keeps.is_stored_in(description):
+            return f"needs {self.keeps.words}"
+        if self.keeps and not self.keeps.matrices(description):
+            whose = "expert" if self.experts else "layer"
+            return f"needs {whose} sizes that are multiples of {self.keeps.multiple}"
         return None
 
 
-def _for_experts(kernel: Kernel, gpus: GpuRange, *, fp4: bool = False) -> Entry:
-    return Entry(kernel, "cuda", gpus, experts=True, fp4=fp4)
+def _for_dense(name: str, gpus: GpuRange, keeps: Kept | None = None) -> Entry:
+    return Entry(Kernel(name, _ALL, GATE_UP), "cuda", gpus, experts=False, keeps=keeps)
+
+
+def _for_experts(kernel: Kernel, gpus: GpuRange, keeps: Kept | None = None) -> Entry:
+    return Entry(kernel, "cuda", gpus, experts=True, keeps=keeps)
 
 
 _ANY_GPU = GpuRange((8, 0))
+_SM_90 = GpuRange((9, 0), (9, 0))
 _SM_10X = GpuRange((10, 0), (10, 7))
 
 # The best kernels come first.
 KERNELS = (
     Entry(Kernel("cpu", _ALL, GATE_UP), "cpu"),
     Entry(Kernel("torch-float32", _ALL, GATE_UP), "reference"),
-    Entry(Kernel("cublas", _ALL, GATE_UP), "cuda", _ANY_GPU, experts=False),
+    _for_dense("deepgemm-fp8", _SM_90, FP8_BLOCKS),
+    _for_dense("groupwise-fp8", GpuRange((10, 0), (12, 1), without=(11, 0)), FP8_BLOCKS),
+    _for_dense("scaled-mm-fp8", GpuRange((8, 9), (12, 1), without=(11, 0)), FP8_CHANNELS),
+    _for_dense("int-mm-int8", _ANY_GPU, INT8_CHANNELS),
+    _for_dense("tinygemm-int4", _ANY_GPU, INT4),
+    _for_dense("cublas", _ANY_GPU),
     # Every expert gets room for every row, which a prompt's chunk cannot afford.
-    _for_experts(Kernel("cutedsl-nvfp4", _FEW_ROWS, GATE_UP), _SM_10X, fp4=True),
+    _for_experts(Kernel("cutedsl-nvfp4", _FEW_ROWS, GATE_UP), _SM_10X, NVFP4),
     # This is the same kernel. It swaps its activations' halves, so that it can share CUTLASS's weights.
-    _for_experts(Kernel("cutedsl-nvfp4-swapped", _FEW_ROWS, UP_GATE), _SM_10X, fp4=True),
-    _for_experts(Kernel("cutlass-nvfp4", _ALL, UP_GATE), GpuRange((10, 0), (12, 9)), fp4=True),
+    _for_experts(Kernel("cutedsl-nvfp4-swapped", _FEW_ROWS, UP_GATE), _SM_10X, NVFP4),
+    _for_experts(Kernel("cutlass-nvfp4", _ALL, UP_GATE), GpuRange((10, 0), (12, 9)), NVFP4),
+    _for_experts(Kernel("cutlass-fp8", _ALL, UP_GATE), _SM_90, FP8_BLOCKS),
     _for_experts(Kernel("grouped-mm", _ALL, GATE_UP), GpuRange((9, 0), (10, 9))),
     # On other GPUs torch reads the groups' sizes on the host, which a graph cannot.
     _for_experts(Kernel("grouped-mm-eager", _UNGRAPHED, GATE_UP), _ANY_GPU),
@@ -115,10 +129,10 @@ def entry_named(name: str) -> Entry:
     return next(entry for entry in KERNELS if entry.kernel.name == name)
 
 
-def keeps_nvfp4(kernel: Kernel) -> bool:
-    """Says whether the kernel's weights stay 4-bit in memory."""
-    entry = entry_named(kernel.name)
-    return entry.fp4 or entry.backend == "cpu"
+def kept_matrices(description: Description, kernel: Kernel) -> list[tuple[Weight, ...]]:
+    """Lists the fused matrices that stay quantised on a GPU, if the checkpoint has quantised them."""
+    keeps = entry_named(kernel.name).keeps
+    return keeps.matrices(description) if keeps else []
 
 
 def _best_for_each_phase(kernels: Sequence[Kernel], phases: Sequence[str], layout: str) -> Choice:

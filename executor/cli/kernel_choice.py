@@ -3,12 +3,14 @@
 import re
 
 from executor.backends import resolve_backend
+from executor.backends.cuda import gpu_weight_bytes
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.cuda.kernels import check_head_sizes
-from executor.backends.kernel_table import TARGET_PHASES, Capability, choose_kernels, keeps_nvfp4
+from executor.backends.kernel_table import TARGET_PHASES, Capability, choose_kernels, entry_named
+from executor.backends.sizes import format_bytes
 from executor.models.checkpoint import Checkpoint
 from executor.models.description import Precision
-from phases import InvalidInputError
+from phases import InvalidInputError, Phase
 from phases.contract.kernels import GATE_UP, UP_GATE
 
 _ORDERS = {GATE_UP: "[Gate, Up]", UP_GATE: "[Up, Gate]"}
@@ -35,10 +37,14 @@ def describe_choice(model: str, backend: str, gpu: str | None, kernels: list[str
     lines = [summary, f"Kernels on {device}:"]
     choice = choose_kernels(own, backend, capability, TARGET_PHASES, kernels)
     for phase, kernel in choice.items():
-        is_dequantised = whole.precision is not Precision.FLOAT and not keeps_nvfp4(kernel)
+        is_kept = backend == "cpu" or entry_named(kernel.name).keeps is not None
+        is_dequantised = whole.precision is not Precision.FLOAT and not is_kept
         lines.append(
             f"  {phase:<8}{kernel.name:<23}{_ORDERS[kernel.layout]}{', dequantised' * is_dequantised}"
         )
+    if backend == "cuda":
+        size = format_bytes(gpu_weight_bytes(own, choice[Phase.DECODE]))
+        lines[1] = f"Kernels on {device}, where the weights take {size} or more:"
     return "\n".join(lines)
 
 

@@ -57,7 +57,7 @@ def checkpoint_of(files: ModelFiles) -> Checkpoint:
     form = quantization.parse(config, files.read_json("hf_quant_config.json"))
     description = decoder_of(config).whole_model()
     if form:
-        description = attrs.evolve(description, precision=form.precision)
+        description = form.describe(description)
     generation = files.read_json("generation_config.json") or {}
     eos = _eos_token_ids(generation, description) or _eos_token_ids(config, description)
     weights = functools.partial(SafetensorsWeights, files, description.weights, form)

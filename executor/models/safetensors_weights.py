@@ -1,7 +1,6 @@
-"""This module reads a description's weights from safetensors files: plain, stacked by expert, or NVFP4."""
+"""This module reads weights from safetensors files: plain, stacked by expert, or quantised."""
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,15 +8,14 @@ import safetensors
 from torch import Tensor
 
 from executor.models.decoder import EMBEDDING, OUTPUT_HEAD
-from executor.models.description import Precision
 from executor.models.files import ModelFiles
-from executor.models.formats.nvfp4 import BLOCK, Nvfp4
+from executor.models.formats.scheme import FLOATS, Expected, Scheme
 from executor.models.quantization import Quantization
 from executor.models.weights import Stored, Weight, refuse_unused
 from phases.errors import InvalidInputError
 
-_FLOATS = ("BF16", "F16", "F32", "F64")
-_BLOCK_SCALES = "weight_scale"
+# Kernels that round their inputs to eight bits scale each row as it comes, so calibrated ranges are not read.
+_INPUT_RANGES = (".input_zero_point", ".activation_scale")
 _ROWS = 256  # Two embedding tables are compared this many rows at a time, to keep memory small.
 # What is read from an open file stays mapped, as a second copy; but each opening parses the whole header.
 MAPPED_BYTES = 32 << 20
@@ -35,7 +33,8 @@ class SafetensorsWeights:
     def __init__(
         self, files: ModelFiles, weights: Sequence[Weight], quantization: Quantization | None = None
     ) -> None:
-        self._quantization = quantization
+        self._name, self._quantization = files.name, quantization
+        self._schemes: dict[str, Scheme] = {}  # Each quantised weight has one, under its name.
         self._open: dict[Path, Any] = {}
         self._mapped = 0
         self._headers: dict[str, _Header] = {}
@@ -48,11 +47,12 @@ class SafetensorsWeights:
             raise InvalidInputError(f"{files.name} lacks {len(missing)} tensor(s), such as {missing[0]}")
         if OUTPUT_HEAD in self._headers and OUTPUT_HEAD not in self._expected:
             self._check_tied_head(files.name)
-        refuse_unused(files.name, self._headers.keys() - {OUTPUT_HEAD, *self._expected})
+        unused = self._headers.keys() - {OUTPUT_HEAD, *self._expected}
+        refuse_unused(files.name, (name for name in unused if not name.endswith(_INPUT_RANGES)))
 
     def read(self, weight: Weight) -> Stored:
-        if form := self._form_of(weight):
-            return self._read_nvfp4(_module(weight), form)
+        if scheme := self._schemes.get(weight.name):
+            return self._read_quantized(weight, scheme)
         if (place := weight.stacked) and weight.name not in self._headers:
             return self._read(
                 place.name, (place.expert, slice(place.first_row, place.first_row + weight.shape[0]))
@@ -60,29 +60,35 @@ class SafetensorsWeights:
         tensor = self._read(weight.name)
         return tensor.float() + weight.plus if weight.plus else tensor
 
-    def _form_of(self, weight: Weight) -> Quantization | None:
-        """Return None for a module that was left as floats."""
-        if (form := self._quantization) is None or len(weight.shape) != 2:
-            return None
-        codes = self._headers.get(f"{_module(weight)}.{form.codes}")
-        return form if codes and codes.dtype not in _FLOATS else None
-
     def _check(self, weight: Weight) -> None:
-        if form := self._form_of(weight):
-            module, (outputs, inputs) = _module(weight), weight.shape
-            if inputs % BLOCK:
-                raise InvalidInputError(
-                    f"{module} has {inputs} inputs, and NVFP4 needs a multiple of {BLOCK}"
-                )
-            self._expect(f"{module}.{form.codes}", ("U8",), (outputs, inputs // 2))
-            self._expect(f"{module}.{_BLOCK_SCALES}", ("F8_E4M3",), (outputs, inputs // BLOCK))
-            self._expect(f"{module}.{form.global_scale}", _FLOATS, (), (1,))
-            if form.precision is Precision.NVFP4:
-                self._expect(f"{module}.{form.input_scale}", _FLOATS, (), (1,))
+        if scheme := self._scheme_of(weight):
+            self._schemes[weight.name], module = scheme, _module(weight)
+            for name, expected in scheme.expected(*weight.shape).items():
+                self._expect(f"{module}.{name}", expected)
         elif (place := weight.stacked) and weight.name not in self._headers and place.name in self._headers:
-            self._expect(place.name, _FLOATS, place.shape)
+            self._expect(place.name, Expected(FLOATS, (place.shape,)))
         else:
-            self._expect(weight.name, _FLOATS, weight.shape)
+            self._expect(weight.name, Expected(FLOATS, (weight.shape,)))
+
+    def _scheme_of(self, weight: Weight) -> Scheme | None:
+        """Give the scheme that the module's tensors fit best, or None if it was left as floats."""
+        header, module = self._headers.get(weight.name), _module(weight)
+        if self._quantization is None or len(weight.shape) != 2 or (header and header.dtype in FLOATS):
+            return None
+        fits: dict[Scheme, tuple[int, int]] = {}
+        refusal = None
+        for scheme in self._quantization.schemes:
+            if f"{module}.{scheme.codes}" in self._headers:
+                try:
+                    tensors = scheme.expected(*weight.shape)
+                except InvalidInputError as error:
+                    refusal = InvalidInputError(f"{module} cannot be quantised as the config says: {error}")
+                    continue
+                good = [self._fits(f"{module}.{name}", expected) for name, expected in tensors.items()]
+                fits[scheme] = sum(good), -len(good)
+        if refusal and not fits:
+            raise refusal
+        return max(fits, key=fits.__getitem__, default=None)
 
     def _check_tied_head(self, model: str) -> None:
         """Transformers unties a stored head that differs from the embedding, so only a copy is dropped."""
@@ -96,30 +102,26 @@ class SafetensorsWeights:
                 "set tie_word_embeddings to false in config.json"
             )
 
-    def _expect(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> None:
+    def _fits(self, name: str, expected: Expected) -> bool:
+        found = self._headers.get(name)
+        return found is not None and found.dtype in expected.dtypes and found.shape in expected.shapes
+
+    def _expect(self, name: str, expected: Expected) -> None:
         self._expected[name] = None
-        if (found := self._headers.get(name)) and (found.dtype not in dtypes or found.shape not in shapes):
-            needed = f"{'floats' if dtypes is _FLOATS else ''.join(dtypes)} {' or '.join(map(str, shapes))}"
+        if (found := self._headers.get(name)) and not self._fits(name, expected):
+            dtypes = "floats" if expected.dtypes == FLOATS else " or ".join(expected.dtypes)
+            needed = f"{dtypes} {' or '.join(map(str, expected.shapes))}"
             raise InvalidInputError(
                 f"{name} in {found.path} is {found.dtype} {found.shape}; the config needs {needed}"
             )
 
-    def _read_nvfp4(self, module: str, form: Quantization) -> Nvfp4:
-        calibrated = form.precision is Precision.NVFP4
-        return Nvfp4(
-            codes=self._read(f"{module}.{form.codes}"),
-            block_scales=self._read(f"{module}.{_BLOCK_SCALES}"),
-            global_scale=self._read_scale(f"{module}.{form.global_scale}"),
-            input_scale=self._read_scale(f"{module}.{form.input_scale}") if calibrated else None,
-            divides=form.divides,
-        )
-
-    def _read_scale(self, name: str) -> float:
-        if not 0 < (scale := float(self._read(name))) < math.inf:
-            raise InvalidInputError(
-                f"{name} in {self._headers[name].path} must be above 0 and finite, not {scale}"
-            )
-        return scale
+    def _read_quantized(self, weight: Weight, scheme: Scheme) -> Stored:
+        module = _module(weight)
+        tensors = {name: self._read(f"{module}.{name}") for name in scheme.expected(*weight.shape)}
+        try:
+            return scheme.assemble(tensors, *weight.shape)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"in {self._name}, {module}.{error}") from error
 
     def _read(self, name: str, part: Any = None) -> Tensor:
         if (path := self._headers[name].path) not in self._open:

@@ -14,14 +14,16 @@ from executor.backends.cuda import kernels
 from executor.backends.cuda.gpu import Gpu, missing_gpu
 from executor.backends.cuda.graphs import Graphs
 from executor.backends.cuda.layers import Layers
+from executor.backends.cuda.linear_kernels import LINEAR_KERNELS
 from executor.backends.cuda.mixture import MixtureLayer
 from executor.backends.cuda.model import CudaModel
-from executor.backends.kernel_table import Choice, keeps_nvfp4
+from executor.backends.kernel_table import Choice, entry_named, kept_matrices
 from executor.backends.sizes import count_values
 from executor.models.description import Description, Precision
 from executor.models.weights import WeightSource
 from executor.ranks.peers import Peers
 from executor.ranks.watchdog import Watchdog
+from phases.contract.kernels import Kernel
 from phases.errors import InvalidInputError
 from phases.host.shapes import DraftShape
 from phases.loop import Reading
@@ -34,6 +36,13 @@ RESERVED_BYTES = 1 << 30
 def why_unusable() -> str | None:
     """Says what this machine lacks for the back end, or gives None if it has everything."""
     return missing_gpu() or kernels.missing_software()
+
+
+def gpu_weight_bytes(description: Description, kernel: Kernel) -> int:
+    """What the kernel takes quantised keeps its stored size. Everything else becomes bfloat16."""
+    kept = count_values(weight for matrix in kept_matrices(description, kernel) for weight in matrix)
+    widened = count_values(description.weights) - kept
+    return int(kept * description.stored_bits / 8) + widened * kernels.DTYPE.itemsize
 
 
 class CudaBackend(Backend):
@@ -76,7 +85,7 @@ class CudaBackend(Backend):
         self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
     ) -> CudaModel:
         for_floats = kernels
-        if description.precision is Precision.NVFP4:
+        if any(entry_named(kernel.name).keeps for kernel in kernels.values()):
             for_floats = self.choose_kernels(
                 attrs.evolve(description, precision=Precision.FLOAT), tuple(kernels)
             )
@@ -84,9 +93,14 @@ class CudaBackend(Backend):
         mixtures = [
             MixtureLayer(m, weights, self.gpu, kernels, for_floats, group) for m in description.mixtures
         ]
-        if all(mixture.kernels is for_floats for mixture in mixtures):
+        # A kernel for a model without experts serves every phase.
+        kernel = next(iter(kernels.values()))
+        linear = LINEAR_KERNELS.get(kernel.name)
+        kept = dict.fromkeys(kept_matrices(description, kernel), linear) if linear else {}
+        layers = Layers(description, weights, self.gpu, mixtures, kept)
+        if not layers.quantized and all(mixture.kernels is for_floats for mixture in mixtures):
             kernels = for_floats
-        return CudaModel(Layers(description, weights, self.gpu, mixtures), kernels, self._graphs)
+        return CudaModel(layers, kernels, self._graphs)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -95,13 +109,7 @@ class CudaBackend(Backend):
             yield
 
     def weight_bytes(self, description: Description, quantize: str | None) -> int:
-        """Experts that this GPU can multiply in FP4 take 4.5 bits. Everything else becomes bfloat16."""
-        size = super().weight_bytes(description, quantize)
-        if keeps_nvfp4(self.choose_kernels(description, [Phase.DECODE])[Phase.DECODE]):
-            experts = (expert for mixture in description.mixtures for expert in mixture.experts)
-            values = count_values(weight for e in experts for weight in (e.gate, e.up, e.down))
-            size -= int(values * (16 - 4.5)) // 8
-        return size
+        return gpu_weight_bytes(description, self.choose_kernels(description, [Phase.DECODE])[Phase.DECODE])
 
     def free_bytes(self) -> int:
         return self.gpu.free_bytes()

@@ -11,7 +11,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from executor.backends.cuda.expert_weights import FloatExperts, Fp4Experts, Fp4Projection
+from executor.backends.cuda.expert_weights import FloatExperts, Fp4Experts, Fp4Projection, Fp8Experts
 from executor.backends.cuda.kernels import DTYPE
 from executor.models.formats.nvfp4 import BLOCK
 from executor.models.operations import Mixture
@@ -22,28 +22,35 @@ from phases.contract.kernels import UP_GATE
 class ExpertKernel:
     name: str  # The kernel table knows it by this name.
     multiply: Callable[[Mixture, Any, Tensor, Tensor, Tensor], Tensor]
-    form: type[FloatExperts | Fp4Experts]  # It takes its weights in this form.
+    form: type[FloatExperts | Fp4Experts | Fp8Experts]  # It takes its weights in this form.
 
 
 def cutlass(mixture: Mixture, held: Fp4Experts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-    from flashinfer.fused_moe import cutlass_fused_moe
-
     def scales(projection: Fp4Projection) -> list[Tensor]:
         return [projection.input_scales, projection.block_scales.view(torch.int32), projection.alphas]
+
+    # The type tells the kernel that the codes are NVFP4.
+    codes = held.first.codes.view(torch.int64), held.down.codes.view(torch.int64)
+    return _fused_moe(mixture, x, experts, weights, *codes, DTYPE, [*scales(held.first), *scales(held.down)])
+
+
+def cutlass_fp8(mixture: Mixture, held: Fp8Experts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    stored = held.first, held.down, DTYPE, [held.first_scales, held.down_scales]
+    return _fused_moe(mixture, x, experts, weights, *stored, use_deepseek_fp8_block_scale=True)
+
+
+def _fused_moe(mixture: Mixture, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    from flashinfer.fused_moe import cutlass_fused_moe
 
     output, count = torch.empty_like(x), len(mixture.experts)
     cutlass_fused_moe(
         x,
-        experts,
-        weights,
-        held.first.codes.view(torch.int64),  # The type tells the kernel that they are NVFP4.
-        held.down.codes.view(torch.int64),
-        DTYPE,
-        [*scales(held.first), *scales(held.down)],
+        *arguments,
         ep_size=mixture.router.shape[0] // count,
         ep_rank=mixture.first // count,
         output=output,
         use_fused_finalize=False,  # That one sums with atomics, differently each time.
+        **options,
     )
     return output
 
@@ -123,6 +130,7 @@ EXPERT_KERNELS: Mapping[str, ExpertKernel] = {
         ExpertKernel("cutedsl-nvfp4", cutedsl, Fp4Experts),
         ExpertKernel("cutedsl-nvfp4-swapped", cutedsl, Fp4Experts),
         ExpertKernel("cutlass-nvfp4", cutlass, Fp4Experts),
+        ExpertKernel("cutlass-fp8", cutlass_fp8, Fp8Experts),
         ExpertKernel("grouped-mm", grouped_mm, FloatExperts),
         ExpertKernel("grouped-mm-eager", grouped_mm, FloatExperts),
         ExpertKernel("batched-mm", batched_mm, FloatExperts),

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from executor.backends.cuda.kernels import DTYPE
+from executor.backends.cuda.linear_kernels import fuse_blocks, has_fp8_blocks
+from executor.models.formats.fp8 import Fp8
 from executor.models.formats.nvfp4 import Nvfp4
 from executor.models.weights import Stored, as_floats
 from phases.contract.kernels import GATE_UP
@@ -21,9 +23,13 @@ class FloatExperts:
     down: Tensor  # [experts, hidden, inner]
     layout: ClassVar[str] = GATE_UP
 
+    @staticmethod
+    def takes(part: Stored) -> bool:
+        return True
+
     @classmethod
     def load(cls, experts: Projections, layout: str, device: torch.device) -> Self:
-        """NVFP4 is dequantised here, once."""
+        """Quantised weights are widened here, once."""
         assert layout == cls.layout
 
         def floats(stored: Stored) -> Tensor:
@@ -31,6 +37,31 @@ class FloatExperts:
 
         first = torch.stack([torch.cat([floats(gate), floats(up)]) for gate, up, _ in experts])
         return cls(first, torch.stack([floats(down) for _, _, down in experts]))
+
+
+@attrs.frozen(eq=False)
+class Fp8Experts:
+    first: Tensor  # [experts, 2 * inner, hidden] float8. It holds gate and up, in the order of `layout`.
+    first_scales: Tensor  # [experts, 2 * inner / 128, hidden / 128] float32
+    down: Tensor  # [experts, hidden, inner] float8
+    down_scales: Tensor
+    layout: str
+
+    @staticmethod
+    def takes(part: Stored) -> bool:
+        return has_fp8_blocks(part)
+
+    @classmethod
+    def load(cls, experts: Projections, layout: str, device: torch.device) -> Self:
+        def stack(matrices: Sequence[Sequence[Stored]]) -> tuple[Tensor, Tensor]:
+            codes, scales = fuse_blocks(
+                [part for parts in matrices for part in parts if isinstance(part, Fp8)]
+            )
+            by_expert = len(experts), -1
+            return codes.unflatten(0, by_expert).to(device), scales.unflatten(0, by_expert).to(device)
+
+        halves = [(gate, up) if layout == GATE_UP else (up, gate) for gate, up, _ in experts]
+        return cls(*stack(halves), *stack([(down,) for _, _, down in experts]), layout)
 
 
 @attrs.frozen(eq=False)
@@ -46,6 +77,10 @@ class Fp4Experts:
     first: Fp4Projection  # It holds gate and up, in the order of `layout`.
     down: Fp4Projection
     layout: str
+
+    @staticmethod
+    def takes(part: Stored) -> bool:
+        return isinstance(part, Nvfp4)
 
     @classmethod
     def load(cls, experts: Projections, layout: str, device: torch.device) -> Self:

@@ -1,6 +1,6 @@
 """Interprets a description with FlashInfer's kernels. It never reads the device, so it can be captured."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, assert_never
 
 import attrs
@@ -10,10 +10,12 @@ from torch import Tensor
 from executor.backends.base import Outputs
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.cuda.kernels import DTYPE
+from executor.backends.cuda.linear_kernels import QuantizedLinear
 from executor.backends.cuda.mixture import MixtureLayer
 from executor.models import operations as op
 from executor.models.description import Description
-from executor.models.weights import Weight, WeightSource, as_floats
+from executor.models.weights import Stored, Weight, WeightSource, as_floats
+from phases.contract.kernels import GATE_UP
 from phases.contract.reports import AttentionSettings
 
 WORKSPACE_BYTES = 256 << 20  # This holds the partial results of split KV for `graphs.MAX_ROWS` rows.
@@ -41,23 +43,34 @@ class Launches:
 
     # Each key is a wrapper that ran, and the settings of the layer that it ran for.
     attentions: dict[tuple[Any, AttentionSettings], None] = attrs.field(factory=dict)
-    # Each key is the name of an expert kernel that ran, and the layout of the weights that it was given.
-    expert_kernels: dict[tuple[str, str], None] = attrs.field(factory=dict)
+    # Each key names an expert or quantised kernel that ran, and the layout of the weights that it was given.
+    kernels: dict[tuple[str, str], None] = attrs.field(factory=dict)
 
 
 class Layers:
     def __init__(
-        self, description: Description, weights: WeightSource, gpu: Gpu, mixtures: Sequence[MixtureLayer]
+        self,
+        description: Description,
+        weights: WeightSource,
+        gpu: Gpu,
+        mixtures: Sequence[MixtureLayer],
+        kept: Mapping[tuple[Weight, ...], type[QuantizedLinear[Any]]],
     ) -> None:
+        """`kept` has a kernel for each matrix that may stay quantised."""
         import flashinfer
 
         self.description, self.gpu, self.flashinfer = description, gpu, flashinfer
         self.workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=gpu.device)
         self._mixtures = mixtures
         self._fused: dict[tuple[Weight, ...], Tensor] = {}
-        for operation in description.operations:
-            for group in op.weight_groups(operation):
-                self._load(group, weights)
+        self.quantized: dict[tuple[Weight, ...], QuantizedLinear[Any]] = {}
+        groups = (group for operation in description.operations for group in op.weight_groups(operation))
+        for group in dict.fromkeys(groups):
+            parts = [weights.read(weight) for weight in group]
+            if (kernel := kept.get(group)) and all(map(kernel.takes, parts)):
+                self.quantized[group] = kernel([part.to(gpu.device) for part in parts])
+            else:
+                self._fused[group] = self._widen(parts)
 
     def allocate(self, pages: int, page_size: int, max_context: int) -> None:
         d, device = self.description, self.gpu.device
@@ -104,6 +117,9 @@ class Layers:
                 case op.HeadNorm(query_norm, key_norm, eps):
                     for heads, weight in zip(self._heads(x), (query_norm, key_norm), strict=False):
                         heads.copy_(self._norm(heads, weight, eps))
+                case op.Linear(group) if group in self.quantized:
+                    x = self.quantized[group].multiply(x)
+                    launches.kernels[self.quantized[group].name, GATE_UP] = None
                 case op.Linear(group):
                     multiply = self.gpu.matmul_to_float if operation is operations[-1] else torch.mm
                     x = multiply(x, self._fused[group].T)
@@ -115,7 +131,7 @@ class Layers:
                     x = self.flashinfer.gelu_tanh_and_mul(x)
                 case op.Mixture(router):
                     x, kernel = next(mixtures).forward(x, self._fused[router,], inputs.phase, inputs.capacity)
-                    launches.expert_kernels[kernel] = None
+                    launches.kernels[kernel] = None
                 case op.KeepLogitRows():
                     x = x if inputs.logit_rows is None else x.index_select(0, inputs.logit_rows)
                 case op.Tap(source):  # Norms work in place.
@@ -169,10 +185,9 @@ class Layers:
         launches.attentions[wrapper, attend.settings] = None
         return output.flatten(1)
 
-    def _load(self, group: tuple[Weight, ...], weights: WeightSource) -> None:
-        if group not in self._fused:
-            rows = [weight.shape[0] for weight in group]
-            fused = torch.empty(sum(rows), *group[0].shape[1:], dtype=DTYPE, device=self.gpu.device)
-            for weight, part in zip(group, fused.split(rows), strict=True):
-                part.copy_(as_floats(weights.read(weight).to(self.gpu.device)))
-            self._fused[group] = fused
+    def _widen(self, parts: Sequence[Stored]) -> Tensor:
+        rows = [part.shape[0] for part in parts]
+        fused = torch.empty(sum(rows), *parts[0].shape[1:], dtype=DTYPE, device=self.gpu.device)
+        for part, place in zip(parts, fused.split(rows), strict=True):
+            place.copy_(as_floats(part.to(self.gpu.device)))
+        return fused

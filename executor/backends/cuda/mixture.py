@@ -7,7 +7,6 @@ from executor.backends.cuda.expert_kernels import EXPERT_KERNELS
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.kernel_table import Choice
 from executor.backends.reference.experts import route
-from executor.models.formats.nvfp4 import Nvfp4
 from executor.models.operations import Mixture
 from executor.models.weights import WeightSource
 from executor.ranks.group import Group
@@ -23,11 +22,12 @@ class MixtureLayer:
         for_floats: Choice,
         group: Group | None,
     ) -> None:
-        """`for_floats` serves a layer that an NVFP4 checkpoint has left unquantised, wholly or in part."""
+        """`for_floats` serves a layer that the checkpoint has stored otherwise, wholly or in part."""
         self._mixture, self._gpu, self._group = mixture, gpu, group
         stored = [(source.read(e.gate), source.read(e.up), source.read(e.down)) for e in mixture.experts]
-        is_nvfp4 = all(isinstance(part, Nvfp4) for parts in stored for part in parts)
-        self.kernels = kernels if is_nvfp4 else for_floats
+        wanted = {EXPERT_KERNELS[kernel.name].form for kernel in kernels.values()}
+        is_taken = all(form.takes(part) for form in wanted for parts in stored for part in parts)
+        self.kernels = kernels if is_taken else for_floats
         forms = {EXPERT_KERNELS[kernel.name].form: kernel.layout for kernel in self.kernels.values()}
         self._held = {form: form.load(stored, layout, gpu.device) for form, layout in forms.items()}
 

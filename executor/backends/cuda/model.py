@@ -20,7 +20,7 @@ from phases.machine.rows import Phase
 
 Runner = EagerRunner | GraphRunner
 
-# A model without experts multiplies with `torch.mm` alone, and FlashInfer's activations take the gate first.
+# Without experts or quantised kernels there is only `torch.mm`. FlashInfer's activations take the gate first.
 _DENSE_KERNEL = "cublas", GATE_UP
 
 
@@ -62,15 +62,15 @@ class CudaModel(Model[Runner]):
         return outputs, Forward(kernel, planned, ran, filler_rows, runner.filler_pages, layout)
 
     def _kernel_to_report(self, phase: str, launches: Launches) -> tuple[str, str]:
-        """A report names one kernel, but the layers that an NVFP4 checkpoint leaves as floats run another.
+        """A report names one kernel, but the layers that a checkpoint leaves as floats run another.
 
         A kernel that does not serve the phase is never passed over. Otherwise the model's own one is named.
         """
-        for name, layout in launches.expert_kernels:
+        for name, layout in launches.kernels:
             if not entry_named(name).kernel.serves(phase, layout):
                 return name, layout
-        own = [used for used in launches.expert_kernels if used[0] == self.kernels[phase].name]
-        return next(iter(own or launches.expert_kernels), _DENSE_KERNEL)
+        own = [used for used in launches.kernels if used[0] == self.kernels[phase].name]
+        return next(iter(own or launches.kernels), _DENSE_KERNEL)
 
     def _runner(self, batch: Batch) -> Runner:
         """With `batch.padding`, nothing here depends on the rank's own rows, so all ranks choose alike."""

@@ -1,10 +1,15 @@
 """NVFP4 stores 4-bit floats, an 8-bit scale for each block of 16 inputs, and one scale for the tensor."""
 
+import math
+from collections.abc import Mapping
+
 import attrs
 import torch
 from torch import Tensor
 
 from executor.models.formats.base import Quantized
+from executor.models.formats.scheme import FLOATS, Expected, Scheme
+from phases.errors import InvalidInputError
 
 BLOCK = 16
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A code's three low bits index these.
@@ -38,3 +43,37 @@ class Nvfp4(Quantized):
         scales, overall = self.block_scales.float(), magnitudes.new_tensor([self.global_scale])
         scales = scales / overall if self.divides else scales * overall
         return (torch.cat([magnitudes, -magnitudes])[codes.int()] * scales[..., None]).flatten(1)
+
+
+@attrs.frozen
+class Nvfp4Scheme(Scheme):
+    """ModelOpt and compressed-tensors name three tensors differently, and the block scales alike."""
+
+    global_scale: str
+    input_scale: str
+    divides: bool
+    scale_bits = 8
+
+    def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
+        self.scaling.require_whole_groups(inputs)
+        scalar = Expected(FLOATS, ((), (1,)))
+        return {
+            self.codes: Expected(("U8",), ((outputs, inputs // 2),)),
+            "weight_scale": Expected(("F8_E4M3",), ((outputs, inputs // BLOCK),)),
+            self.global_scale: scalar,
+            **({self.input_scale: scalar} if self.scaling.rounds_inputs else {}),
+        }
+
+    def assemble(self, tensors: Mapping[str, Tensor], outputs: int, inputs: int) -> Nvfp4:
+        def positive(name: str) -> float:
+            if not 0 < (scale := float(tensors[name])) < math.inf:
+                raise InvalidInputError(f"{name} must be above 0 and finite, not {scale}")
+            return scale
+
+        return Nvfp4(
+            codes=tensors[self.codes],
+            block_scales=tensors["weight_scale"],
+            global_scale=positive(self.global_scale),
+            input_scale=positive(self.input_scale) if self.scaling.rounds_inputs else None,
+            divides=self.divides,
+        )

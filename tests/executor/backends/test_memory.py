@@ -125,7 +125,7 @@ def test_the_estimate_is_close_below_what_the_kernels_hold(tmp_path, kind, quant
 
 def test_on_a_gpu_only_experts_with_an_fp4_kernel_stay_small():
     floats = Checkpoint.random(SIZES | FAMILIES["qwen3_moe"]).description
-    nvfp4 = attrs.evolve(floats, precision=Precision.NVFP4)
+    nvfp4 = attrs.evolve(floats, precision=Precision.NVFP4, stored_bits=4.5)
     old, new = (stand_in_backend(capability=gpu) for gpu in [(9, 0), (10, 0)])
     assert old.weight_bytes(nvfp4, None) == new.weight_bytes(floats, None)
     assert new.weight_bytes(nvfp4, None) < old.weight_bytes(nvfp4, None) / 2

@@ -129,7 +129,7 @@ def test_other_plans_that_do_not_fit_their_forward(plant, backend, function, rig
 @every_backend
 def test_a_kernel_that_the_table_chooses_and_the_back_end_ignores(monkeypatch, backend):
     """The table gets a decode kernel of its own, but the code goes on multiplying with the general one."""
-    general = next(entry for entry in kernel_table.KERNELS if entry.backend == backend)
+    general = next(entry for entry in kernel_table.KERNELS if entry.backend == backend and not entry.keeps)
     decode = frozenset({Phase.DECODE})
     kernels = [
         attrs.evolve(general.kernel, name="for-decode", phases=decode),

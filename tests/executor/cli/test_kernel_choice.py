@@ -57,3 +57,26 @@ def test_it_prints_a_models_kernels(nvfp4, options, extend, decode):
 def test_a_model_that_cannot_run_so_is_refused(nvfp4, options, message):
     with pytest.raises(InvalidInputError, match=message):
         run("--model", nvfp4, *options)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpu", "kernel", "size"),
+    [
+        # Llama's default sizes give 6.48 billion weights in the layers, and 0.26 billion around them.
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "9.0", "deepgemm-fp8 [Gate, Up]", "6.5"),
+        (
+            {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            "8.9",
+            "cublas [Gate, Up], dequantised",
+            "12.6",
+        ),
+        ({"quant_method": "awq", "group_size": 128}, "8.0", "tinygemm-int4 [Gate, Up]", "3.6"),
+    ],
+)
+def test_it_says_whether_a_gpu_keeps_the_weights_quantised(tmp_path, settings, gpu, kernel, size):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "llama", "quantization_config": settings})
+    )
+    _, device, *rows = run("--model", tmp_path, "--gpu", gpu).output.splitlines()
+    assert f"the weights take {size} GiB or more" in device
+    assert {" ".join(row.split()[1:]) for row in rows} == {kernel}

@@ -192,14 +192,11 @@ CT = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "quant_method 'gptq'"),
-        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "quant_algo 'FP8'"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
+        ({"quant_method": "gptq", "bits": 4}, "quant_method='gptq'"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "quant_algo='FP8'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo='NVFP4_AWQ'"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "group_size=32"),
-        (
-            CT | {"format": "pack-quantized", "config_groups": {"a": {"weights": FP4}}},
-            "format='pack-quantized'",
-        ),
+        (CT | {"format": "pack-quantized", "config_groups": {"a": {"weights": FP4}}}, "the config needs I32"),
         (
             CT | {"config_groups": {"a": {"weights": FP4}, "b": {"format": "float-quantized"}}},
             "float-quantized",

@@ -9,10 +9,15 @@ from unittest import mock
 
 import torch
 
-from executor.backends.cuda import CudaBackend, kernels, layers
+from executor.backends.cuda import CudaBackend, kernels, layers, linear_kernels
 from executor.backends.cuda.gpu import Gpu
 from executor.ranks.group import Group
-from tests.executor.backends.cuda import recorded_graph, stand_in_experts, stand_in_kernels
+from tests.executor.backends.cuda import (
+    recorded_graph,
+    stand_in_experts,
+    stand_in_kernels,
+    stand_in_quantized,
+)
 
 
 class RecordedGroup(Group):
@@ -25,6 +30,7 @@ class RecordedGroup(Group):
 class StandInGpu(Gpu):
     def __init__(self, free=8 << 30, capability=(9, 0)):
         self.device, self.capability = torch.device("cpu"), capability
+        stand_in_quantized.device.capability = capability
         self.free, self.waits, self.captures = free, 0, 0
 
     def as_current(self):
@@ -115,6 +121,8 @@ def install():
         (kernels, "_nvcc", lambda: sys.executable),  # Nothing is compiled, so any program will do.
         (layers, "WORKSPACE_BYTES", 1024),
         (flashinfer.fused_moe.core, "torch", TorchWithoutCuda()),
+        (linear_kernels, "torch", stand_in_quantized.TorchOnCuda()),
+        *stand_in_quantized.replacements(flashinfer),
         *stand_in_experts.replacements(flashinfer),
     ):
         mock.patch.object(module, name, value).start()

@@ -15,6 +15,7 @@ import torch
 
 from tests.executor.backends.cuda.recorded_graph import kernel
 from tests.executor.backends.cuda.stand_in_kernels import require, require_bfloat16, require_int32
+from tests.executor.backends.cuda.stand_in_quantized import block_scaled_moe
 
 LEVELS = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 FP8 = torch.float8_e4m3fn
@@ -56,7 +57,8 @@ def cutlass_fused_moe(
 ):
     ep_size, ep_rank = rest[10:12]
     require(dtype == torch.bfloat16 and fc1_bias is None and fc2_bias is None, "bfloat16 and no biases")
-    _cutlass(output, x, experts, weights, fc1, fc2, ep_size, ep_rank, *scales)
+    launch = block_scaled_moe if options["use_deepseek_fp8_block_scale"] else _cutlass
+    launch(output, x, experts, weights, fc1, fc2, ep_size, ep_rank, *scales)
     return [output]
 
 
@@ -168,10 +170,7 @@ def replacements(flashinfer):
         silu_and_mul_scaled_nvfp4_experts_quantize_sm100=lambda *given: grouped_quantize(*given[:3], True),
     )
     return [
-        *(
-            (module, "get_compute_capability", lambda _: (10, 0))
-            for module in (core, fp4, flashinfer.activation)
-        ),
+        *((module, "get_compute_capability", lambda _: (10, 0)) for module in (fp4, flashinfer.activation)),
         *(
             (module, "get_fp4_quantization_module", lambda _: compiled)
             for module in (fp4, flashinfer.activation)

@@ -7,6 +7,7 @@ import torch
 from executor import Checkpoint
 from executor.backends.cuda import expert_kernels, expert_weights
 from executor.backends.cuda.expert_kernels import EXPERT_KERNELS
+from executor.backends.kept_weights import NVFP4
 from executor.backends.kernel_table import KERNELS
 from executor.backends.reference.experts import route, run_held
 from executor.models.weights import as_floats
@@ -19,6 +20,7 @@ from tests.executor.test_conformance import GREEDY
 from tests.executor.tiny import CONFIG, PROMPTS, tiny_engine, tokens
 
 ENTRIES = {entry.kernel.name: entry for entry in KERNELS if entry.backend == "cuda" and entry.experts}
+FOR_NVFP4 = [name for name, entry in ENTRIES.items() if entry.keeps in (NVFP4, None)]
 MAX_ERROR = {False: 0.02, True: 0.25}  # By whether inputs are rounded to four bits, twice.
 
 
@@ -53,13 +55,13 @@ def test_the_table_and_the_back_end_list_the_same_kernels():
     assert ENTRIES.keys() == EXPERT_KERNELS.keys()
 
 
-@pytest.mark.parametrize("name", ENTRIES)
+@pytest.mark.parametrize("name", FOR_NVFP4)
 @pytest.mark.parametrize(("rank", "ranks", "rows"), [(0, 1, 37), (0, 1, 1), (0, 2, 150), (2, 3, 9)])
 def test_a_kernel_gives_its_own_experts_share(checkpoint, name, rank, ranks, rows):
-    assert error_of(name, checkpoint, rank, ranks, rows=rows) < MAX_ERROR[ENTRIES[name].fp4]
+    assert error_of(name, checkpoint, rank, ranks, rows=rows) < MAX_ERROR[ENTRIES[name].keeps is NVFP4]
 
 
-@pytest.mark.parametrize("name", [name for name, entry in ENTRIES.items() if entry.fp4])
+@pytest.mark.parametrize("name", [name for name, entry in ENTRIES.items() if entry.keeps is NVFP4])
 class TestPlantedMistakes:
     def test_the_other_order_of_gate_and_up(self, checkpoint, name):
         other = GATE_UP if ENTRIES[name].kernel.layout == UP_GATE else UP_GATE

@@ -1,0 +1,82 @@
+"""A scheme says which tensors a quantised module has in a safetensors file, and makes its matrix of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+import attrs
+from torch import Tensor
+
+from executor.models.formats.base import Quantized
+from phases.errors import InvalidInputError
+
+FLOATS = ("BF16", "F16", "F32", "F64")
+Shape = tuple[int, ...]
+
+
+class Expected(NamedTuple):
+    """A tensor may have any of these types, by safetensors' names, and any of these shapes."""
+
+    dtypes: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+
+
+@attrs.frozen
+class Scaling:
+    """A block of `outputs` by `inputs` weights shares a scale. None stands for all that the matrix has."""
+
+    outputs: int | None
+    inputs: int | None
+    symmetric: bool = True  # There are no zero points.
+    rounds_inputs: bool = False  # The checkpoint was made for kernels that quantise their inputs too.
+
+    def block(self, outputs: int, inputs: int) -> tuple[int, int]:
+        return min(self.outputs or outputs, outputs), min(self.inputs or inputs, inputs)
+
+    def grid(self, outputs: int, inputs: int) -> tuple[int, int]:
+        """Count the blocks. Those at the edges may be smaller."""
+        height, width = self.block(outputs, inputs)
+        return -(-outputs // height), -(-inputs // width)
+
+    def shapes(self, outputs: int, inputs: int) -> tuple[Shape, ...]:
+        """List the shapes in which writers store a value for each block."""
+        grid = self.grid(outputs, inputs)
+        return ((), (1,), grid) if self.outputs is None and self.inputs is None else (grid,)
+
+    def by_output(self, values: Tensor, outputs: int, inputs: int) -> Tensor:
+        """Turn a value for each block into [outputs, groups of inputs]."""
+        height, _ = self.block(outputs, inputs)
+        return values.reshape(self.grid(outputs, inputs)).repeat_interleave(height, 0)[:outputs]
+
+    def require_whole_groups(self, inputs: int) -> None:
+        if inputs % (self.inputs or inputs):
+            raise InvalidInputError(f"its {inputs} inputs do not divide into groups of {self.inputs}")
+
+
+@attrs.frozen
+class Scheme(ABC):
+    """Tensors go by the last part of their names. The caller puts the module's name before any refusal."""
+
+    scaling: Scaling
+    bits: int  # A code has this many.
+    codes: str  # A module that has no tensor of this name is not stored in this scheme.
+    scale_bits: ClassVar[int] = 16
+
+    @abstractmethod
+    def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
+        """List the module's tensors, or refuse sizes that the scheme cannot hold."""
+
+    @abstractmethod
+    def assemble(self, tensors: Mapping[str, Tensor], outputs: int, inputs: int) -> Quantized:
+        """`tensors` are as `expected` lists them. A refusal begins with the name of the one at fault."""
+
+    def stored_bits(self, size: int) -> float:
+        """Count the bits for each weight of a square matrix, scales and zero points included."""
+        height, width = self.scaling.block(size, size)
+        return self.bits + (self.scale_bits + (0 if self.scaling.symmetric else self.bits)) / (height * width)
+
+
+def finite(tensors: Mapping[str, Tensor], name: str) -> Tensor:
+    if not tensors[name].float().isfinite().all():
+        raise InvalidInputError(f"{name} has a value that is not finite")
+    return tensors[name]
