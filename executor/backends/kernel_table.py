@@ -1,4 +1,4 @@
-"""Chooses the kernel that multiplies by a model's feed-forward weights, for each phase and device."""
+"""Chooses the kernel that multiplies by the weights of a model's layers, for each phase and device."""
 
 from collections.abc import Collection, Mapping, Sequence
 

@@ -138,6 +138,9 @@ CASES = {
     # The head, with its odd number of outputs, and the router are quantised.
     "w4a16-excluded": compressed("qwen3_moe", "W4A16_ASYM", ignore=EXCLUDED),
     "w4a8": compressed("qwen3", "W4A8"),
+    "w4a8-unpacked": compressed(
+        "qwen3", group(inputs=INT8_ROWS, num_bits=4, group_size=64) | {"format": "int-quantized"}
+    ),
     "w8a16": compressed("qwen3", "W8A16"),
     "w8a16-asymmetric": compressed("qwen3", group(num_bits=8, group_size=64, symmetric=False)),
     "w8a8": compressed("qwen3", "W8A8"),

@@ -50,7 +50,8 @@ def written(tmp_path_factory):
         store(floats, {name: tensor.float() for name, tensor in decoded.items()})
         config = AutoConfig.from_pretrained(directory)
         del config.quantization_config
-        model = AutoModelForCausalLM.from_pretrained(floats, config=config, attn_implementation="eager")
+        config.save_pretrained(floats)
+        model = AutoModelForCausalLM.from_pretrained(floats, attn_implementation="eager")
         return Written(directory, decoded, their_logits(model.requires_grad_(False)))
 
     return cached
@@ -200,7 +201,7 @@ def test_a_tensor_that_does_not_fit_is_named_before_any_is_read(copy_of, case, n
         ("awq", "scales", lambda t: t * torch.nan, "has a value that is not finite"),
         ("w8a8", "weight_scale", lambda t: t / 0, "has a value that is not finite"),
         ("w4a16", "weight_shape", lambda t: t - 1, r"is \[383, 255\]; the config needs \[384, 256\]"),
-        ("w4a8", "weight", lambda t: t - 1, "has a value that does not fit in 4 bits"),
+        ("w4a8-unpacked", "weight", lambda t: t - 1, "has a value that does not fit in 4 bits"),
     ],
 )
 def test_a_value_that_cannot_be_is_named(copy_of, case, name, change, message):

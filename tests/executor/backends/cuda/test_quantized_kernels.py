@@ -68,7 +68,7 @@ def test_a_kernel_multiplies_by_the_fused_gate_and_up(checkpoint, case, gpu, nam
         x = (x * 100.0 ** (torch.arange(rows)[:, None] % 5 - 2)).bfloat16()
         x[3:4] = 0
         product, expected = matrix.multiply(x), x.float() @ floats.T
-        assert product.dtype == torch.bfloat16 and product.is_contiguous()
+        assert (product.dtype, product.is_contiguous()) == (torch.bfloat16, True)
         assert ((product - expected).norm(dim=1) <= limit * expected.norm(dim=1)).all()
 
 
@@ -119,7 +119,7 @@ def test_every_phase_reports_the_kernel_and_graphs_change_nothing(checkpoint, ca
         )
     ran = {(step.row.target, forward.kernel) for step in steps for forward in step.outcome.report.forwards}
     assert ran == {(Phase.EXTEND, name), (Phase.DECODE, name), (Phase.VERIFY, name)}
-    assert backend.replayed[Phase.VERIFY] and not backend.eager[Phase.VERIFY]
+    assert backend.replayed[Phase.VERIFY] > 0 == backend.eager[Phase.VERIFY]
     assert runs[0] == runs[1]
 
 
