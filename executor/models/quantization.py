@@ -42,7 +42,7 @@ class Quantization:
         """The narrowest scheme stands for the model, so that estimates of its memory err low."""
         size = description.hidden_size
         scheme = min(self.schemes, key=lambda scheme: scheme.stored_bits(size))
-        own = {"precision": _precision(scheme), "stored_bits": scheme.stored_bits(size)}
+        own: dict[str, Any] = {"precision": _precision(scheme), "stored_bits": scheme.stored_bits(size)}
         return ScaledDescription(**attrs.asdict(description, recurse=False) | own, scaling=scheme.scaling)
 
 

@@ -39,7 +39,7 @@ class SignedScheme(Scheme):
         return self._unsigned(tensors, _ZEROS)
 
     def _unsigned(self, tensors: Mapping[str, Tensor], name: str) -> Tensor:
-        values = tensors[name].view(torch.uint8) + 2 ** (self.bits - 1)  # Negative ones wrap around.
+        values = tensors[name].view(torch.uint8) + (1 << self.bits - 1)  # Negative ones wrap around.
         if int(values.max()) >> self.bits:
             raise InvalidInputError(f"{name} has a value that does not fit in {self.bits} bits")
         return values

@@ -19,5 +19,5 @@ class GroupedIntegers(Quantized):
 
     def decode(self) -> Tensor:
         zeros = 2 ** (self.bits - 1) if self.zeros is None else self.zeros[..., None]
-        groups = self.codes.unflatten(1, (self.scales.shape[1], -1)).float()
+        groups: Tensor = self.codes.unflatten(1, (self.scales.shape[1], -1)).float()
         return groups.sub_(zeros).mul_(self.scales[..., None].float()).flatten(1)
