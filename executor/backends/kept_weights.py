@@ -7,7 +7,6 @@ import attrs
 from executor.models.description import Description, Precision
 from executor.models.formats.scheme import Scaling
 from executor.models.operations import Linear
-from executor.models.quantization import ScaledDescription
 from executor.models.weights import Weight
 
 FP8_BLOCK = 128
@@ -24,9 +23,7 @@ class Kept:
     def is_stored_in(self, description: Description) -> bool:
         if description.precision is not self.precision:
             return False
-        return self.suits is None or (
-            isinstance(description, ScaledDescription) and self.suits(description.scaling)
-        )
+        return self.suits is None or (description.scaling is not None and self.suits(description.scaling))
 
     def matrices(self, description: Description) -> list[tuple[Weight, ...]]:
         """List the fused matrices whose sizes fit: the experts' if there are any, or else the layers' own.

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import attrs
 
+from executor.models.formats.scheme import Scaling
 from executor.models.operations import (
     AddNorm,
     Attend,
@@ -47,6 +48,7 @@ class Description:
     logit_cap: float | None = None  # logits = cap * tanh(logits / cap)
     precision: Precision = Precision.FLOAT
     stored_bits: float = 16  # A quantised weight takes this many in the files on average, with its scales.
+    scaling: Scaling | None = None  # A GPU's kernel for quantised safetensors depends on this.
     only_drafts: bool = False  # A back end may then approximate the logits of unlikely tokens.
 
     @functools.cached_property

@@ -28,22 +28,17 @@ _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantiz
 
 
 @attrs.frozen
-class ScaledDescription(Description):
-    """This describes a quantised safetensors model, since a GPU's kernel depends on how it is scaled."""
-
-    scaling: Scaling = attrs.field(kw_only=True)
-
-
-@attrs.frozen
 class Quantization:
     schemes: tuple[Scheme, ...]
 
-    def describe(self, description: Description) -> ScaledDescription:
+    def describe(self, description: Description) -> Description:
         """The narrowest scheme stands for the model, so that estimates of its memory err low."""
         size = description.hidden_size
         scheme = min(self.schemes, key=lambda scheme: scheme.stored_bits(size))
-        own: dict[str, Any] = {"precision": _precision(scheme), "stored_bits": scheme.stored_bits(size)}
-        return ScaledDescription(**attrs.asdict(description, recurse=False) | own, scaling=scheme.scaling)
+        bits = scheme.stored_bits(size)
+        return attrs.evolve(
+            description, precision=_precision(scheme), stored_bits=bits, scaling=scheme.scaling
+        )
 
 
 def parse(config: Settings, hf_quant_config: Settings | None) -> Quantization | None:
