@@ -28,10 +28,14 @@ ENGINE_FLAGS = (
     "kv_tokens",
 )  # fmt: skip
 
-ModelOption = Annotated[str, typer.Option(help="The target: a hub id or a directory.")]
+ModelOption = Annotated[
+    str, typer.Option(help="The target: a hub id, a directory, a GGUF file or organisation/model:Q4_K_M.")
+]
 DraftOption = Annotated[
     str,
-    typer.Option(help="The drafter: auto, a hub id, a directory, lookup or none. Join several with commas."),
+    typer.Option(
+        help="The drafter: auto, lookup, none or a model, as for --model. Join several with commas."
+    ),
 ]
 QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8 or int4.")]
 DraftQuantizeOption = Annotated[str, typer.Option(help="The drafter's weights: auto, none, int8 or int4.")]

@@ -89,7 +89,7 @@ class Engine:
         backend: str | Backend = "auto",
         **options: Unpack[Options],
     ) -> Self:
-        """`model`, and `draft` unless it is "lookup", name a hub id or a directory."""
+        """`model`, and `draft` unless it is "lookup", name a hub id, a directory or a GGUF file."""
         target, opened, tokenizer = open_pretrained(model, draft)
         return cls(target, draft=opened, backend=backend, tokenizer=tokenizer, **options)
 

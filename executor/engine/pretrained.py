@@ -11,6 +11,8 @@ from executor.engine.drafters import Draft, OneDraft
 from executor.models.checkpoint import Checkpoint, checkpoint_of
 from executor.models.eagle import is_head
 from executor.models.files import ModelFiles
+from executor.models.gguf.container import GgufFile
+from executor.models.gguf.locate import open_files
 from executor.models.head import Head, head_of
 from executor.models.siblings import small_sibling
 from executor.models.tokenization import Tokenizer
@@ -25,8 +27,8 @@ _log = logging.getLogger("specphase")
 
 def open_pretrained(model: Named, draft: NamedDraft) -> tuple[Checkpoint, Draft, Tokenizer | None]:
     if not isinstance(model, str | os.PathLike):
-        raise InvalidInputError(f"model must be a hub id or a directory, not {model!r:.60}")
-    files = ModelFiles.open(model)
+        raise InvalidInputError(f"model must be a hub id, a directory or a GGUF file, not {model!r:.60}")
+    files = open_files(model)
     target = checkpoint_of(files)
     tokenizer = load_tokenizer(files, target.family)
     if draft is None:
@@ -52,7 +54,7 @@ def resolve_auto(draft: Draft, target: Checkpoint, tokenizer: Tokenizer | None) 
 
 
 def _open_sibling(target: Checkpoint, tokenizer: Tokenizer | None, others: Sequence[OneDraft]) -> Checkpoint:
-    if (name := small_sibling(target.name)) is None:
+    if (name := small_sibling(target.origin or target.name)) is None:
         raise InvalidInputError(f"none is known for {target.name}")
     if any(isinstance(m, Checkpoint | Head) or (isinstance(m, Drafter) and keeps_state(m)) for m in others):
         raise InvalidInputError("another of the drafters keeps state, and only one may")
@@ -66,11 +68,13 @@ def _open_drafter(draft: OneDraft | Named, tokenizer: Tokenizer | None) -> OneDr
         return draft
     if draft in ("lookup", "auto"):
         return str(draft)
-    files = ModelFiles.open(draft)
-    return head_of(files) if is_head(files.read_config()) else _open_model(files, tokenizer)
+    files = open_files(draft)
+    if isinstance(files, ModelFiles) and is_head(files.read_config()):
+        return head_of(files)
+    return _open_model(files, tokenizer)
 
 
-def _open_model(files: ModelFiles, tokenizer: Tokenizer | None) -> Checkpoint:
+def _open_model(files: ModelFiles | GgufFile, tokenizer: Tokenizer | None) -> Checkpoint:
     checkpoint = checkpoint_of(files)
     if tokenizer is not None and (theirs := load_tokenizer(files, checkpoint.family)) is not None:
         check_same_tokens(tokenizer, theirs, checkpoint.name)

@@ -11,8 +11,14 @@ from executor.models import eagle, quantization
 from executor.models.description import Description
 from executor.models.families import decoder_of
 from executor.models.files import ModelFiles
+from executor.models.gguf.config import describe, family_of
+from executor.models.gguf.container import GgufFile
+from executor.models.gguf.locate import open_files
+from executor.models.gguf.tokenizer import GgufVocabulary
+from executor.models.gguf.weights import GgufWeights
 from executor.models.random import RandomWeights
 from executor.models.safetensors_weights import SafetensorsWeights
+from executor.models.siblings import origin_of
 from executor.models.tokenization import Tokenizer
 from executor.models.weights import WeightSource
 from phases.errors import InvalidInputError
@@ -26,11 +32,12 @@ class Checkpoint:
     open_weights: Callable[[], WeightSource]  # This may download, so every cheaper check comes first.
     eos_token_ids: frozenset[int] = frozenset()
     family: str = "llama"  # This is the config's `model_type`.
+    origin: str | None = None  # A GGUF file seems to be made from the model with this hub id.
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
-        """Open a hub id or a directory. Only the configs are read here."""
-        return checkpoint_of(ModelFiles.open(model))
+        """Open a hub id, a directory or a GGUF file. Only configs and headers are read here."""
+        return checkpoint_of(open_files(model))
 
     @classmethod
     def random(cls, config: Mapping[str, Any], *, seed: int = 0, device: str = "cpu") -> "Checkpoint":
@@ -50,7 +57,17 @@ class Checkpoint:
         return attrs.evolve(self, eos_token_ids=self.eos_token_ids | {eos})
 
 
-def checkpoint_of(files: ModelFiles) -> Checkpoint:
+def _of_gguf(file: GgufFile) -> Checkpoint:
+    (family, layout), description = family_of(file), describe(file)
+    weights = GgufWeights(file, layout, description)
+    eos = GgufVocabulary(file).eos_token_ids()
+    origin = origin_of(file.metadata, description)
+    return Checkpoint(file.name, description, lambda: weights, eos, family, origin)
+
+
+def checkpoint_of(files: ModelFiles | GgufFile) -> Checkpoint:
+    if isinstance(files, GgufFile):
+        return _of_gguf(files)
     name, config = files.name, files.read_config()
     if eagle.is_head(config):
         raise InvalidInputError(f"{name!r} is a draft head, not a whole model: give its path as `draft`")

@@ -36,6 +36,7 @@ class Decoder:
     biased: Collection[str] = ()  # These projections, of q, k, v, o, gate, up and down, have a bias.
     head_norms: bool = False
     windows: Sequence[int | None] = ()  # Each layer has its own sliding window, or none.
+    without_rope: Collection[int] = ()  # These layers have no position encoding.
     attention_scale: float | None = None
     attention_cap: float | None = None
     gate: op.SiluGate | op.GeluGate = attrs.field(factory=op.SiluGate)
@@ -94,7 +95,7 @@ class Decoder:
         return [
             *self._linear(module, inputs, q=queries, k=keys, v=keys),
             *([op.HeadNorm(norms[0], norms[1], config.rms_norm_eps)] if self.head_norms else []),
-            op.Attend(index, settings),
+            op.Attend(index, settings, rotates=index not in self.without_rope),
             *self._linear(module, queries, o=config.hidden_size),
         ]
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
-from transformers import LlamaConfig
 
 from executor.models.decoder import Decoder
 from executor.models.description import Description
-from executor.models.families import MAX_LAYERS, decoder_of
+from executor.models.families import decoder_of
+from executor.models.families.config import MAX_LAYERS
 from executor.models.files import section
 from executor.models.operations import JoinEmbedding, Operation, Overwrite, Register, TakeStates, Tap
 from executor.models.weights import Weight
@@ -127,6 +127,8 @@ class HeadConfig:
 
 def _flags(settings: Mapping[str, Any]) -> dict[str, bool]:
     """A flag that we misread would only lower acceptance, unseen, so an unknown one must be off."""
+    from transformers import LlamaConfig  # This is slow, and only a head needs it.
+
     known = {*_FLAGS, *_TRAINING_FLAGS, *LlamaConfig().to_dict()}
     for name, value in settings.items():
         if value is True and name not in known:

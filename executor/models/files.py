@@ -13,6 +13,7 @@ from phases.errors import InvalidInputError
 
 CONFIG, PICKLED_WEIGHTS = "config.json", "pytorch_model.bin"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHT_FILES = (_WEIGHTS, _INDEX, PICKLED_WEIGHTS)
 
 
 @attrs.frozen

@@ -1,7 +1,7 @@
 """This module asks the Hugging Face hub for files, and says why one did not come."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,36 @@ from phases.errors import InvalidInputError
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
+class NotFoundError(InvalidInputError):
+    """The repository lacks the file, or the hub could not be asked and the cache lacks it."""
+
+
 def download(repository: str, filename: str, snapshot: Path | None = None) -> Path:
     """Return a file of the newest commit, or of the commit whose folder in the cache is `snapshot`."""
     try:
         commit = snapshot.name if snapshot else None
         return Path(huggingface_hub.hf_hub_download(repository, filename, revision=commit))
     except Exception as error:  # The HTTP client and the Xet client raise types of their own.
-        raise InvalidInputError(_explain(error, repository, filename, snapshot)) from error
+        kind = NotFoundError if isinstance(error, errors.EntryNotFoundError) else InvalidInputError
+        raise kind(_explain(error, repository, filename, snapshot)) from error
+
+
+def list_newest(repository: str, cache_suffices: Callable[[list[str]], bool]) -> list[str]:
+    """Return the names of the newest commit's files, or of the cached ones if the hub does not answer."""
+    try:
+        return huggingface_hub.list_repo_files(repository)
+    except Exception as error:
+        if cache_suffices(cached := _list_cached(repository)):
+            return cached
+        raise InvalidInputError(_explain(error, repository, "the file", None)) from error
+
+
+def _list_cached(repository: str) -> list[str]:
+    try:
+        folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=[], local_files_only=True))
+    except (OSError, ValueError):
+        return []
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
 
 
 def list_files(repository: str, commit: str, usual: Iterable[str]) -> frozenset[str]:
@@ -57,7 +80,7 @@ def _explain(error: BaseException, repository: str, filename: str, snapshot: Pat
                 f"or if it is private, {_LOG_IN}"
             )
         case errors.RemoteEntryNotFoundError():
-            return f"{repository!r} is on the hub, but it has no {filename}: name a transformers checkpoint"
+            return f"{repository!r} is on the hub, but it has no {filename}: name a checkpoint or GGUF files"
         case errors.HfHubHTTPError() if (status := error.response.status_code) in (401, 403):
             return f"the hub denied access to {wanted} (HTTP {status}): check the name, or {_LOG_IN}"
         case errors.HfHubHTTPError():

@@ -4,9 +4,11 @@ import codecs
 import tempfile
 from pathlib import Path
 
-from transformers import AutoConfig, AutoTokenizer, TokenizersBackend
+from transformers import TokenizersBackend
 
 from executor.models.files import ModelFiles, read_bytes
+from executor.models.gguf.container import GgufFile
+from executor.models.gguf.tokenizer import GgufVocabulary
 from executor.models.tokenization import Tokenizer
 from phases.errors import InvalidInputError
 
@@ -15,8 +17,10 @@ _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 _MORE_SETTINGS = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
 
 
-def load_tokenizer(files: ModelFiles, family: str) -> Tokenizer | None:
+def load_tokenizer(files: ModelFiles | GgufFile, family: str) -> Tokenizer | None:
     """Return None for a checkpoint that was saved without a tokenizer."""
+    if isinstance(files, GgufFile):
+        return GgufVocabulary(files).tokenizer()
     whole = files.find(_TOKENIZER)
     if not (vocabulary := [whole] if whole else list(filter(None, map(files.find, _OLDER_VOCABULARIES)))):
         return None
@@ -34,6 +38,8 @@ def load_tokenizer(files: ModelFiles, family: str) -> Tokenizer | None:
             if whole:  # The class that `AutoTokenizer` picks would replace the file's rules with its own.
                 tokenizer: Tokenizer = TokenizersBackend.from_pretrained(folder, split_special_tokens=False)
             else:
+                from transformers import AutoConfig, AutoTokenizer  # These are slow to import.
+
                 config = AutoConfig.for_model(family)
                 tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         except Exception as error:  # The Rust library raises bare Exceptions.
@@ -52,6 +58,10 @@ def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) 
     """Every id that both know must mean the same; one may have added tokens at the end."""
     theirs = {index: token for token, index in drafter.get_vocab().items()}
     differing = [(i, token) for token, i in target.get_vocab().items() if theirs.get(i, token) != token]
+    # GGUF spells the spaces in SentencePiece's added tokens as they are.
+    differing = [
+        (i, token) for i, token in differing if theirs[i].replace(" ", "▁") != token.replace(" ", "▁")
+    ]
     if differing:
         index, token = min(differing)
         raise InvalidInputError(

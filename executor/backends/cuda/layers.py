@@ -156,9 +156,10 @@ class Layers:
     ) -> Tensor:
         d, cache = self.description, self._caches[attend.layer]
         queries, keys, values = self._heads(x)
-        self.flashinfer.apply_rope_with_cos_sin_cache_inplace(
-            inputs.positions, queries.flatten(1), keys.flatten(1), d.head_dim, self._rope
-        )
+        if attend.rotates:
+            self.flashinfer.apply_rope_with_cos_sin_cache_inplace(
+                inputs.positions, queries.flatten(1), keys.flatten(1), d.head_dim, self._rope
+            )
         self.flashinfer.append_paged_kv_cache(
             keys, values, only_request, inputs.slots, cache, *self._whole_pool
         )

@@ -188,9 +188,10 @@ class ReferenceModel(Model[_Plan]):
         positions = visible.sum(1) - 1  # A row's own key is the last that it sees.
         queries, keys, values = self._heads(x)
         pool = self._pool[attend.layer]
-        pool[:, request.slots[-request.rows :]] = torch.stack([self._rotate(keys, positions), values])
+        if attend.rotates:
+            queries, keys = self._rotate(queries, positions), self._rotate(keys, positions)
+        pool[:, request.slots[-request.rows :]] = torch.stack([keys, values])
         keys, values = pool[:, request.slots].repeat_interleave(d.heads // d.kv_heads, 2)
-        queries = self._rotate(queries, positions)
         return _attention(queries, keys, values, visible, settings.scale, settings.window, settings.soft_cap)
 
     def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:

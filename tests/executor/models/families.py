@@ -30,6 +30,7 @@ FAMILIES = {
         "attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.6,
         "logits_scaling": 0.7, "tie_word_embeddings": True,
     },
+    "smollm3": {"model_type": "smollm3", **WINDOW, "no_rope_layers": [0, 1], "mlp_bias": True},
     "qwen3_moe": {"model_type": "qwen3_moe", **EXPERTS, "norm_topk_prob": True},
     "qwen3_moe-sparse": {
         "model_type": "qwen3_moe", **EXPERTS, **WINDOW, "attention_bias": True,

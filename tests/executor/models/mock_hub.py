@@ -27,7 +27,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self._answer(*fault)
         if (directory := hub.repositories.get(repository)) is None:
             return self._answer(401, {"X-Error-Code": "RepoNotFound"})
-        files = {path.name: path.read_bytes() for path in directory.iterdir()}
+        files = {str(p.relative_to(directory)): p.read_bytes() for p in directory.rglob("*") if p.is_file()}
         if not filename:
             tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files]
             return self._answer(200, {}, json.dumps(tree).encode())

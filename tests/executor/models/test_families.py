@@ -4,11 +4,13 @@ import functools
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from executor import Checkpoint, SamplingParams
 from executor.backends.cpu import CpuBackend, instruction_sets
 from executor.backends.reference import ReferenceBackend
 from executor.models.families import FAMILIES as SUPPORTED
+from executor.models.families import decoder_of
 from phases import AttentionSettings, Chain, DynamicTree, InvalidInputError, Phase
 from tests.executor.backends.cuda.stand_in import stand_in_backend
 from tests.executor.models.families import FAMILIES, IDS, SIZES, build, row_errors, their_logits
@@ -32,6 +34,18 @@ def saved(tmp_path_factory):
 
 def test_no_family_is_left_out():
     assert {settings["model_type"] for settings in FAMILIES.values()} == SUPPORTED.keys()
+
+
+@pytest.mark.parametrize("family", SUPPORTED)
+@pytest.mark.parametrize(
+    "given", [{}, {"use_sliding_window": True, "sliding_window": 9}], ids=["bare", "window"]
+)
+def test_keys_that_are_left_out_have_transformers_values(family, given):
+    completed = AutoConfig.for_model(family, **given).to_dict()
+    ours, theirs = (
+        decoder_of(config).whole_model() for config in ({"model_type": family, **given}, completed)
+    )
+    assert ours == theirs
 
 
 @every_family
@@ -119,6 +133,12 @@ def test_cpu_reads_only_the_experts_that_are_routed_to(tmp_path):
         ("qwen2", {"model_type": ["qwen2"]}, "is not supported"),
         ("qwen2", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
         ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
+        ("qwen3", {"attention_bias": "false"}, "attention_bias must be true or false"),
+        ("qwen3", {"rms_norm_eps": "1e-6"}, "rms_norm_eps"),
+        ("qwen3", {"rope_parameters": {"rope_type": "linear"}}, "factor"),
+        ("qwen3", {"rope_parameters": 3}, "rope_parameters"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers"),
         ("mistral", {"sliding_window": 0}, "sliding_window"),
         ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation='gelu'"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),

@@ -1,0 +1,58 @@
+"""Granite-MoE has experts, and multipliers on the embedding, attention, branches and logits."""
+
+from typing import Any
+
+from executor.models.decoder import Decoder, Experts
+from executor.models.families import llama
+from executor.models.families.base import Family, GgufLayout
+from executor.models.families.config import ATTENTION, expert_counts, factor
+
+_DEFAULTS = llama.DEFAULTS | {
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "attention_multiplier": 1.0,
+    "embedding_multiplier": 1.0,
+    "residual_multiplier": 1.0,
+    "logits_scaling": 1.0,
+}
+_KEYS = llama.KEYS | {
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
+_TENSORS = llama.TENSORS | {
+    "block_sparse_moe.router.layer": "ffn_gate_inp",
+    "block_sparse_moe.experts.gate_proj": "ffn_gate_exps",
+    "block_sparse_moe.experts.up_proj": "ffn_up_exps",
+    "block_sparse_moe.experts.down_proj": "ffn_down_exps",
+}
+
+
+def _decoder(config: Any) -> Decoder:
+    return Decoder(
+        config=config,
+        biased=ATTENTION * config.attention_bias,
+        attention_scale=factor(config, "attention_multiplier"),
+        embedding_scale=factor(config, "embedding_multiplier"),
+        branch_scale=factor(config, "residual_multiplier"),
+        logit_scale=1 / factor(config, "logits_scaling"),
+        experts=Experts(
+            **expert_counts(config, "num_local_experts"),
+            inner=config.intermediate_size,
+            normalized=True,
+            layers=range(config.num_hidden_layers),
+            module="block_sparse_moe",
+            router="router.layer",
+            stacks=("input_linear.weight", "output_linear.weight"),
+        ),
+    )
+
+
+FAMILY = Family(
+    decoder=_decoder,
+    defaults=_DEFAULTS,
+    gguf=GgufLayout(architecture="granitemoe", keys=_KEYS, tensors=_TENSORS, interleaves_rope=True),
+)

@@ -1,0 +1,151 @@
+"""This module builds the tokenizer that a GGUF file describes, so that text has llama.cpp's ids.
+
+Transformers' own conversion lacks some rules, such as SmolLM's for digits, and ignores a rule that it does
+not know.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, decoders, normalizers
+from transformers import TokenizersBackend
+from transformers.tokenization_utils_base import generate_merges
+
+from executor.models.gguf.container import GgufFile
+from executor.models.gguf.pre_tokenizers import PRE_TOKENIZERS
+from executor.models.gguf.weights import EMBEDDING
+from phases.errors import InvalidInputError
+from phases.host.validation import whole_number
+
+_SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_ADDED = (*_SPECIAL, TokenType.USER_DEFINED)
+# A file names one EOS, where a checkpoint may list several. llama.cpp knows the others by their spelling.
+_ENDINGS = frozenset(
+    ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+)
+
+
+class GgufVocabulary:
+    """A file without a tokenizer has no tokens."""
+
+    def __init__(self, file: GgufFile) -> None:
+        self._file = file
+        self._tokens: list[str] = self._list("tokens", str, default=[])
+        self._vocab_size = size = file.tensors[EMBEDDING].shape[0] if file.tensors else len(self._tokens)
+        if self._tokens and len(self._tokens) != size:
+            raise InvalidInputError(f"{file.name} has {len(self._tokens)} tokens, but embeds {size}")
+        self._types: list[int] = self._for_each_token("token_type", int, TokenType.NORMAL)
+
+    def eos_token_ids(self) -> frozenset[int]:
+        named = (self._token_id(name) for name in ("eos", "eot", "eom"))
+        spelled = (
+            i for i, token in enumerate(self._tokens) if token in _ENDINGS and self._types[i] in _ADDED
+        )
+        return frozenset(index for index in (*named, *spelled) if index is not None)
+
+    def tokenizer(self) -> TokenizersBackend | None:
+        if not self._tokens:
+            return None
+        if (model := self._get("model")) not in ("gpt2", "llama"):
+            raise InvalidInputError(
+                f"{self._file.name} has the tokenizer {model!r:.40}, which is not supported; "
+                "'gpt2' and 'llama' are"
+            )
+        if len(set(self._tokens)) < len(self._tokens):
+            raise InvalidInputError(f"{self._file.name} lists a token twice")
+        tokenizer = self._byte_level() if model == "gpt2" else self._sentencepiece()
+        tokenizer.name_or_path = self._file.name
+        return tokenizer
+
+    def _byte_level(self) -> TokenizersBackend:
+        if not isinstance(name := self._get("pre"), str) or name not in PRE_TOKENIZERS:
+            raise InvalidInputError(
+                f"{self._file.name} has the pre-tokenizer {name!r:.40}, which is not supported; "
+                f"these are: {', '.join(PRE_TOKENIZERS)}"
+            )
+        # The converter pads the vocabulary to the embedding's size. Added tokens at the end are plain text,
+        # so they stay out of the model, whose tokens are spelled in the byte alphabet.
+        count = len(self._tokens)
+        for dropped in ((TokenType.UNUSED,), _ADDED):
+            while count and self._types[count - 1] in dropped:
+                count -= 1
+        merges = [tuple(merge.split(" ", 1)) for merge in self._list("merges", str)]
+        tokenizer = self._build(count, merges, adds_bos=PRE_TOKENIZERS[name].adds_bos)
+        backend = tokenizer.backend_tokenizer
+        backend.pre_tokenizer, backend.decoder = PRE_TOKENIZERS[name].build(), decoders.ByteLevel()
+        backend.model.ignore_merges = PRE_TOKENIZERS[name].ignores_merges
+        return tokenizer
+
+    def _sentencepiece(self) -> TokenizersBackend:
+        """SentencePiece joins the pair that makes the token with the best score. Merges can say the same."""
+        scores = self._for_each_token("scores", float, 0.0)
+        pieces = {self._tokens[i]: i for i, kind in enumerate(self._types) if kind not in _SPECIAL}
+        ranks: Any = {token: (scores[index], -index) for token, index in pieces.items()}
+        tokenizer = self._build(len(self._tokens), generate_merges(pieces, ranks), adds_bos=True)
+        backend, has_prefix = tokenizer.backend_tokenizer, bool(self._get("add_space_prefix", True))
+        backend.model.byte_fallback, backend.model.unk_token = True, tokenizer.unk_token
+        steps: list[Any] = [normalizers.Prepend("▁")] * has_prefix
+        backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
+        return tokenizer
+
+    def _build(self, count: int, merges: Sequence[tuple[str, ...]], *, adds_bos: bool) -> TokenizersBackend:
+        """The model gets the first `count` tokens."""
+        added = {
+            index: AddedToken(self._tokens[index], special=kind in _SPECIAL, normalized=False)
+            for index, kind in enumerate(self._types)
+            if kind in _ADDED
+        }
+        adds_bos = bool(self._get("add_bos_token", adds_bos))
+        roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+        ids = {role: self._token_id(key) for role, key in roles.items()}
+        # A role makes a token special, and some files fill an idle role with an ordinary token.
+        in_use = {*added, ids["eos"], ids["bos"] if adds_bos else None}
+        named = {
+            f"{r}_token": self._tokens[i] if i is not None and i in in_use else None for r, i in ids.items()
+        }
+        if not isinstance(template := self._file.metadata.get("tokenizer.chat_template"), str | None):
+            raise InvalidInputError(f"tokenizer.chat_template in {self._file.name} must be text")
+        try:
+            tokenizer = TokenizersBackend(
+                vocab=dict(zip(self._tokens, range(count), strict=False)),
+                merges=merges,
+                added_tokens_decoder=added,
+                add_bos_token=adds_bos and ids["bos"] is not None,
+                add_eos_token=bool(self._get("add_eos_token")) and ids["eos"] is not None,
+                chat_template=template and template.removeprefix("\ufeff"),
+                **named,
+            )
+        except Exception as error:  # The Rust library raises bare Exceptions.
+            raise InvalidInputError(
+                f"the tokenizer of {self._file.name} did not load: {error!s:.200}"
+            ) from error
+        for index, token in added.items():
+            if tokenizer.backend_tokenizer.token_to_id(token.content) != index:
+                raise InvalidInputError(f"token {index} of {self._file.name} cannot be {token.content!r:.40}")
+        return tokenizer
+
+    def _get(self, key: str, default: Any = None) -> Any:
+        return self._file.metadata.get(f"tokenizer.ggml.{key}", default)
+
+    def _token_id(self, role: str) -> int | None:
+        if (index := self._get(key := f"{role}_token_id")) is None:
+            return None
+        return whole_number(f"{key} in {self._file.name}", index, 0, self._vocab_size - 1)
+
+    def _list(self, key: str, kind: type, default: list[Any] | None = None) -> list[Any]:
+        values = self._get(key, default)  # An array's entries all have one type.
+        if not isinstance(values, list) or (values and not isinstance(values[0], kind)):
+            raise InvalidInputError(
+                f"tokenizer.ggml.{key} in {self._file.name} must be a list of {kind.__name__}"
+            )
+        return values
+
+    def _for_each_token(self, key: str, kind: type, default: object) -> list[Any]:
+        if len(values := self._list(key, kind, [default] * len(self._tokens))) != len(self._tokens):
+            raise InvalidInputError(
+                f"tokenizer.ggml.{key} in {self._file.name} needs an entry for each token"
+            )
+        return values

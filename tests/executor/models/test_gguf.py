@@ -1,0 +1,110 @@
+"""GGUF files of every family and type, against transformers on the dequantised weights."""
+
+import gc
+
+import gguf
+import psutil
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from executor import Checkpoint
+from executor.backends.cpu import CpuBackend
+from executor.backends.reference import ReferenceBackend
+from executor.models.description import Precision
+from executor.models.families import FAMILIES as SUPPORTED
+from executor.models.formats.ggml import GgmlBlocks
+from executor.models.operations import attention_settings
+from executor.models.weights import as_floats
+from phases import Chain
+from tests.executor.backends.cuda.stand_in import stand_in_backend
+from tests.executor.models.families import IDS, build, row_errors, their_logits
+from tests.executor.models.gguf_files import write_gguf
+from tests.executor.models.logits import logits_of
+from tests.executor.models.test_checkpoints import LLAMA_3
+from tests.executor.test_conformance import SAMPLED, assert_same_output
+from tests.executor.tiny import PROMPTS, tiny_engine
+
+# These changes take out what GGUF has no key for, and add what it spells in a way of its own.
+_NO_WINDOW = {"use_sliding_window": False, "sliding_window": None}
+IN_GGUF = {
+    "llama-biased": {"rope_parameters": LLAMA_3},
+    "mistral": {
+        "sliding_window": None,
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 300.0, "factor": 4.0},
+    },
+    "qwen2": _NO_WINDOW,
+    "qwen3": _NO_WINDOW | {"rms_norm_eps": 0.01},
+    "gemma2": {"query_pre_attn_scalar": 64},
+    "granitemoe": {},
+    "qwen3_moe": {"moe_intermediate_size": 64},
+    "smollm3": _NO_WINDOW | {"no_rope_layers": None, "num_hidden_layers": 4},
+}
+BLOCK_TYPES = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S MXFP4"
+WIDE = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 256, "num_hidden_layers": 1}
+
+
+def mixed(name):
+    return Type.Q4_0 if "attn_k" in name or "ffn_up" in name else Type.Q8_0
+
+
+def test_no_family_is_left_out():
+    assert {name.removesuffix("-biased") for name in IN_GGUF} == SUPPORTED.keys()
+
+
+@pytest.mark.parametrize("family", IN_GGUF)
+def test_logits_match_transformers(tmp_path, family):
+    model = build(family, **IN_GGUF[family])
+    checkpoint = Checkpoint.open(write_gguf(tmp_path / "model.gguf", model, mixed))
+    expected = their_logits(model)
+    assert (logits_of(ReferenceBackend(), checkpoint, IDS) - expected).abs().max() < 1e-3
+    for backend in (CpuBackend(threads=1), stand_in_backend()):
+        assert row_errors(logits_of(backend, checkpoint, IDS), expected).median() < 0.04
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *BLOCK_TYPES.split()])
+def test_each_type_gives_the_librarys_weights_as_they_are_stored(tmp_path, kind):
+    model = build("llama-biased", **WIDE)
+    checkpoint = Checkpoint.open(write_gguf(tmp_path / "model.gguf", model, Type[kind]))
+    description, source, expected = checkpoint.description, checkpoint.open_weights(), model.state_dict()
+    is_float = kind not in BLOCK_TYPES.split()
+    for weight in description.weights:
+        stored = source.read(weight)
+        assert isinstance(stored, torch.Tensor if is_float or len(weight.shape) == 1 else GgmlBlocks)
+        assert torch.equal(as_floats(stored).float(), expected[weight.name]), weight.name
+    assert description.precision is (Precision.FLOAT if is_float else Precision.GGML)
+    if not is_float:
+        block, block_bytes = gguf.GGML_QUANT_SIZES[Type[kind]]
+        assert 0 < description.stored_bits - 8 * block_bytes / block < 0.2  # Norms and biases are floats.
+
+
+def test_the_largest_gemma_scales_attention_by_its_width(tmp_path):
+    sizes = {"hidden_size": 8, "head_dim": 2, "intermediate_size": 8, "num_hidden_layers": 46}
+    checkpoint = Checkpoint.open(write_gguf(tmp_path / "model.gguf", build("gemma2", **sizes)))
+    assert attention_settings(checkpoint.description.operations)[0].scale == (8 / 2) ** -0.5
+
+
+def test_the_file_is_mapped_only_while_a_weight_is_in_use(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", build("granitemoe"), Type.Q8_0)
+
+    def is_mapped():
+        return any(region.path == str(path) for region in psutil.Process().memory_maps())
+
+    gc.disable()  # A mapping must not wait for the collector.
+    try:
+        checkpoint = Checkpoint.open(path)
+        held = checkpoint.open_weights().read(checkpoint.description.weights[0])
+        assert is_mapped()
+        del held
+        with tiny_engine("cpu", checkpoint), tiny_engine("reference", checkpoint):
+            assert not is_mapped()
+    finally:
+        gc.enable()
+
+
+def test_speculation_on_cpu_changes_no_bit(tmp_path):
+    target = Checkpoint.open(write_gguf(tmp_path / "model.gguf", build("granitemoe"), mixed))
+    plain = tiny_engine("cpu", target, max_batch=1).generate(PROMPTS, SAMPLED)
+    results = tiny_engine("cpu", target, draft=target, shape=Chain(7)).generate(PROMPTS, SAMPLED)
+    assert_same_output("cpu", results, plain)
+    assert sum(result.stats.accepted for result in results) > 10
