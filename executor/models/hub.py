@@ -31,7 +31,7 @@ def download(repository: str, filename: str, snapshot: Path | None = None) -> Pa
 def list_newest(repository: str, cache_suffices: Callable[[list[str]], bool]) -> list[str]:
     """Return the names of the newest commit's files, or of the cached ones if the hub does not answer."""
     try:
-        return huggingface_hub.list_repo_files(repository)
+        return huggingface_hub.HfApi().list_repo_files(repository)
     except Exception as error:
         if cache_suffices(cached := _list_cached(repository)):
             return cached

@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 import gguf
+import numpy as np
 import torch
 from gguf import GGMLQuantizationType, GGUFValueType
 from torch import Tensor
@@ -79,10 +80,9 @@ class _Reader(gguf.GGUFReader):
     """The library's reader believes every size, and takes seconds and hundreds of MB over a vocabulary."""
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        values = super()._get(offset, dtype, count, override_order) if offset < len(self.data) else ()
-        if count and len(values) < count:
+        if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):
             raise EOFError
-        return values
+        return super()._get(offset, dtype, count, override_order)
 
     def _build_fields(self, offs: int, count: int) -> int:
         if self.endianess is not gguf.GGUFEndian.LITTLE:

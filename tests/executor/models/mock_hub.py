@@ -7,7 +7,7 @@ import json
 import re
 import threading
 
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 COMMIT = "c0" * 20
 GATED = (401, {"X-Error-Code": "GatedRepo"})
@@ -60,6 +60,7 @@ def mock_hub(monkeypatch, cache):
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)  # The module's functions share this client.
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)

@@ -120,6 +120,7 @@ def test_a_file_that_is_cut_anywhere_is_refused(write):
             Checkpoint.open(path)
 
 
+@pytest.mark.slow
 def test_a_changed_byte_of_the_header_raises_nothing_else(write):
     data, rng, refused = (path := write()).read_bytes(), random.Random(0), 0
     places = [
