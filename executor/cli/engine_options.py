@@ -122,14 +122,15 @@ def _advising_raw(is_plain_text: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _loading_bars(*, shown: bool) -> Iterator["Progress"]:
+def _loading_bars(*, shown: bool) -> Iterator["Progress | None"]:
+    if not shown:
+        yield None
+        return
     import rich.console
     import rich.markup
     import rich.progress
 
-    bars = rich.progress.Progress(
-        console=rich.console.Console(stderr=True), transient=True, disable=not shown
-    )
+    bars = rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True)
     tasks: dict[str, rich.progress.TaskID] = {}
 
     def report(name: str, done: int, total: int) -> None:

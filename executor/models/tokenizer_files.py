@@ -56,11 +56,14 @@ def load_tokenizer(files: ModelFiles | GgufFile, family: str) -> Tokenizer | Non
 
 def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) -> None:
     """Every id that both know must mean the same; one may have added tokens at the end."""
-    theirs = {index: token for token, index in drafter.get_vocab().items()}
-    differing = [(i, token) for token, i in target.get_vocab().items() if theirs.get(i, token) != token]
+    if (ours := target.get_vocab()) == (vocabulary := drafter.get_vocab()):
+        return
+    theirs = {index: token for token, index in vocabulary.items()}
     # GGUF spells the spaces in SentencePiece's added tokens as they are.
     differing = [
-        (i, token) for i, token in differing if theirs[i].replace(" ", "▁") != token.replace(" ", "▁")
+        (index, token)
+        for token, index in ours.items()
+        if theirs.get(index, token).replace(" ", "▁") != token.replace(" ", "▁")
     ]
     if differing:
         index, token = min(differing)

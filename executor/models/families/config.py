@@ -23,9 +23,10 @@ _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads
 
 @strict
 class _Config(PreTrainedConfig):
-    """With this field, the base class reads and checks every spelling of the rope settings."""
+    """With these fields, the base class reads and checks every spelling of the rope settings."""
 
     rope_parameters: dict | None = None  # type: ignore[type-arg]
+    max_position_embeddings: int = 0
 
 
 def config_of(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> Any:

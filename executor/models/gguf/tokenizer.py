@@ -4,11 +4,10 @@ Transformers' own conversion lacks some rules, such as SmolLM's for digits, and 
 not know.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, decoders, normalizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 from transformers import TokenizersBackend
 from transformers.tokenization_utils_base import generate_merges
 
@@ -20,7 +19,8 @@ from phases.host.validation import whole_number
 
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ADDED = (*_SPECIAL, TokenType.USER_DEFINED)
-# A file names one EOS, where a checkpoint may list several. llama.cpp knows the others by their spelling.
+# A file names one EOS, where a checkpoint may list several. llama.cpp knows the others by their spelling,
+# and makes them special whatever type the file gives them.
 _ENDINGS = frozenset(
     ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
 )
@@ -35,13 +35,12 @@ class GgufVocabulary:
         self._vocab_size = size = file.tensors[EMBEDDING].shape[0] if file.tensors else len(self._tokens)
         if self._tokens and len(self._tokens) != size:
             raise InvalidInputError(f"{file.name} has {len(self._tokens)} tokens, but embeds {size}")
-        self._types: list[int] = self._for_each_token("token_type", int, TokenType.NORMAL)
+        typed = zip(self._tokens, self._for_each_token("token_type", int, TokenType.NORMAL), strict=True)
+        self._types: list[int] = [TokenType.CONTROL if token in _ENDINGS else kind for token, kind in typed]
 
     def eos_token_ids(self) -> frozenset[int]:
         named = (self._token_id(name) for name in ("eos", "eot", "eom"))
-        spelled = (
-            i for i, token in enumerate(self._tokens) if token in _ENDINGS and self._types[i] in _ADDED
-        )
+        spelled = (index for index, token in enumerate(self._tokens) if token in _ENDINGS)
         return frozenset(index for index in (*named, *spelled) if index is not None)
 
     def tokenizer(self) -> TokenizersBackend | None:
@@ -71,10 +70,10 @@ class GgufVocabulary:
             while count and self._types[count - 1] in dropped:
                 count -= 1
         merges = [tuple(merge.split(" ", 1)) for merge in self._list("merges", str)]
-        tokenizer = self._build(count, merges, adds_bos=PRE_TOKENIZERS[name].adds_bos)
+        rule = PRE_TOKENIZERS[name]
+        tokenizer = self._build(count, merges, adds_bos=rule.adds_bos, ignore_merges=rule.ignores_merges)
         backend = tokenizer.backend_tokenizer
-        backend.pre_tokenizer, backend.decoder = PRE_TOKENIZERS[name].build(), decoders.ByteLevel()
-        backend.model.ignore_merges = PRE_TOKENIZERS[name].ignores_merges
+        backend.pre_tokenizer, backend.decoder = rule.build(), decoders.ByteLevel()
         return tokenizer
 
     def _sentencepiece(self) -> TokenizersBackend:
@@ -82,49 +81,45 @@ class GgufVocabulary:
         scores = self._for_each_token("scores", float, 0.0)
         pieces = {self._tokens[i]: i for i, kind in enumerate(self._types) if kind not in _SPECIAL}
         ranks: Any = {token: (scores[index], -index) for token, index in pieces.items()}
-        tokenizer = self._build(len(self._tokens), generate_merges(pieces, ranks), adds_bos=True)
+        tokenizer = self._build(
+            len(self._tokens), generate_merges(pieces, ranks), adds_bos=True, byte_fallback=True
+        )
         backend, has_prefix = tokenizer.backend_tokenizer, bool(self._get("add_space_prefix", True))
-        backend.model.byte_fallback, backend.model.unk_token = True, tokenizer.unk_token
+        backend.model.unk_token = tokenizer.unk_token
         steps: list[Any] = [normalizers.Prepend("▁")] * has_prefix
         backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
         return tokenizer
 
-    def _build(self, count: int, merges: Sequence[tuple[str, ...]], *, adds_bos: bool) -> TokenizersBackend:
+    def _build(self, count: int, merges: list[Any], *, adds_bos: bool, **options: Any) -> TokenizersBackend:
         """The model gets the first `count` tokens."""
-        added = {
-            index: AddedToken(self._tokens[index], special=kind in _SPECIAL, normalized=False)
-            for index, kind in enumerate(self._types)
-            if kind in _ADDED
-        }
-        adds_bos = bool(self._get("add_bos_token", adds_bos))
-        roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-        ids = {role: self._token_id(key) for role, key in roles.items()}
-        # A role makes a token special, and some files fill an idle role with an ordinary token.
-        in_use = {*added, ids["eos"], ids["bos"] if adds_bos else None}
-        named = {
-            f"{r}_token": self._tokens[i] if i is not None and i in in_use else None for r, i in ids.items()
-        }
-        if not isinstance(template := self._file.metadata.get("tokenizer.chat_template"), str | None):
+        if not isinstance(template := self._file.metadata.get("tokenizer.chat_template", ""), str):
             raise InvalidInputError(f"tokenizer.chat_template in {self._file.name} must be text")
+        # It starts empty, because the constructor makes a deep copy of whatever it is given.
+        tokenizer = TokenizersBackend(
+            tokenizer_object=Tokenizer(models.BPE()), chat_template=template.removeprefix("\ufeff") or None
+        )
+        backend, ids = tokenizer.backend_tokenizer, dict(zip(self._tokens, range(count), strict=False))
         try:
-            tokenizer = TokenizersBackend(
-                vocab=dict(zip(self._tokens, range(count), strict=False)),
-                merges=merges,
-                added_tokens_decoder=added,
-                add_bos_token=adds_bos and ids["bos"] is not None,
-                add_eos_token=bool(self._get("add_eos_token")) and ids["eos"] is not None,
-                chat_template=template and template.removeprefix("\ufeff"),
-                **named,
-            )
+            backend.model = models.BPE(ids, merges, **options)
         except Exception as error:  # The Rust library raises bare Exceptions.
             raise InvalidInputError(
                 f"the tokenizer of {self._file.name} did not load: {error!s:.200}"
             ) from error
-        for index, token in added.items():
-            if tokenizer.backend_tokenizer.token_to_id(token.content) != index:
-                raise InvalidInputError(f"token {index} of {self._file.name} cannot be {token.content!r:.40}")
+
+        added = {index: kind in _SPECIAL for index, kind in enumerate(self._types) if kind in _ADDED}
+        backend.add_tokens(
+            [AddedToken(self._tokens[i], special=special, normalized=False) for i, special in added.items()]
+        )
+        for index in added:
+            if backend.token_to_id(token := self._tokens[index]) != index:
+                raise InvalidInputError(f"token {index} of {self._file.name} cannot be {token!r:.40}")
+        for role, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
+            if (named := self._token_id(key)) is not None and backend.id_to_token(named) is not None:
+                setattr(tokenizer, f"{role}_token", self._tokens[named])
+        tokenizer.add_bos_token = bool(self._get("add_bos_token", adds_bos) and tokenizer.bos_token)
+        tokenizer.add_eos_token = bool(self._get("add_eos_token") and tokenizer.eos_token)
         return tokenizer
 
     def _get(self, key: str, default: Any = None) -> Any:

@@ -82,3 +82,9 @@ def test_an_idle_role_makes_no_token_special(tmp_path):
     (the,) = opened(tmp_path)[1].encode(" the")
     _, tokenizer = opened(tmp_path, change=setting(tokenizer__ggml__bos_token_id=the))
     assert TokenizerVocabulary(tokenizer).token_bytes(the) == b" the"
+
+
+def test_an_ending_is_special_whatever_its_type(tmp_path):
+    _, tokenizer = opened(tmp_path, change=setting(tokenizer__ggml__token_type=[1] * 340))
+    assert tokenizer.encode("<|im_end|>") == [3]
+    assert encode([{"role": "user", "content": "<|im_end|>"}], tokenizer, 96).count(3) == 1
