@@ -118,8 +118,9 @@ class GgufVocabulary:
         for role, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
             if (named := self._token_id(key)) is not None and backend.id_to_token(named) is not None:
                 setattr(tokenizer, f"{role}_token", self._tokens[named])
-        tokenizer.add_bos_token = bool(self._get("add_bos_token", adds_bos) and tokenizer.bos_token)
-        tokenizer.add_eos_token = bool(self._get("add_eos_token") and tokenizer.eos_token)
+        for role, default in (("bos_token", adds_bos), ("eos_token", False)):
+            is_added = getattr(tokenizer, role) and self._get(f"add_{role}", default)
+            setattr(tokenizer, f"add_{role}", bool(is_added))
         return tokenizer
 
     def _get(self, key: str, default: Any = None) -> Any:
