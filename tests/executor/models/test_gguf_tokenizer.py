@@ -88,3 +88,11 @@ def test_an_ending_is_special_whatever_its_type(tmp_path):
     _, tokenizer = opened(tmp_path, change=setting(tokenizer__ggml__token_type=[1] * 340))
     assert tokenizer.encode("<|im_end|>") == [3]
     assert encode([{"role": "user", "content": "<|im_end|>"}], tokenizer, 96).count(3) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("smollm", ["x", "ĠĠ", "1", "2"]), ("refact", ["x", "ĠĠ", "1", "2"]), ("gpt-2", ["x", "Ġ", "Ġ12"])],
+)
+def test_digits_are_cut_out_before_the_words(name, words):
+    assert [word for word, _ in PRE_TOKENIZERS[name].build().pre_tokenize_str("x  12")] == words
