@@ -28,10 +28,14 @@ ENGINE_FLAGS = (
     "kv_tokens",
 )  # fmt: skip
 
-ModelOption = Annotated[str, typer.Option(help="The target: a hub id or a directory.")]
+ModelOption = Annotated[
+    str, typer.Option(help="The target: a hub id, a directory, a GGUF file or organisation/model:Q4_K_M.")
+]
 DraftOption = Annotated[
     str,
-    typer.Option(help="The drafter: auto, a hub id, a directory, lookup or none. Join several with commas."),
+    typer.Option(
+        help="The drafter: auto, lookup, none or a model, as for --model. Join several with commas."
+    ),
 ]
 QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8, q4_k or int4.")]
 DraftQuantizeOption = Annotated[str, typer.Option(help="The drafter's weights: auto, or as for --quantize.")]
@@ -118,14 +122,15 @@ def _advising_raw(is_plain_text: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _loading_bars(*, shown: bool) -> Iterator["Progress"]:
+def _loading_bars(*, shown: bool) -> Iterator["Progress | None"]:
+    if not shown:
+        yield None
+        return
     import rich.console
     import rich.markup
     import rich.progress
 
-    bars = rich.progress.Progress(
-        console=rich.console.Console(stderr=True), transient=True, disable=not shown
-    )
+    bars = rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True)
     tasks: dict[str, rich.progress.TaskID] = {}
 
     def report(name: str, done: int, total: int) -> None:

@@ -7,7 +7,7 @@ import json
 import re
 import threading
 
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 COMMIT = "c0" * 20
 GATED = (401, {"X-Error-Code": "GatedRepo"})
@@ -27,7 +27,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self._answer(*fault)
         if (directory := hub.repositories.get(repository)) is None:
             return self._answer(401, {"X-Error-Code": "RepoNotFound"})
-        files = {path.name: path.read_bytes() for path in directory.iterdir()}
+        files = {str(p.relative_to(directory)): p.read_bytes() for p in directory.rglob("*") if p.is_file()}
         if not filename:
             tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files]
             return self._answer(200, {}, json.dumps(tree).encode())
@@ -60,6 +60,7 @@ def mock_hub(monkeypatch, cache):
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)  # The module's functions share this client.
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
