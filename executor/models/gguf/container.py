@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType, GGUFValueType
 from torch import Tensor
-from transformers.integrations.gguf.reader import _read_value
 
 from phases.errors import InvalidInputError
 
@@ -92,6 +91,9 @@ class _Reader(gguf.GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type not in (GGUFValueType.STRING, GGUFValueType.ARRAY):
             return super()._get_field_parts(orig_offs, raw_type)
+        # It is private, so a release that moves it must not break the other formats.
+        from transformers.integrations.gguf.reader import _read_value
+
         header: Any = self.data.data[:MAX_HEADER_BYTES]
         try:
             value, end = _read_value(header, orig_offs, int(raw_type), keep_strings=True)
