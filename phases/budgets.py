@@ -81,7 +81,9 @@ def draft_orders(scheduler: Scheduler, budgets: Iterable[DraftBudget]) -> Iterat
     @functools.cache
     def prices(choice_depth: int) -> planner.Prices:
         assert choice is not None
-        return planner.prices(choice, choice_depth, len(scheduler.shape.paths), batch, scheduler.costs)
+        return planner.prices(
+            choice, choice_depth, len(scheduler.shape.paths), batch, scheduler.costs.hopeful
+        )
 
     for request, nodes, depth, scratch in budgets:
         if choice and drafter and drafter.cuts_by_confidence:

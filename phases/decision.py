@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from phases import planner
 from phases.budgets import draft_budgets
+from phases.estimates.acceptance import ENGINE_PRIOR_TRIALS
 from phases.machine.facts import Facts
 from phases.plans import DecodePlan, VerifyPlan
 from phases.scheduler import Scheduler
@@ -13,18 +14,20 @@ def decide_round(scheduler: Scheduler) -> None:
     """The choice stands until the round's target forward is launched, whatever else runs before that."""
     if not scheduler.config.adapt or scheduler.choice is not None:
         return
-    prior = scheduler.acceptance.chance()
+    prior = scheduler.acceptance.chance(prior_trials=ENGINE_PRIOR_TRIALS)
+    # Deep drafts have to be earned, since a first try goes by guesses alone.
+    earned_depth = 2 + int(3 * scheduler.acceptance.hits)
     candidates = {
         request.id: planner.Candidate(
             chance=request.acceptance.chance(prior),
-            max_depth=min(depth, nodes),
+            max_depth=min(depth, nodes, earned_depth),
             backlog=len(request.tokens) - request.drafter_len if scheduler.is_behind(request) else 0,
             remaining=request.limit - len(request.tokens),
         )
         for request, nodes, depth, _ in draft_budgets(scheduler, scheduler.scheduled_depth)
     }
     if candidates:
-        scheduler.choice = planner.choose(candidates, len(scheduler.running), scheduler.costs)
+        scheduler.choice = planner.choose(candidates, len(scheduler.running), scheduler.costs.hopeful)
 
 
 def derive_facts(scheduler: Scheduler, extra_facts: Mapping[str, Callable[[Scheduler], bool]]) -> Facts:

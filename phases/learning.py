@@ -1,8 +1,6 @@
 """Each finished step updates the estimates that the planner and the budgets work from."""
 
-import attrs
-
-from phases.estimates.acceptance import ENGINE_FADE, REQUEST_FADE, calibrated
+from phases.estimates.acceptance import ENGINE_FADE, IDLE_FADE, REQUEST_FADE, calibrated
 from phases.estimates.costs import Costs
 from phases.outcomes import Outcome, TargetOutcome
 from phases.plans import DraftExtendPlan, DraftPlan, Plan
@@ -15,7 +13,9 @@ def learn_acceptance(
 ) -> None:
     if scheduler.config.adapt and scheduler.draft_room(request):
         request.acceptance = request.acceptance.after(accepted, depth, REQUEST_FADE)
-        scheduler.acceptance = scheduler.acceptance.after(accepted, depth, ENGINE_FADE)
+        scheduler.acceptance = scheduler.acceptance.after(
+            accepted, depth, ENGINE_FADE if depth else IDLE_FADE
+        )
         if expected is not None:
             request.calibration = calibrated(request.calibration, expected, accepted)
 
@@ -25,10 +25,10 @@ def learn_cost(costs: Costs, plan: Plan, outcome: Outcome, seconds: float) -> Co
         return costs
     forwards = outcome.report.forwards
     if isinstance(outcome, TargetOutcome):
-        return attrs.evolve(costs, target=costs.target.after(plan.rows, seconds))
+        return costs.after("target", plan.rows, seconds)
     if isinstance(plan, DraftExtendPlan):
-        return attrs.evolve(costs, drafter=costs.drafter.after(plan.rows, seconds))
+        return costs.after("drafter", plan.rows, seconds)
     if isinstance(plan, DraftPlan) and forwards:
         rows = sum(sum(forward.ran.rows) - forward.filler_rows for forward in forwards) / len(forwards)
-        return attrs.evolve(costs, drafter=costs.drafter.after(rows, seconds / len(forwards)))
+        return costs.after("drafter", rows, seconds / len(forwards))
     return costs

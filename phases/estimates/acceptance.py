@@ -5,7 +5,10 @@ import attrs
 FIRST_GUESS = 0.7  # A draft token is given this chance of acceptance before any has been tried.
 PRIOR_TRIALS = 2.0
 REQUEST_FADE = 0.95  # Evidence fades by this factor with each token, whether or not it was drafted.
-ENGINE_FADE = 0.995
+# The engine's own estimate starts firmer, so that a first request does not give up after two unlucky drafts.
+ENGINE_PRIOR_TRIALS = 4.0
+ENGINE_FADE = 0.98  # Its evidence fades by this factor with each token of a round that drafted.
+IDLE_FADE = 0.999  # It fades slowly otherwise, since every new try makes the drafter catch up first.
 
 
 @attrs.frozen
@@ -15,9 +18,9 @@ class Acceptance:
     hits: float = 0.0
     trials: float = 0.0
 
-    def chance(self, prior: float = FIRST_GUESS) -> float:
+    def chance(self, prior: float = FIRST_GUESS, prior_trials: float = PRIOR_TRIALS) -> float:
         """Return the chance that a draft token is accepted, given that its parent was."""
-        return (self.hits + PRIOR_TRIALS * prior) / (self.trials + PRIOR_TRIALS)
+        return (self.hits + prior_trials * prior) / (self.trials + prior_trials)
 
     def after(self, accepted: int, depth: int, fade: float) -> "Acceptance":
         """Return the estimate after a round that offered a path of `depth`, which is 0 for plain decoding."""

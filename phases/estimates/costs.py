@@ -4,38 +4,42 @@ import bisect
 import functools
 import itertools
 import math
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 import attrs
 
-MEMORY = 256  # A row count that this many later forwards have not used is forgotten, and so tried again.
+FADE = 0.98  # All evidence fades by this factor with each forward of the target.
+FORGOTTEN = 0.005  # A point with less evidence is dropped.
+SETTLED = 3.0  # With this much evidence, a surprise says more about the machine than about the row count.
+MOST_EVIDENCE = 8.0
+STALL = 1.4  # A forward counts as at most this many times slower than expected.
+PACE_WEIGHT = 0.4  # The pace takes this share of a surprise.
+DRAFTER_SHARE = 0.1  # A drafter's forward is guessed to cost this share of the target's.
+TRUST = 1.7  # Each forward's worth of evidence lets a cost exceed its guess by this factor.
 
 
-@attrs.frozen
-class Point:
+class Point(NamedTuple):
     rows: float
     seconds: float
-    age: int = 0
+    evidence: float = 1.0  # It counts the forwards that have measured this point, and fades.
 
 
-@attrs.frozen
+Points = Sequence[Point]  # They are sorted by rows.
+
+
 class CostCurve:
     """A curve gives a forward's seconds by rows. It is flat while memory is the limit, then proportional."""
 
-    points: tuple[Point, ...] = ()  # They are sorted by rows.
-
-    def after(self, rows: float, seconds: float) -> "CostCurve":
-        kept = {_group(p.rows): Point(p.rows, p.seconds, p.age + 1) for p in self.points if p.age < MEMORY}
-        if old := kept.get(_group(rows)):
-            # Noise only ever adds time, so a faster forward is believed sooner than a slower one.
-            weight = 0.4 if seconds < old.seconds else 0.2
-            rows = old.rows + weight * (rows - old.rows)
-            seconds = old.seconds + weight * (min(seconds, 1.5 * old.seconds) - old.seconds)
-        kept[_group(rows)] = Point(rows, seconds)
-        return CostCurve(tuple(kept[group] for group in sorted(kept)))
+    def __init__(self, points: Points, pace: float) -> None:
+        # More rows never cost less, nor more for each row; a point that says otherwise was unlucky.
+        self._counts = [point.rows for point in points]
+        per_row = itertools.accumulate([pace * seconds / rows for rows, seconds, _ in points], min)
+        self._seconds = _rising([rows * price for rows, price in zip(self._counts, per_row, strict=True)])
 
     def __call__(self, rows: float) -> float:
         """Between measurements it leans to the cheap side, so that promising row counts get tried."""
-        counts, seconds = self._cleaned
+        counts, seconds = self._counts, self._seconds
         if not counts or not rows:
             return 0.0
         right = bisect.bisect_left(counts, rows)
@@ -43,26 +47,90 @@ class CostCurve:
             return seconds[0] * rows / counts[0]
         left = right - 1
         if right == len(counts):
-            return seconds[left] * (1 + rows / counts[left]) / 2
+            return seconds[left] + (rows - counts[left]) * _guess_a_row(counts[left], seconds[left])
         share = (rows - counts[left]) / (counts[right] - counts[left])
         straight = seconds[left] + share * (seconds[right] - seconds[left])
         return (straight + max(seconds[left], seconds[right] * rows / counts[right])) / 2
 
+
+@attrs.frozen
+class Costs:
+    """Points hold seconds at a pace of 1, so that those measured at different times still compare."""
+
+    target_points: Points = ()
+    drafter_points: Points = ()  # There are none if the drafter runs no forwards.
+    pace: float = 1.0  # Other programs slow every forward down, by this factor at the moment.
+
     @functools.cached_property
-    def _cleaned(self) -> tuple[list[float], list[float]]:
-        """More rows never cost less, nor more for each row; a point that says otherwise was unlucky."""
-        counts = [point.rows for point in self.points]
-        per_row = itertools.accumulate((point.seconds / point.rows for point in self.points), min)
-        capped = [rows * price for rows, price in zip(counts, per_row, strict=True)]
-        return counts, list(itertools.accumulate(reversed(capped), min))[::-1]
+    def target(self) -> CostCurve:
+        return CostCurve(self.target_points, self.pace)
+
+    @functools.cached_property
+    def drafter(self) -> CostCurve:
+        return CostCurve(self.drafter_points, self.pace)
+
+    @functools.cached_property
+    def hopeful(self) -> "Costs":
+        """Believe a high cost only as far as repeated, recent forwards bear it out.
+
+        The planner measures only what it chooses. A cost that is too low therefore corrects itself, but one
+        that is too high would stand for ever.
+        """
+        target = _doubted(self.target_points, lambda rows: math.inf)
+        curve = CostCurve(target, DRAFTER_SHARE)
+        return Costs(target, _doubted(self.drafter_points, lambda rows: curve(rows) or math.inf), self.pace)
+
+    def after(self, model: Literal["target", "drafter"], rows: float, seconds: float) -> "Costs":
+        if model == "drafter":
+            drafter, change = _measured(self.drafter_points, rows, seconds / self.pace)
+            return Costs(self.target_points, drafter, self.pace * change)
+        target, change = _measured(_faded(self.target_points), rows, seconds / self.pace)
+        return Costs(target, _faded(self.drafter_points), self.pace * change)
+
+
+def _doubted(points: Points, guess: Callable[[float], float]) -> Points:
+    """The first point is held against `guess`, and each later one against the point before it."""
+    believed: list[Point] = []
+    for (rows, _, evidence), seconds in zip(points, _rising([p.seconds for p in points]), strict=True):
+        if believed:
+            fewer, base, _ = believed[-1]
+            most = base + (rows - fewer) * _guess_a_row(fewer, base) * TRUST**evidence
+        else:
+            most = guess(rows) * TRUST**evidence
+        believed.append(Point(rows, min(seconds, most), evidence))
+    return believed
+
+
+def _guess_a_row(rows: float, seconds: float) -> float:
+    """A second row is guessed to add a tenth to a forward, and one among many to cost half the average."""
+    return seconds / (2 * rows + 8)
+
+
+def _rising(seconds: list[float]) -> list[float]:
+    return list(itertools.accumulate(reversed(seconds), min))[::-1]
+
+
+def _measured(points: Points, rows: float, seconds: float) -> tuple[Points, float]:
+    """Return the points after one more forward, and the factor by which it shows the pace to have changed."""
+    group, change = _group(rows), 1.0
+    at = bisect.bisect_left(points, group, key=lambda point: _group(point.rows))
+    if at == len(points) or _group(points[at].rows) != group:
+        return [*points[:at], Point(rows, seconds), *points[at:]], change
+    old = points[at]
+    surprise, evidence = min(STALL, seconds / old.seconds), min(MOST_EVIDENCE, old.evidence + 1)
+    weight = 1 / evidence
+    if old.evidence >= SETTLED:
+        change = surprise**PACE_WEIGHT
+    elif surprise < 1 / STALL:
+        weight = 1.0  # The forwards before this one were stalled.
+    new = Point(old.rows + weight * (rows - old.rows), old.seconds * (surprise / change) ** weight, evidence)
+    return [*points[:at], new, *points[at + 1 :]], change
+
+
+def _faded(points: Points) -> Points:
+    return [Point(rows, seconds, old * FADE) for rows, seconds, old in points if old > FORGOTTEN]
 
 
 def _group(rows: float) -> int:
     """Each count up to 16 has a point of its own; above that there are four to a doubling."""
     return round(rows) if rows <= 16 else round(4 * math.log2(rows))
-
-
-@attrs.frozen
-class Costs:
-    target: CostCurve = attrs.field(factory=CostCurve)
-    drafter: CostCurve = attrs.field(factory=CostCurve)  # It stays empty if the drafter runs no forwards.

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from phases import Chain, Config, DynamicTree, InvalidInputError, Loop, Phase, SamplingParams, planner
 from phases.estimates.acceptance import calibrated
-from phases.estimates.costs import MEMORY, CostCurve, Costs
+from phases.estimates.costs import Costs
 from phases.planner import MARGIN, Candidate, choose, prices
 from phases.toy import Aim, ModelDrafter, ToyExecutor, ToyModel
 
@@ -17,14 +17,15 @@ def target_seconds(rows):
     return max(1.0, rows / 8) + rows / 100
 
 
-def curve(seconds, counts=(*range(1, 17), 32, 64, 128, 256)):
-    built = CostCurve()
+def measured(counts=(*range(1, 17), 32, 64, 128, 256)):
+    costs = Costs()
     for rows in counts:
-        built = built.after(rows, seconds(rows))
-    return built
+        costs = costs.after("target", rows, target_seconds(rows))
+        costs = costs.after("drafter", rows, target_seconds(rows) / 20)
+    return costs
 
 
-COSTS = Costs(curve(target_seconds), curve(lambda rows: target_seconds(rows) / 20))
+COSTS = measured()
 
 
 def rate(candidates, depths):
@@ -73,11 +74,37 @@ def test_prices_are_seconds_at_the_rounds_rate():
 
 
 def test_a_stall_does_not_bend_the_curve_and_old_points_are_forgotten():
-    stalled = curve(target_seconds, [1, 2, 6]).after(4, 50.0)
-    assert target_seconds(2) <= stalled(4) <= target_seconds(6)
-    for _ in range(MEMORY + 1):
-        stalled = stalled.after(1, 1.0)
-    assert [point.rows for point in stalled.points] == [1]
+    stalled = measured([1, 2, 6]).after("target", 4, 50.0)
+    assert target_seconds(2) <= stalled.target(4) <= target_seconds(6)
+    for _ in range(300):
+        stalled = stalled.after("target", 1, 1.0)
+    assert ([point.rows for point in stalled.target_points], stalled.drafter_points) == ([1], [])
+
+
+@pytest.mark.parametrize("model", ["target", "drafter"])
+def test_a_high_cost_stops_drafts_only_while_repeated_and_recent_forwards_bear_it_out(model):
+    def drafts(costs):
+        return bool(choose({0: Candidate(0.7, 1)}, 1, costs.hopeful).depths)
+
+    rows = 2 if model == "target" else 1
+    costs = Costs().after("target", 1, 1.0).after(model, rows, 10.0)
+    assert drafts(costs)
+    for _ in range(10):
+        costs = costs.after(model, rows, 10.0)
+    rounds = 0
+    while not drafts(costs) and rounds < 100:
+        costs, rounds = costs.after("target", 1, 1.0), rounds + 1
+    assert 20 < rounds < 100
+
+
+@pytest.mark.parametrize("slowness", [0.5, 2])
+def test_a_change_of_bandwidth_is_no_effect_of_the_row_count(slowness):
+    costs = measured([1, 4] * 8)
+    for rows in [4] * 30 + [6]:
+        costs = costs.after("target", rows, slowness * target_seconds(rows))
+    for rows in (1, 4, 6):
+        assert costs.target(rows) == pytest.approx(slowness * target_seconds(rows), rel=0.2)
+    assert costs.drafter(1) == pytest.approx(slowness * target_seconds(1) / 20, rel=0.2)
 
 
 def test_calibration_follows_results():
