@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 
 from phases import planner
 from phases.budgets import draft_budgets
-from phases.estimates.acceptance import ENGINE_PRIOR_TRIALS
 from phases.machine.facts import Facts
 from phases.plans import DecodePlan, VerifyPlan
 from phases.scheduler import Scheduler
@@ -14,7 +13,7 @@ def decide_round(scheduler: Scheduler) -> None:
     """The choice stands until the round's target forward is launched, whatever else runs before that."""
     if not scheduler.config.adapt or scheduler.choice is not None:
         return
-    prior = scheduler.acceptance.chance(prior_trials=ENGINE_PRIOR_TRIALS)
+    prior = scheduler.acceptance.chance()
     # Deep drafts have to be earned, since a first try goes by guesses alone.
     earned_depth = 2 + int(3 * scheduler.acceptance.hits)
     candidates = {

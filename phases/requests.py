@@ -4,7 +4,7 @@ from enum import StrEnum
 
 import attrs
 
-from phases.estimates.acceptance import Acceptance
+from phases.estimates.acceptance import NEW_REQUEST, Acceptance
 from phases.host.params import SamplingParams
 from phases.host.results import TokenLogprob
 from phases.host.text import TextStream
@@ -65,7 +65,7 @@ class Request:
     offered: int = 0  # The cache knows of this many of its pages.
     offered_drafts: int = 0  # The cache knows this many of them to hold drafter KV.
     drafter_failed: bool = False
-    acceptance: Acceptance = attrs.field(factory=Acceptance)
+    acceptance: Acceptance = NEW_REQUEST
     calibration: float = 1.0  # The drafter's probabilities are multiplied by this.
 
     pieces: list[str] = attrs.field(factory=list)

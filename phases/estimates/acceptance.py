@@ -5,10 +5,8 @@ import attrs
 FIRST_GUESS = 0.7  # A draft token is given this chance of acceptance before any has been tried.
 PRIOR_TRIALS = 2.0
 REQUEST_FADE = 0.95  # Evidence fades by this factor with each token, whether or not it was drafted.
-# The engine's own estimate starts firmer, so that a first request does not give up after two unlucky drafts.
-ENGINE_PRIOR_TRIALS = 4.0
-ENGINE_FADE = 0.98  # Its evidence fades by this factor with each token of a round that drafted.
-IDLE_FADE = 0.999  # It fades slowly otherwise, since every new try makes the drafter catch up first.
+ENGINE_FADE = 0.98  # The engine's evidence fades by this factor with each token of a round that drafted.
+IDLE_FADE = 0.999  # It fades slowly otherwise, since a new try makes the drafter catch up first.
 
 
 @attrs.frozen
@@ -18,14 +16,18 @@ class Acceptance:
     hits: float = 0.0
     trials: float = 0.0
 
-    def chance(self, prior: float = FIRST_GUESS, prior_trials: float = PRIOR_TRIALS) -> float:
+    def chance(self, prior: float = FIRST_GUESS) -> float:
         """Return the chance that a draft token is accepted, given that its parent was."""
-        return (self.hits + prior_trials * prior) / (self.trials + prior_trials)
+        return (self.hits + PRIOR_TRIALS * prior) / (self.trials + PRIOR_TRIALS)
 
     def after(self, accepted: int, depth: int, fade: float) -> "Acceptance":
         """Return the estimate after a round that offered a path of `depth`, which is 0 for plain decoding."""
         kept = fade ** (1 + accepted)
         return Acceptance(self.hits * kept + accepted, self.trials * kept + accepted + (accepted < depth))
+
+
+# A request starts as if one draft token had been accepted, since its text may be unlike the last request's.
+NEW_REQUEST = Acceptance(hits=1.0, trials=1.0)
 
 
 def calibrated(calibration: float, expected: float, accepted: int) -> float:
