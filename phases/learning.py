@@ -1,4 +1,4 @@
-"""Each finished step updates the estimates that the planner and the budgets work from."""
+"""Each finished step updates the estimates that the planner and the budgets work from, and the timings."""
 
 from phases.estimates.acceptance import ENGINE_FADE, IDLE_FADE, REQUEST_FADE, calibrated
 from phases.estimates.costs import Costs
@@ -18,6 +18,14 @@ def learn_acceptance(
         )
         if expected is not None:
             request.calibration = calibrated(request.calibration, expected, accepted)
+
+
+def count_drafter_prefill(scheduler: Scheduler, plan: Plan, seconds: float) -> None:
+    """A drafter reads the end of a prompt, or all of it, after the first token. That is not decoding."""
+    for request, entry in scheduler.live(plan) if isinstance(plan, DraftExtendPlan) else ():
+        if entry.start < request.prompt_len < len(entry.tokens):
+            rows = min(entry.end, request.prompt_len) - entry.start
+            request.drafter_prefill_seconds += seconds * rows / plan.rows
 
 
 def learn_cost(costs: Costs, plan: Plan, outcome: Outcome, seconds: float) -> Costs:

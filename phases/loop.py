@@ -12,7 +12,7 @@ from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.results import Event
 from phases.host.text import Decode
-from phases.learning import learn_cost
+from phases.learning import count_drafter_prefill, learn_cost
 from phases.machine.rows import Row, Table, Trigger
 from phases.machine.runtime import Cursor, Machine
 from phases.outcomes import Outcome, Pick, TargetOutcome
@@ -254,8 +254,7 @@ class Loop:
             stage.fail(self.scheduler, step.plan, step.exception)
         elif step.violation is None:
             stage.commit(self.scheduler, step.plan, step.outcome, step.picks)
-            if self.scheduler.config.measures_costs:
-                self._measure(step)
+            self._measure(step)
         return step
 
     def _measure(self, newest: Step) -> None:
@@ -265,7 +264,9 @@ class Loop:
             if (seconds := step.device_seconds() if step.device_seconds else step.seconds) is None:
                 return
             assert step.outcome is not None
-            self.scheduler.costs = learn_cost(self.scheduler.costs, step.plan, step.outcome, seconds)
+            count_drafter_prefill(self.scheduler, step.plan, seconds)
+            if self.scheduler.config.measures_costs:
+                self.scheduler.costs = learn_cost(self.scheduler.costs, step.plan, step.outcome, seconds)
             del self._unmeasured[0]
 
     def _release(self, requests: Iterable[int]) -> None:

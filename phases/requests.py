@@ -77,6 +77,7 @@ class Request:
     preemptions: int = 0
     admitted_at: float | None = None
     first_token_at: float | None = None
+    drafter_prefill_seconds: float = 0.0
 
     @property
     def state(self) -> str:

@@ -39,7 +39,8 @@ def chart(reports: Sequence[Report]) -> str:
         for value, row in sorted(bars, key=lambda bar: -bar[0]):
             y += LINE
             length = round(BAR_WIDTH * value / longest, 1)
-            kind = "peer" if row.report.peer else "plain" if row.mode == PLAIN else "speculative"
+            is_peer = row.report.peer or row.mode in row.report.peer_modes
+            kind = "peer" if is_peer else "plain" if row.mode == PLAIN else "speculative"
             marks += [
                 f'<text x="{left}" y="{y + 13}" text-anchor="end">{escape(_label(row))}</text>',
                 f'<rect class="{kind}" x="{left + 10}" y="{y}" width="{length}" height="{BAR_HEIGHT}"/>',

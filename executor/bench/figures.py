@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
-from executor.bench.bandwidth import Traffic
-from executor.bench.report import Figures
+from executor.bench.limits import Traffic
+from executor.bench.report import Figures, Ratio
 from executor.bench.timing import Run
 
 
@@ -17,7 +17,10 @@ def figures_of(runs: Sequence[Run], traffic: Traffic | None = None) -> Figures:
     stats = [result.stats for result in results]
     tokens = sum(len(result.token_ids) for result in results)
     decoded = tokens - len(results)  # Prefill gives each request its first token.
-    prefill_seconds = sum(own.prefill_seconds for own in stats)
+    first_token_seconds = sum(own.prefill_seconds for own in stats)
+    drafter_prefill_seconds = sum(own.drafter_prefill_seconds for own in stats)
+    prefill_seconds = first_token_seconds + drafter_prefill_seconds
+    decode_seconds = sum(own.decode_seconds for own in stats) - drafter_prefill_seconds
     rounds, requests = sum(run.rounds for run in runs), sum(run.round_requests for run in runs)
     round_seconds = sum(run.round_seconds for run in runs)
     kernel_seconds = sum(run.round_kernel_seconds for run in runs)
@@ -26,10 +29,10 @@ def figures_of(runs: Sequence[Run], traffic: Traffic | None = None) -> Figures:
     read_gb = traffic.bytes_read(rounds, kv_tokens) / 1e9 if traffic else None
     phases = dict.fromkeys(phase for run in runs for phase in run.phase_seconds)
     return Figures(
-        decode_tok_s=_ratio(decoded, sum(own.decode_seconds for own in stats)) if decoded else None,
+        decode_tok_s=_ratio(decoded, decode_seconds) if decoded else None,
         prefill_tok_s=_ratio(sum(result.prompt_tokens for result in results), prefill_seconds),
         throughput_tok_s=_ratio(tokens, sum(run.seconds for run in runs)),
-        first_token_ms=_ratio(1000 * prefill_seconds, len(results)),
+        first_token_ms=_ratio(1000 * first_token_seconds, len(results)),
         acceptance=_ratio(sum(own.accepted for own in stats), sum(own.drafted for own in stats)),
         tokens_per_pass=_ratio(decoded, sum(own.target_passes - 1 for own in stats)),
         mean_batch=_ratio(requests, rounds),
@@ -51,6 +54,17 @@ def medians(repeats: Sequence[Figures]) -> Figures:
     phases = dict.fromkeys(phase for figures in repeats for phase in figures.phase_s)
     phase_s = {phase: statistics.median(own.phase_s.get(phase, 0.0) for own in repeats) for phase in phases}
     return Figures(**fields, phase_s=phase_s)
+
+
+def ratio_of(figure: str, runs: Sequence[Run], others: Sequence[Run]) -> Ratio | None:
+    """`runs[i]` and `others[i]` are one turn: the same requests, run one after the other."""
+
+    def over(top: Sequence[Run], bottom: Sequence[Run]) -> float | None:
+        return _ratio(getattr(figures_of(top), figure), getattr(figures_of(bottom), figure))
+
+    turns = [own for run, other in zip(runs, others, strict=True) if (own := over([run], [other]))]
+    overall = over(runs, others)
+    return Ratio(overall=overall, least=min(turns), most=max(turns)) if overall and turns else None
 
 
 def _ratio(top: float | None, bottom: float) -> float | None:

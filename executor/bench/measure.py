@@ -1,4 +1,4 @@
-"""This module runs the workloads. Modes take turns on one engine, so that drift touches them alike."""
+"""This module runs the workloads. Modes take turns, so that drift touches them alike."""
 
 import collections
 import contextlib
@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
-from executor.bench.bandwidth import Traffic
-from executor.bench.figures import figures_of, medians
-from executor.bench.report import PLAIN, ByMode, Report
+from executor.bench.figures import figures_of, medians, ratio_of
+from executor.bench.limits import Traffic
+from executor.bench.report import PLAIN, RATES, ByMode, Ratio, Report
 from executor.bench.timing import Run, timed_run
 from executor.engine.engine import Engine
 from phases import SamplingParams
@@ -24,10 +24,11 @@ Prompts = Sequence[Sequence[int]]
 class Mode:
     name: str
     shape: DraftShape | None = None  # None is the engine's own.
+    peer: Callable[[Sequence[int], SamplingParams], Run] | None = None  # Another engine runs one request.
 
     @property
     def speculates(self) -> bool:
-        return self.name != PLAIN
+        return self.name != PLAIN and not self.peer
 
 
 @attrs.frozen(kw_only=True)
@@ -67,14 +68,18 @@ def measure(
     prompts, params, modes = workload.prompts, workload.params, workload.modes
     each = workload.prompt_params or [params] * len(prompts)
 
-    def case_of(numbers: Sequence[int]) -> _Case:
+    ours, peers = [mode for mode in modes if not mode.peer], [mode for mode in modes if mode.peer]
+
+    def case_of(numbers: Sequence[int], modes: Sequence[Mode]) -> _Case:
         return _Case([prompts[n] for n in numbers], [each[n] for n in numbers], modes)
 
-    singles = [case_of([number]) for number in range(len(prompts))] if workload.tasks else []
-    batches = {size: case_of([n % len(prompts) for n in range(size)]) for size in workload.batches}
+    singles = [case_of([number], modes) for number in range(len(prompts))] if workload.tasks else []
+    batches = {size: case_of([n % len(prompts) for n in range(size)], ours) for size in workload.batches}
     # These prompts are filler, so acceptance after them would say nothing.
     endless = attrs.evolve(params, ignore_eos=True)
-    contexts = {len(prompt): _Case([prompt], [endless], [Mode(PLAIN)]) for prompt in workload.contexts}
+    contexts = {
+        len(prompt): _Case([prompt], [endless], [Mode(PLAIN), *peers]) for prompt in workload.contexts
+    }
     _take_turns(engine, [*singles, *batches.values(), *contexts.values()], workload.repeats, progress)
 
     by_task: dict[str, list[_Case]] = {}
@@ -82,6 +87,7 @@ def measure(
         by_task.setdefault(task, []).append(case)
     return attrs.evolve(
         report,
+        peer_modes=[mode.name for mode in peers],
         overall=_summary(singles, traffic) if singles else {},
         per_task={task: _summary(cases, traffic) for task, cases in by_task.items()},
         per_batch={size: _summary([case], traffic) for size, case in batches.items()},
@@ -113,20 +119,31 @@ def _take_turns(
 
 
 def _run(engine: Engine, mode: Mode, prompts: Prompts, params: Sequence[SamplingParams]) -> Run:
+    if mode.peer:
+        return mode.peer(prompts[0], params[0])
     params = [attrs.evolve(own, speculate=own.speculate and mode.speculates) for own in params]
     with contextlib.nullcontext() if mode.shape is None else engine.with_shape(mode.shape):
         return timed_run(engine, prompts, params)
 
 
 def _summary(cases: Sequence[_Case], traffic: Traffic | None) -> ByMode:
+    def runs_of(mode: str) -> list[Run]:
+        return [run for case in cases for run in case.runs[mode]]
+
     def outputs(mode: str) -> list[list[int]]:
-        return [result.token_ids for case in cases for run in case.runs[mode] for result in run.results]
+        return [result.token_ids for run in runs_of(mode) for result in run.results]
+
+    def ratios(mode: Mode, other: Mode) -> dict[str, Ratio]:
+        each = {rate: ratio_of(rate, runs_of(mode.name), runs_of(other.name)) for rate in RATES}
+        return {rate: ratio for rate, ratio in each.items() if ratio}
 
     summary, modes = {}, cases[0].modes
     for mode in modes:
         repeats = zip(*(case.runs[mode.name] for case in cases), strict=True)
-        figures = medians([figures_of(runs, None if mode.speculates else traffic) for runs in repeats])
+        figures = medians([figures_of(runs, traffic if mode.name == PLAIN else None) for runs in repeats])
         compared = mode.speculates and Mode(PLAIN) in modes
         same_output = outputs(mode.name) == outputs(PLAIN) if compared else None
-        summary[mode.name] = attrs.evolve(figures, same_output=same_output)
+        baselines = [] if mode.peer else [o for o in modes if o is not mode and not o.speculates]
+        over = {other.name: ratios(mode, other) for other in baselines}
+        summary[mode.name] = attrs.evolve(figures, same_output=same_output, over=over)
     return summary

@@ -12,8 +12,17 @@ from phases.errors import InvalidInputError
 
 MAX_FILE_CHARS = 64 << 20
 PLAIN = "plain"
+RATES = {"decode_tok_s": "decode", "prefill_tok_s": "prefill", "throughput_tok_s": "throughput"}
 
 Parsed = TypeVar("Parsed")
+
+
+@attrs.frozen(kw_only=True)
+class Ratio:
+    overall: float
+    # These are the lowest and highest of the single turns.
+    least: float
+    most: float
 
 
 @attrs.frozen(kw_only=True)
@@ -33,6 +42,17 @@ class Figures:
     read_gb_s: float | None = None
     phase_s: dict[str, float] = attrs.field(factory=dict)
     same_output: bool | None = None
+    # The keys are another mode, which took turns with this one, and then the name of a rate.
+    over: dict[str, dict[str, Ratio]] = attrs.field(factory=dict)
+
+
+@attrs.frozen(kw_only=True)
+class RowCost:
+    """One forward of the target took `ms`. The other two are the least that each resource allows."""
+
+    ms: float
+    memory_ms: float
+    arithmetic_ms: float
 
 
 ByMode = dict[str, Figures]
@@ -66,10 +86,13 @@ class Report:
     start_up_s: float | None = None
     peak_rss_mib: float | None = None
     bandwidth_gb_s: float | None = None
+    peak_gmac_s: dict[str, float] = attrs.field(factory=dict)  # The key is the type that is multiplied.
+    per_rows: dict[int, RowCost] = attrs.field(factory=dict)
+    peer_modes: list[str] = attrs.field(factory=list)  # Another engine ran these modes.
 
     def label(self, mode: str) -> str:
         sampling = f"T = {self.setup.temperature:g}" if self.setup.temperature else ""
-        return ", ".join(filter(None, [self.name, mode, sampling]))
+        return ", ".join(filter(None, [None if mode in self.peer_modes else self.name, mode, sampling]))
 
 
 @attrs.frozen

@@ -7,7 +7,7 @@ import rich.console
 import rich.table
 import rich.text
 
-from executor.bench.report import PLAIN, Figures, Report, Row, grouped, printable
+from executor.bench.report import PLAIN, RATES, Figures, Report, Row, RowCost, grouped, printable
 
 Cells = dict[str, str]
 
@@ -48,6 +48,29 @@ def _tables(reports: Sequence[Report]) -> Iterator[tuple[str, list[Cells]]]:
         "Context length",
         [{"context": str(size)} | label(row) | _context(row) for size, rows in contexts for row in rows],
     )
+    workloads = [
+        ("one at a time", overall),
+        *(tasks.items() if len(tasks) > 1 else ()),
+        *((f"batch of {size}", rows) for size, rows in batches),
+        *((f"context of {size}", rows) for size, rows in contexts),
+    ]
+    yield (
+        "Ratios, with the range of the single turns",
+        [
+            {"task": name} | label(row) | own
+            for name, rows in workloads
+            for row in rows
+            for own in _ratios(row)
+        ],
+    )
+    yield (
+        "One forward against its limits",
+        [
+            {"": report.name if len(reports) > 1 else "", "rows": str(rows)} | _row_cost(cost, report)
+            for report in reports
+            for rows, cost in report.per_rows.items()
+        ],
+    )
 
 
 def _setup(report: Report) -> Cells:
@@ -63,6 +86,7 @@ def _setup(report: Report) -> Cells:
         "start-up s": _cell(report.start_up_s, ".1f"),
         "peak MiB": _cell(report.peak_rss_mib, ".0f"),
         "memory GB/s": _cell(report.bandwidth_gb_s, ".1f"),
+        **{f"{kind} GMAC/s": _cell(rate, ".0f") for kind, rate in report.peak_gmac_s.items()},
     }
 
 
@@ -82,6 +106,7 @@ def _task(row: Row, task: str) -> Cells:
     return {
         "decode": _cell(row.figures.decode_tok_s),
         "speed-up": _speed_up(row.figures.decode_tok_s, plain.decode_tok_s),
+        "first token ms": _cell(row.figures.first_token_ms, ".0f"),
     } | _drafting(row)
 
 
@@ -113,6 +138,26 @@ def _context(row: Row) -> Cells:
     } | _reading(row)
 
 
+def _ratios(row: Row) -> Iterator[Cells]:
+    for other, ratios in row.figures.over.items():
+        yield {"over": other} | {
+            name: f"{own.overall:.2f}x ({own.least:.2f}-{own.most:.2f})"
+            for rate, name in RATES.items()
+            if (own := ratios.get(rate))
+        }
+
+
+def _row_cost(cost: RowCost, report: Report) -> Cells:
+    limit, one_row = max(cost.memory_ms, cost.arithmetic_ms), report.per_rows.get(1)
+    return {
+        "ms": _cell(cost.ms, ".1f"),
+        "over one row": _speed_up(cost.ms, one_row.ms if one_row else None),
+        "limit ms": _cell(limit, ".1f"),
+        "set by": "memory" if limit == cost.memory_ms else "arithmetic",
+        "of the limit": f"{limit / cost.ms:.0%}" if cost.ms else "",
+    }
+
+
 def _drafting(row: Row) -> Cells:
     figures = row.figures
     return {
@@ -142,7 +187,7 @@ def _table(rows: Sequence[Cells], narrow: bool) -> rich.table.Table:
     table = rich.table.Table(box=None, pad_edge=False, collapse_padding=narrow, header_style="dim")
     headers = [h for h in dict.fromkeys(h for row in rows for h in row) if any(row.get(h) for row in rows)]
     for header in headers:
-        is_text = header in ("", "task", "model", "prompts")
+        is_text = header in ("", "task", "model", "prompts", "over")
         # A narrow terminal wraps the names, and of the other columns only the headers, between words.
         words = [*header.split(), *(row.get(header, "") for row in rows)]
         fixed = max(map(len, words)) if narrow and not is_text else None

@@ -1,5 +1,6 @@
 """`specphase bench` times an engine, and shows saved reports."""
 
+import contextlib
 import functools
 import sys
 from pathlib import Path
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 MAX_BATCH = 4096
 MAX_CONTEXT = 1 << 20
 MAX_REPEATS = 1000
+LLAMA_CPP_DRAFT_ROOM = 64
+BANDWIDTH_CONTEXTS = (512, 4000)  # `--bandwidth` runs these if nothing else is asked for.
 
 
 def bench(
@@ -39,7 +42,12 @@ def bench(
     single: Annotated[bool, typer.Option(help="Run the prompts one at a time.")] = True,
     batch: Annotated[list[int] | None, typer.Option(help="Run so many requests at once. Repeatable.")] = None,
     context: Annotated[list[int] | None, typer.Option(help="Prefill so many tokens. Repeatable.")] = None,
-    bandwidth: Annotated[bool, typer.Option("--bandwidth", help="Measure how fast memory reads.")] = False,
+    bandwidth: Annotated[
+        bool, typer.Option("--bandwidth", help="Hold forwards against the limits of memory and arithmetic.")
+    ] = False,
+    llama_cpp: Annotated[
+        list[str] | None, typer.Option(help="A llama-server command, to take turns on the file. Repeatable.")
+    ] = None,
     repeats: Annotated[int, typer.Option(help="Run everything so many times, and take medians.")] = 1,
     backend: BackendOption = "auto",
     quantize: options.QuantizeOption = "none",
@@ -65,6 +73,8 @@ def bench(
     whole_number("--repeats", repeats, 1, MAX_REPEATS)
     batches = sorted({whole_number("--batch", size, 1, MAX_BATCH) for size in batch or ()})
     lengths = sorted({whole_number("--context", size, 1, MAX_CONTEXT) for size in context or ()})
+    if bandwidth and not (prompts or lengths):
+        lengths = list(BANDWIDTH_CONTEXTS)
     lines = read_prompts(prompts) if prompts else []
     lines = lines[: limit if limit is None else whole_number("--limit", limit, 1)]
     params = [line.params(flags) for line in lines]
@@ -76,9 +86,10 @@ def bench(
         (batches and not lines, "--batch needs --prompts"),
         (not runs and not reports, "nothing to do: give --prompts, --context, --report or --peer"),
         (
-            not runs and (as_json or bandwidth),
-            "--json and --bandwidth need a run: give --prompts or --context",
+            not runs and (as_json or bandwidth or llama_cpp),
+            "--json, --bandwidth and --llama-cpp need a run: give --prompts or --context",
         ),
+        (llama_cpp and not Path(model).is_file(), "--llama-cpp needs a GGUF file's path as --model"),
         (not drafting and (shape or not plain), "--shape and --no-plain need a drafter, but --draft is none"),
         (chart and chart.suffix.lower() != ".svg", f"--chart takes an .svg file, not {chart}"),
     ]:
@@ -88,8 +99,14 @@ def bench(
         check_output(chart, [prompts, *(report or ()), *(peer or ())])
 
     if runs:
+        from executor.bench.llama_cpp import check_params, parse_command
         from executor.bench.measure import Mode, Workload
+        from executor.bench.process import seconds_since_start
 
+        commands = [parse_command(command) for command in llama_cpp or ()]
+        for line, own in zip(lines, params, strict=True) if commands else ():
+            with located(line.where):
+                check_params(own)
         drafting = drafting and bool(batches or (lines and single))  # Contexts run plain.
         # The engine's own loop keeps what it learns from one request to the next, which `auto` relies on.
         own_shape = None if "auto" in shapes else next(iter(shapes.values()))
@@ -135,11 +152,13 @@ def bench(
             backend=engine.backend.name,
         )
         blank = Report(name=name or f"specphase {weights or ''}".strip(), setup=setup)
-        with engine:
+        with engine, contextlib.ExitStack() as servers:
             for line, ids in zip([*lines, *filler], resolved.prompts, strict=True):
                 with located(line.where):
                     engine.check(ids, line.params(flags))
-            reports.insert(0, _measured(engine, workload, blank, weights, bandwidth))
+            blank = attrs.evolve(blank, start_up_s=seconds_since_start())
+            workload = _with_llama_cpp(workload, commands, Path(model), setup.threads, servers)
+            reports.insert(0, _measured(engine, workload, blank, bandwidth))
 
     try:
         print(to_json(reports[0]), flush=True) if as_json else tables.show(reports)
@@ -150,22 +169,38 @@ def bench(
             write_text(chart, draw(reports))
 
 
-def _measured(
-    engine: "Engine", workload: "Workload", blank: "Report", quantize: str | None, bandwidth: bool
-) -> "Report":
-    from executor.bench import process
+def _with_llama_cpp(
+    workload: "Workload",
+    commands: list[list[str]],
+    file: Path,
+    threads: int | None,
+    servers: contextlib.ExitStack,
+) -> "Workload":
+    from executor.bench.llama_cpp import serving
+    from executor.bench.measure import Mode
 
-    start_up_s = process.seconds_since_start()
+    longest = max(map(len, [*workload.prompts, *workload.contexts]))
+    most_new = max(own.max_tokens or 0 for own in [workload.params, *workload.prompt_params])
+    modes = list(workload.modes)
+    for number, command in enumerate(commands, 1):
+        name = " ".join(["llama.cpp", *command[1:]])
+        name += f" ({number})" if any(mode.name == name for mode in modes) else ""
+        server = serving(command, file, threads, longest + most_new + LLAMA_CPP_DRAFT_ROOM)
+        modes.append(Mode(name, peer=servers.enter_context(server)))
+    return attrs.evolve(workload, modes=modes)
 
+
+def _measured(engine: "Engine", workload: "Workload", blank: "Report", bandwidth: bool) -> "Report":
     import rich.console
     import rich.progress
 
     from executor.backends.cpu import CpuBackend
-    from executor.bench.bandwidth import read_bandwidth, traffic_of
+    from executor.bench.limits import traffic_of, with_limits
     from executor.bench.measure import measure
+    from executor.bench.process import peak_rss_mib
     from executor.bench.timing import RequestFailedError
 
-    cpu = engine.backend if isinstance(engine.backend, CpuBackend) else None
+    cpu = isinstance(engine.backend, CpuBackend)
     if bandwidth and not cpu:
         raise InvalidInputError(f"--bandwidth needs the cpu back end, not {engine.backend.name}")
     progress = functools.partial(
@@ -177,10 +212,10 @@ def _measured(
         disable=not sys.stderr.isatty(),
     )
     try:
-        report = measure(engine, workload, blank, traffic_of(engine, quantize) if cpu else None, progress)
+        report = measure(engine, workload, blank, traffic_of(engine) if cpu else None, progress)
     except RequestFailedError as error:
         print(f"specphase: a request failed: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
     # The peak is read first, since the bandwidth probe takes memory of its own.
-    report = attrs.evolve(report, start_up_s=start_up_s, peak_rss_mib=process.peak_rss_mib())
-    return attrs.evolve(report, bandwidth_gb_s=read_bandwidth(cpu) / 1e9) if bandwidth and cpu else report
+    report = attrs.evolve(report, peak_rss_mib=peak_rss_mib())
+    return with_limits(engine, report, workload.repeats) if bandwidth else report

@@ -76,6 +76,10 @@ class Runner:
             supports_mixed=self._backend.supports_mixed,
         )
 
+    @property
+    def target(self) -> Model[Any]:
+        return self._target
+
     def idle(self, plan: IdlePlan) -> IdleOutcome:
         return IdleOutcome()
 

@@ -35,6 +35,7 @@ class Stats:
     by_drafter: dict[str, DrafterStats]
     cached_tokens: int  # The prefix cache supplied this many prompt tokens.
     preemptions: int
+    drafter_prefill_seconds: float = 0.0  # The drafter spent this part of `decode_seconds` on the prompt.
 
 
 @attrs.frozen

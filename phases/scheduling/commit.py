@@ -85,6 +85,7 @@ def _result(request: Request, reason: FinishReason, now: float, error: str | Non
             by_drafter=by_drafter,
             cached_tokens=request.cached_tokens,
             preemptions=request.preemptions,
+            drafter_prefill_seconds=request.drafter_prefill_seconds,
         ),
         prompt_tokens=request.prompt_len,
         error=error,

@@ -5,7 +5,7 @@ from statistics import harmonic_mean
 
 import pytest
 
-from phases import Chain
+from phases import Chain, SamplingParams
 from tests.phases.noisy_machine import CHANCES, MILLISECONDS, NoisyMachine
 
 SEEDS = range(5)
@@ -58,3 +58,12 @@ def test_a_drafter_that_was_useless_is_taken_up_again():
     for text in range(3):
         machine.speed_up(0.0, text)
     assert machine.speed_up(CHANCES["edit"], 3) > 1.7
+
+
+def test_statistics_set_the_drafters_reading_of_the_prompt_apart():
+    machine = NoisyMachine("q4_k_m", noisy=False, stalled=never, shape=Chain(3))
+    machine.loop.submit([1] * 300, SamplingParams(max_tokens=20, ignore_eos=True))
+    results = []
+    while machine.loop.busy:
+        results += [event.result for event in machine.loop.step() if event.result]
+    assert results[0].stats.drafter_prefill_seconds == pytest.approx(machine.usual_seconds("drafter", 300))

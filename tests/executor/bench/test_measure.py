@@ -1,12 +1,14 @@
 import itertools
+from types import SimpleNamespace
 
 import attrs
 import pytest
 
 from executor import Checkpoint, SamplingParams
-from executor.backends.cpu import _native
-from executor.bench import bandwidth
-from executor.bench.figures import figures_of, medians
+from executor.backends.cpu import CpuBackend, _native
+from executor.backends.cpu.model import CpuModel
+from executor.bench import limits
+from executor.bench.figures import figures_of, medians, ratio_of
 from executor.bench.measure import Mode, Workload, measure
 from executor.bench.report import Figures, Report, Setup, read_report, to_json
 from executor.bench.timing import RequestFailedError, Run, timed_run
@@ -33,6 +35,7 @@ def test_each_mode_drafts_in_its_own_shape_over_one_engine(backend, tmp_path):
             (4, 1, True),
         ]
     assert (report.overall["own"].mean_batch, report.per_batch[4]["plain"].mean_batch) == (1, 4)
+    assert [list(figures.over) for figures in report.overall.values()] == [[], ["plain"], ["plain"]]
     assert list(report.per_context[40]) == ["plain"]
     assert set(report.overall["plain"].phase_s) == {Phase.EXTEND, Phase.DECODE, Phase.IDLE}
     assert (report.overall["own"].host_share is None) == (backend != "cpu")
@@ -133,7 +136,7 @@ def test_rates_are_total_tokens_over_total_seconds():
         result = attrs.evolve(real, token_ids=[0] * tokens, stats=stats)
         return Run([result], 4.0, {"DECODE": 1.5}, 5, 10, 100, round_seconds=2.0, round_kernel_seconds=1.5)
 
-    assert figures_of([run(11, 1.0), run(21, 4.0)], bandwidth.Traffic(10**9, 10**7)) == Figures(
+    assert figures_of([run(11, 1.0), run(21, 4.0)], limits.Traffic(10**9, 10**7)) == Figures(
         decode_tok_s=6,
         prefill_tok_s=40,
         throughput_tok_s=4,
@@ -158,12 +161,42 @@ def test_each_figure_has_its_own_median():
     assert medians(repeats) == Figures(decode_tok_s=2, prefill_tok_s=6, acceptance=0.5, phase_s={"DRAFT": 1})
 
 
-@pytest.mark.parametrize(
-    ("quantize", "layer_bits", "head_bits"), [(None, 16, 16), ("int8", 8.5, 8.5), ("int4", 4.5, 8.5)]
-)
-def test_the_bytes_that_a_forward_reads(quantize, layer_bits, head_bits):
+def test_the_drafters_reading_of_the_prompt_is_prefill_but_not_before_the_first_token():
+    (real,) = tiny_engine().generate([[1] * 20], PARAMS)
+    stats = attrs.evolve(real.stats, prefill_seconds=1.0, decode_seconds=4.0, drafter_prefill_seconds=1.0)
+    figures = figures_of([Run([attrs.evolve(real, stats=stats)], 5.0)])
+    assert (figures.decode_tok_s, figures.prefill_tok_s, figures.first_token_ms) == (12 / 3, 20 / 2, 1000)
+
+
+def test_a_ratio_is_of_totals_and_its_range_is_of_single_turns():
+    (real,) = tiny_engine().generate([[1] * 20], PARAMS)
+
+    def runs(*seconds):
+        return [Run([attrs.evolve(real, stats=attrs.evolve(real.stats, decode_seconds=s))]) for s in seconds]
+
+    ratio = ratio_of("decode_tok_s", runs(1.0, 3.0), runs(4.0, 2.0))
+    assert attrs.astuple(ratio) == pytest.approx((6 / 4, 2 / 3, 4))
+
+
+def test_the_bytes_that_a_forward_reads():
     target = Checkpoint.random(CONFIG | {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 128})
     layers, head = 2 * 256 * (512 + 256 + 3 * 128), 256 * 256
-    assert bandwidth.traffic_of(tiny_engine(target=target, quantize=quantize), quantize) == bandwidth.Traffic(
-        weight_bytes=(layers * layer_bits + head * head_bits) / 8, kv_bytes_per_token=2 * 2 * 2 * 64 * 2
+    assert limits.traffic_of(tiny_engine(target=target)) == limits.Traffic(
+        weight_bytes=2 * (layers + head), kv_bytes_per_token=2 * 2 * 2 * 64 * 2
     )
+
+
+def test_each_row_count_that_fits_is_held_against_the_best_probe(monkeypatch):
+    engine, ran = tiny_engine(prefix_cache=False), []
+    run, bandwidths = CpuModel.run, iter([2e9, 1e9])
+    work = SimpleNamespace(bytes=8e6, multiply_adds={"float": 10**6, "int8": 2 * 10**6})
+    monkeypatch.setattr(CpuModel, "row_work", work, raising=False)
+    monkeypatch.setattr(engine.loop.executor.target, "row_work", work)
+    monkeypatch.setattr(CpuBackend, "read_bandwidth", lambda _: next(bandwidths))
+    monkeypatch.setattr(CpuBackend, "peak_arithmetic", lambda _: {"float": 2e9, "int8": 4e9, "int16": 3e9})
+    monkeypatch.setattr(CpuModel, "run", lambda *arguments: ran.append(len(run(*arguments)[0])))
+    report = limits.with_limits(engine, BLANK, repeats=2, clock=lambda: sum(ran) / 100)
+    assert (report.bandwidth_gb_s, report.peak_gmac_s["int8"]) == (2, 4)
+    assert {rows: attrs.astuple(cost) for rows, cost in report.per_rows.items()} == {
+        rows: pytest.approx((10 * rows, 4, rows)) for rows in (1, 2, 4, 8, 16)
+    }

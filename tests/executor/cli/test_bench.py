@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from executor import Engine
+from executor.backends.cpu import CpuBackend
 from tests.executor.test_real_model import MODEL
 
 SMALL = ["--model", MODEL, "--draft", "lookup", "--backend", "cpu", "--raw"]
@@ -47,13 +48,15 @@ def test_bench_compares_each_task(bench):
 
 
 def test_the_sweeps_and_the_bandwidth_run_without_the_single_requests(bench, monkeypatch):
-    monkeypatch.setattr("executor.bench.bandwidth.PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr("executor.bench.limits.ROW_COUNTS", (1, 2))
+    monkeypatch.setattr(CpuBackend, "read_bandwidth", lambda _: 1e10)  # The real probe takes much memory.
     sweeps = ["--no-single", "--batch", 3, "--context", 9, "--bandwidth"]
     code, out, _ = bench(*SMALL, *sweeps, "--prompts", "p.jsonl", "--max-tokens", 3, "--json")
     report = json.loads(out)
     assert (code, report["overall"], list(report["per_batch"]["3"])) == (0, {}, ["plain", "speculative"])
     assert report["per_batch"]["3"]["plain"]["mean_batch"] == 3
     assert min(report["per_context"]["9"]["plain"]["read_gb_s"], report["bandwidth_gb_s"]) > 0
+    assert list(report["per_rows"]) == ["1", "2"]
 
 
 def test_a_lines_options_apply_in_every_mode(tiny, monkeypatch):
@@ -101,6 +104,26 @@ def test_a_version_1_report_is_shown_beside_peers(bench):
         ["8", "sample, plain", "40.00", "1.00x", "8.0", "0.250"],
         ["8", "crowd", "4.00"],
         ["512", "sample, plain", "90.0", "9.00", "14.0", "70%"],
+    ]:
+        assert row in rows(out)
+
+
+def test_ratios_and_limits_are_shown(bench):
+    report = json.loads(SAMPLE.read_text())
+    report["overall"]["chain:4"]["over"] = {
+        "plain": {"decode_tok_s": {"overall": 2.5, "least": 2, "most": 3}}
+    }
+    report["per_rows"] = {
+        "1": {"ms": 25, "memory_ms": 20, "arithmetic_ms": 4},
+        "8": {"ms": 64, "memory_ms": 20, "arithmetic_ms": 32},
+    }
+    Path("report.json").write_text(json.dumps(report))
+    code, out, _ = bench("--report", "report.json")
+    assert code == 0
+    for row in [
+        ["one at a time", "chain:4", "plain", "2.50x (2.00-3.00)"],
+        ["1", "25.0", "1.00x", "20.0", "memory", "80%"],
+        ["8", "64.0", "2.56x", "32.0", "arithmetic", "50%"],
     ]:
         assert row in rows(out)
 
