@@ -41,7 +41,8 @@ def with_limits(
     """
     backend, config = engine.backend, engine.loop.scheduler.config
     assert isinstance(backend, CpuBackend)
-    assert not (engine.busy or config.prefix_cache)
+    assert not engine.busy
+    assert not config.prefix_cache
     seconds = {rows: math.inf for rows in ROW_COUNTS if rows <= min(config.max_context, config.kv_tokens)}
     bandwidth, peaks = 0.0, dict[str, float]()
     with backend.in_use():

@@ -50,7 +50,7 @@ class LlamaServer:
     key: str = attrs.field(repr=False)
 
     def __call__(self, prompt: Sequence[int], params: SamplingParams) -> Run:
-        """It gets our token ids, so both engines read the same prompt. The seconds are from its own timers."""
+        """It gets our token ids, so both engines read the same prompt. The seconds are by its own timers."""
         request = {
             "prompt": list(prompt),
             "n_predict": params.max_tokens or -1,

@@ -62,6 +62,6 @@ def test_a_server_that_fails_gives_no_figures_and_is_stopped(bench):
 )
 def test_bad_input_gets_one_line(bench, arguments, message):
     Path("filtered.jsonl").write_text('{"prompt": "a", "top_k": 3}')
-    code, out, err = bench(*arguments)
+    code, out, err = bench("--draft", "lookup", *arguments)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err
