@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -204,7 +205,7 @@ class Loop:
         facts = decision.derive_facts(scheduler, self.machine.table.extra_facts)
         return SyncInfo(self._steps, self.phase, facts, scheduler.scheduled_depth)
 
-    def _launch(self, step: Step) -> Step:
+    def _launch(self, step: Step, found: dict[str, Any]) -> None:
         phase, plan = step.row.target, step.plan
         stage = stage_of(self.machine.table, phase)
         invariants.check_type(phase, plan, stage.plan_type)
@@ -214,34 +215,28 @@ class Loop:
         invariants.check_type(phase, outcome, stage.outcome_type)
         if isinstance(outcome, TargetOutcome):
             self.scheduler.carry = outcome.carry
-        return self._guarded(
-            self._check_outcome, attrs.evolve(step, outcome=outcome, device_seconds=stop() if stop else None)
-        )
+        found["outcome"], found["device_seconds"] = outcome, stop() if stop else None
+        invariants.check_outcome(plan, outcome, self.scheduler.capabilities)
 
-    def _check_outcome(self, step: Step) -> Step:
-        assert step.outcome is not None
-        invariants.check_outcome(step.plan, step.outcome, self.scheduler.capabilities)
-        return step
-
-    def _read(self, step: Step) -> Step:
+    def _read(self, step: Step, found: dict[str, Any]) -> None:
         assert isinstance(step.outcome, TargetOutcome)
         picks = step.outcome.wait()
         invariants.check_picks(step.plan, picks)
-        return attrs.evolve(step, picks=picks)
+        found["picks"] = picks
 
-    def _guarded(self, action: Callable[[Step], Step], step: Step) -> Step:
-        """Time an action, and note in the step what went wrong."""
-        clock = self.scheduler.clock
+    def _guarded(self, action: Callable[[Step, dict[str, Any]], None], step: Step) -> Step:
+        """Time an action. The step gets the fields that the action has found, and whatever went wrong."""
+        clock, found = self.scheduler.clock, dict[str, Any]()
         began = clock() - step.seconds
         try:
-            step = action(step)
+            action(step, found)
         except RuleViolationError as violation:
-            step = attrs.evolve(step, violation=violation)
+            found["violation"] = violation
         except RankError:
             raise
         except Exception as error:
-            step = attrs.evolve(step, exception=error)
-        return attrs.evolve(step, seconds=clock() - began)
+            found["exception"] = error
+        return attrs.evolve(step, seconds=clock() - began, **found)
 
     def _settle(self, step: Step) -> Step:
         """Read a step's picks and commit them, or else fail its requests."""

@@ -220,7 +220,7 @@ class DraftPlan(Plan):
     shape: DraftShape
     orders: tuple[Order, ...] = ()  # Each entry has one.
 
-    @property
+    @functools.cached_property
     def budget(self) -> int:
         return max((entry.rows for entry in self.entries), default=0)
 
@@ -249,7 +249,7 @@ class VerifyPlan(Plan):
     def picking(self) -> tuple[Entry, ...]:
         return self.entries
 
-    @property
+    @functools.cached_property
     def draft_lens(self) -> tuple[int, ...]:
         """Count each entry's draft nodes."""
         return tuple(self.proposal.counts.get(entry.request, 0) for entry in self.entries)

@@ -1,14 +1,15 @@
 """An ensemble chooses one of several drafters for each request and round."""
 
+import functools
 from collections.abc import Sequence
 
 import attrs
-import torch
+from torch import Tensor
 
 from executor.backends.base import Backend
 from executor.backends.reference import ReferenceBackend
 from executor.drafters.base import Backlog, Drafter, Drafts
-from executor.drafters.proposals import checked_drafts
+from executor.drafters.proposals import Values, chain_parents, checked_drafts, to_buffer
 from phases import (
     DrafterCapabilities,
     DraftExtendPlan,
@@ -18,7 +19,7 @@ from phases import (
     InvalidInputError,
 )
 from phases.estimates.acceptance import REQUEST_FADE, Acceptance
-from phases.host.shapes import ROOT, accepted_path, lineage
+from phases.host.shapes import ROOT, accepted_path
 
 FIRST_GUESS = 0.5  # It is low enough that a stateless drafter must earn its turn.
 GOOD_ENOUGH = 2.0  # With this many expected accepted tokens, a free draft beats running a network.
@@ -29,23 +30,28 @@ _HOST = ReferenceBackend()
 class _Guess:
     """A guess holds a stateless drafter's last draft for a request, and its record before that."""
 
+    source: str
     start: int
     tokens: Sequence[int]
     parents: Sequence[int]
     record: Acceptance
 
-    @property
+    @functools.cached_property
     def depths(self) -> list[int]:
-        return [len(lineage(self.parents, node)) for node in range(len(self.tokens))]
+        """List the root's depth, and then each node's."""
+        depths = [0]
+        for parent in self.parents:
+            depths.append(1 + depths[1 + parent])
+        return depths
 
-    @property
+    @functools.cached_property
     def worth(self) -> float:
         chance = self.record.chance(FIRST_GUESS)
-        return sum(chance**depth for depth in set(self.depths))
+        return sum(chance**depth for depth in range(1, 1 + max(self.depths)))
 
     def record_after(self, entry: Entry) -> Acceptance:
         """Judge the draft by the text that came, whether or not it was the one verified."""
-        depths = [0, *self.depths]
+        depths = self.depths
         actual = entry.tokens[self.start : self.start + max(depths)]
         picks = [actual[depth] if depth < len(actual) else -1 for depth in depths]
         return self.record.after(
@@ -85,35 +91,27 @@ class Ensemble(Drafter):
 
     def propose(self, plan: DraftPlan) -> Drafts:
         self._ask_stateless(plan)
-        best = [
-            max(zip(self._guesses[e.request], self._stateless, strict=True), key=_worth) for e in plan.entries
-        ]
-        counts, sources = [len(guess.tokens) for guess, _ in best], [member.name for _, member in best]
-        chain = list(range(ROOT, plan.budget - 1))
-        tokens = self._backend.upload(
-            [[*guess.tokens, *[0] * plan.budget][: plan.budget] for guess, _ in best]
-        )
-        parents = self._backend.upload([[*guess.parents, *chain[len(guess.parents) :]] for guess, _ in best])
+        best = [max(self._guesses[entry.request], key=lambda guess: guess.worth) for entry in plan.entries]
+        tokens, parents = [guess.tokens for guess in best], [guess.parents for guess in best]
+        counts, sources = [len(row) for row in tokens], [guess.source for guess in best]
         cached = [0] * plan.batch
-        forwards: Sequence[Forward] = ()
         expected: list[float | None] = [None] * plan.batch
 
-        rest = [index for index, choice in enumerate(best) if _worth(choice) < GOOD_ENOUGH]
-        if self._stateful and rest:
-            own = _ask(self._stateful, plan, rest, self._backend)
-            rows, own_tokens, forwards = self._backend.upload(rest), torch.as_tensor(own.tokens), own.forwards
-            width = own_tokens.shape[1]
-            tokens[rows, :width] = own_tokens
-            if own.parents is None:
-                parents[rows] = self._backend.upload(chain)
-            else:
-                parents[rows, :width] = torch.as_tensor(own.parents)
-            details = zip(rest, own.counts or (), own.cached or (), own.expected or (), strict=True)
-            for index, count, cached_nodes, expected_nodes in details:
-                counts[index], cached[index], expected[index] = count, cached_nodes, expected_nodes
-                sources[index] = self._stateful.name
-        may_branch = self.capabilities.supports_trees and not plan.shape.is_chain
-        return Drafts(tokens, parents if may_branch else None, counts, cached, expected, sources, forwards)
+        rest = [index for index, guess in enumerate(best) if guess.worth < GOOD_ENOUGH]
+        if not (self._stateful and rest):
+            return Drafts(tokens, _unless_chains(parents), counts, cached, expected, sources)
+        own = _ask(self._stateful, plan, rest, self._backend)
+        details = zip(rest, own.counts or (), own.cached or (), own.expected or (), strict=True)
+        for index, count, cached_nodes, expected_nodes in details:
+            counts[index], cached[index], expected[index] = count, cached_nodes, expected_nodes
+            sources[index], parents[index] = self._stateful.name, chain_parents(count)
+        all_tokens = _with_rows(tokens, rest, own.tokens, 0, plan, self._backend)
+        all_parents: Values = parents
+        if own.parents is not None:
+            all_parents = _with_rows(parents, rest, own.parents, ROOT, plan, self._backend)
+        return Drafts(
+            all_tokens, _unless_chains(all_parents), counts, cached, expected, sources, own.forwards
+        )
 
     def release(self, request: int) -> None:
         self._guesses.pop(request, None)
@@ -124,25 +122,50 @@ class Ensemble(Drafter):
         guesses: dict[int, list[_Guess]] = {entry.request: [] for entry in plan.entries}
         for number, member in enumerate(self._stateless):
             drafts = _ask(member, plan, range(plan.batch), _HOST)
-            chains = [range(ROOT, plan.budget)] * plan.batch
-            trees = chains if drafts.parents is None else torch.as_tensor(drafts.parents).tolist()
-            rows = zip(
-                plan.entries, torch.as_tensor(drafts.tokens).tolist(), trees, drafts.counts or (), strict=True
-            )
-            for entry, tokens, parents, count in rows:
+            rows = zip(plan.entries, _listed(drafts.tokens), drafts.counts or (), strict=True)
+            trees = None if drafts.parents is None else _listed(drafts.parents)
+            for index, (entry, tokens, count) in enumerate(rows):
                 last = self._guesses.get(entry.request)
                 record = last[number].record_after(entry) if last else Acceptance()
-                guesses[entry.request].append(_Guess(entry.start, tokens[:count], parents[:count], record))
+                parents = chain_parents(count) if trees is None else trees[index][:count]
+                guesses[entry.request].append(
+                    _Guess(member.name, entry.start, tokens[:count], parents, record)
+                )
         self._guesses |= guesses
 
 
-def _worth(choice: tuple[_Guess, Drafter]) -> float:
-    return choice[0].worth
+def _listed(values: Values) -> Sequence[Sequence[int]]:
+    return values.tolist() if isinstance(values, Tensor) else values
+
+
+def _with_rows(
+    values: Sequence[Sequence[int]],
+    indices: Sequence[int],
+    rows: Values,
+    filler: int,
+    plan: DraftPlan,
+    backend: Backend,
+) -> Values:
+    """Put `rows` at `indices`. A tensor stays on the device, since reading it would wait for the drafter."""
+    if not isinstance(rows, Tensor):
+        replaced = dict(zip(indices, rows, strict=True))
+        return [replaced.get(index, row) for index, row in enumerate(values)]
+    buffer = to_buffer(values, filler, plan, backend)
+    buffer[backend.upload(indices), : rows.shape[1]] = rows
+    return buffer
+
+
+def _unless_chains(parents: Values) -> Values | None:
+    """Chains are verified with no tree mask, and their KV is in place already."""
+    are_chains = not isinstance(parents, Tensor) and all(row == chain_parents(len(row)) for row in parents)
+    return None if are_chains else parents
 
 
 def _ask(member: Drafter, plan: DraftPlan, indices: Sequence[int], backend: Backend) -> Drafts:
     """Get the member's checked drafts for some of the plan's entries, in a shape that it can follow."""
     shape = member.capabilities.drafted_shape(plan.shape)
+    if shape == plan.shape and len(indices) == plan.batch:
+        return checked_drafts(member.propose(plan), plan, backend, member)
     nodes = [min(plan.orders[i].nodes, len(shape.paths)) for i in indices]
     own = attrs.evolve(
         plan,

@@ -56,7 +56,8 @@ class NeuralDrafter(Drafter, ABC):
 
     def catch_up(self, plan: DraftExtendPlan, backlog: Backlog) -> Sequence[Forward]:
         batch = Batch.of(plan)
-        batch = attrs.evolve(batch, kv_lens=tuple(kv_len - plan.shift for kv_len in batch.kv_lens))
+        if plan.shift:
+            batch = attrs.evolve(batch, kv_lens=tuple(kv_len - plan.shift for kv_len in batch.kv_lens))
         roots, forward = self.forward(batch, backlog.tokens, backlog.features, None, backlog.last_rows)
         states = [None] * plan.batch if roots.states is None else roots.states
         for entry, logits, state in zip(plan.entries, roots.logits, states, strict=True):

@@ -1,6 +1,6 @@
 """What a drafter returns is checked, and put into the planned buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import torch
@@ -14,10 +14,11 @@ from phases.host.validation import real_number, whole_number
 from phases.plans import DraftPlan, Proposal
 
 T = TypeVar("T")
+Values = Sequence[Sequence[int]] | Tensor
 
 
 def checked_drafts(drafts: Drafts, plan: DraftPlan, backend: Backend, drafter: Drafter) -> Drafts:
-    """Return the same drafts with every field filled in, and with tensors in the planned shapes."""
+    """Return the same drafts with every field filled in. Lists are cut to their counts, and stay lists."""
     if not isinstance(drafts, Drafts):
         raise InvalidInputError(f"propose must return Drafts, not {type(drafts).__name__}")
     if drafts.parents is not None and not drafter.capabilities.supports_trees:
@@ -30,12 +31,17 @@ def checked_drafts(drafts: Drafts, plan: DraftPlan, backend: Backend, drafter: D
     if not isinstance(drafts.tokens, Tensor):
         counts = [min(len(row), count) for row, count in zip(_rows(drafts.tokens, plan), counts, strict=True)]
 
-    highest = [plan.vocab_size - 1] * plan.budget
-    tokens = _buffer("draft_tokens", drafts.tokens, plan, backend, counts, 0, highest).clamp(0, highest[0])
-    parents = None
-    if drafts.parents is not None:
-        given = _buffer("parents", drafts.parents, plan, backend, counts, ROOT, range(ROOT, plan.budget - 1))
-        parents = given.clamp(min=ROOT).minimum(torch.arange(ROOT, plan.budget - 1, device=backend.device))
+    tokens: Values
+    if isinstance(drafts.tokens, Tensor):
+        tokens = _tensor("draft_tokens", drafts.tokens, plan, backend).clamp(0, plan.vocab_size - 1)
+    else:
+        tokens = _lists("draft_tokens", drafts.tokens, plan, counts, 0, [plan.vocab_size - 1] * plan.budget)
+    parents: Values | None = None
+    if isinstance(drafts.parents, Tensor):
+        highest = torch.arange(ROOT, plan.budget - 1, device=backend.device)
+        parents = _tensor("parents", drafts.parents, plan, backend).clamp(min=ROOT).minimum(highest)
+    elif drafts.parents is not None:
+        parents = _lists("parents", drafts.parents, plan, counts, ROOT, range(ROOT, plan.budget - 1))
 
     cached = [whole_number("cached", nodes, 0) for nodes in _each(drafts.cached, 0, plan)]
     expected = [
@@ -47,18 +53,30 @@ def checked_drafts(drafts: Drafts, plan: DraftPlan, backend: Backend, drafter: D
     )
 
 
-def to_proposal(drafts: Drafts, given: Drafts, plan: DraftPlan) -> Proposal:
-    """The checked `drafts` are the handle. Traces get the parents too, if the drafter gave them as lists."""
+def to_buffer(values: Values, filler: int, plan: DraftPlan, backend: Backend) -> Tensor:
+    """Return checked tokens or parents as [batch, budget], on the device."""
+    if isinstance(values, Tensor):
+        return values
+    return backend.upload([[*row, *[filler] * (plan.budget - len(row))] for row in values])
 
-    def by_request(values: Sequence[T] | None) -> dict[int, T]:
-        return dict(zip((entry.request for entry in plan.entries), values or (), strict=True))
 
-    counts, parents = by_request(drafts.counts), {}
-    if not isinstance(given.tokens, Tensor) and not isinstance(given.parents, Tensor):
-        listed = by_request(_each(given.parents, range(ROOT, plan.budget), plan))
-        parents = {request: tuple(map(int, listed[request][:nodes])) for request, nodes in counts.items()}
+def to_proposal(drafts: Drafts, tokens: Tensor, parents: Tensor | None, plan: DraftPlan) -> Proposal:
+    """The buffers go behind the handle. Traces get the parents too, if the checked `drafts` are lists."""
+    requests = [entry.request for entry in plan.entries]
+
+    def by_request(values: Iterable[T] | None) -> dict[int, T]:
+        return dict(zip(requests, values or (), strict=True))
+
+    counts, listed = by_request(drafts.counts), {}
+    if not isinstance(drafts.tokens, Tensor) and not isinstance(drafts.parents, Tensor):
+        listed = by_request(map(tuple, drafts.parents or map(chain_parents, counts.values())))
     expected = {request: nodes for request, nodes in by_request(drafts.expected).items() if nodes is not None}
-    return Proposal(counts, drafts, by_request(drafts.cached), expected, by_request(drafts.sources), parents)
+    handle = Drafts(tokens, parents)
+    return Proposal(counts, handle, by_request(drafts.cached), expected, by_request(drafts.sources), listed)
+
+
+def chain_parents(nodes: int) -> list[int]:
+    return list(range(ROOT, nodes - 1))
 
 
 def _each(values: Sequence[T] | None, default: T, plan: DraftPlan) -> Sequence[T]:
@@ -71,24 +89,23 @@ def _rows(values: Sequence[Sequence[int]], plan: DraftPlan) -> Sequence[Sequence
     return values
 
 
-def _buffer(
+def _tensor(name: str, values: Tensor, plan: DraftPlan, backend: Backend) -> Tensor:
+    if values.shape != (shape := plan.buffer_shapes[name]) or values.dtype != torch.int64:
+        raise InvalidInputError(f"{name} must be int64 {shape}, not {values.dtype} {tuple(values.shape)}")
+    return values.to(backend.device)
+
+
+def _lists(
     name: str,
-    values: Sequence[Sequence[int]] | Tensor,
+    values: Sequence[Sequence[int]],
     plan: DraftPlan,
-    backend: Backend,
     counts: Sequence[int],
     lowest: int,
     highest: Sequence[int],
-) -> Tensor:
-    shape = plan.buffer_shapes[name]
-    if isinstance(values, Tensor):
-        if values.shape != shape or values.dtype != torch.int64:
-            raise InvalidInputError(f"{name} must be int64 {shape}, not {values.dtype} {tuple(values.shape)}")
-        return values.to(backend.device)
-    padded = []
+) -> list[list[int]]:
+    checked = []
     for row, count in zip(_rows(values, plan), counts, strict=True):
         if len(row) < count:
             raise InvalidInputError(f"{name} has {len(row)} values for {count} nodes")
-        checked = [whole_number(f"{name}[{node}]", row[node], lowest, highest[node]) for node in range(count)]
-        padded.append(checked + [lowest] * (shape[1] - count))
-    return backend.upload(padded)
+        checked.append([whole_number(f"{name}[{n}]", row[n], lowest, highest[n]) for n in range(count)])
+    return checked

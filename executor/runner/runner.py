@@ -4,13 +4,12 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from executor.backends.base import Backend, Contents, Model, Outputs
 from executor.backends.batch import Batch, pool_slots
 from executor.drafters.base import Backlog, Drafter
-from executor.drafters.proposals import checked_drafts, to_proposal
+from executor.drafters.proposals import checked_drafts, to_buffer, to_proposal
 from executor.runner.carry import Carry, carry_of, first_rows_of, last_rows_of
 from executor.runner.inputs import (
     Inputs,
@@ -47,6 +46,7 @@ from phases import (
     VerifyPlan,
 )
 from phases.contract.reports import Shape
+from phases.host.shapes import ROOT
 from phases.plans import Plan
 
 P = TypeVar("P", bound=Plan)
@@ -98,12 +98,13 @@ class Runner:
     def draft(self, plan: DraftPlan) -> DraftOutcome:
         if self._drafter is None or not plan.entries:
             return DraftOutcome(proposal=Proposal({}))
-        given = self._drafter.propose(plan)
-        drafts = checked_drafts(given, plan, self._backend, self._drafter)
-        parents = drafts.tokens if drafts.parents is None else drafts.parents  # Chains imply their parents.
-        buffers = _shapes(draft_tokens=torch.as_tensor(drafts.tokens), parents=torch.as_tensor(parents))
+        drafts = checked_drafts(self._drafter.propose(plan), plan, self._backend, self._drafter)
+        tokens = to_buffer(drafts.tokens, 0, plan, self._backend)
+        parents = None if drafts.parents is None else to_buffer(drafts.parents, ROOT, plan, self._backend)
+        # Chains imply their parents.
+        buffers = _shapes(draft_tokens=tokens, parents=tokens if parents is None else parents)
         report = Report(buffers, tuple(drafts.forwards))
-        return DraftOutcome(report=report, proposal=to_proposal(drafts, given, plan))
+        return DraftOutcome(report=report, proposal=to_proposal(drafts, tokens, parents, plan))
 
     def draft_extend(self, plan: DraftExtendPlan) -> DraftExtendOutcome:
         if self._drafter is None or not plan.entries:

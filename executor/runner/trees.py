@@ -28,7 +28,6 @@ class DraftTrees:
     def of(cls, plan: VerifyPlan, entries: Sequence[Entry], backend: Backend) -> "DraftTrees":
         """Lay out the plan's proposal for these entries. One with no draft has only its root."""
         proposal, drafts, nodes = plan.proposal, plan.proposal.handle, plan.runtime_draft_len
-        tokens = parents = torch.zeros(len(entries), nodes, dtype=torch.int64, device=backend.device)
         may_branch = isinstance(drafts, Drafts) and drafts.parents is not None
         if isinstance(drafts, Drafts):
             # A request with no nodes borrows a row, and ignores it.
@@ -39,6 +38,8 @@ class DraftTrees:
                 parents = torch.as_tensor(drafts.parents)[rows, :nodes]
             else:
                 parents = torch.arange(-1, nodes - 1, device=backend.device).expand_as(tokens)
+        else:
+            tokens = parents = torch.zeros(len(entries), nodes, dtype=torch.int64, device=backend.device)
 
         verified = {entry.request: entry.rows for entry in plan.entries}
         counts = [verified.get(entry.request, 1) for entry in entries]

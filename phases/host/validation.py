@@ -9,7 +9,7 @@ from phases.errors import InvalidInputError
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool):
+    if isinstance(value, (int, Integral)) and not isinstance(value, bool):
         number = int(value)
         if low <= number and (high is None or number <= high):
             return number
