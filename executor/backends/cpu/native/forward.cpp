@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "cheap_head.h"
 #include "experts.h"
 #include "matrix.h"
 #include "tuning.h"
@@ -22,8 +23,9 @@ void rotate(float* head, const float* turn, size_t half) {
 
 // Gives the matrix that the operation multiplies x by, if any.
 const Matrix* first_matrix(const Operation& operation) {
-  if (const auto* const linear = std::get_if<Linear>(&operation)) return &linear->matrix;
+  if (const auto* const linear = std::get_if<Linear>(&operation)) return &linear->parts.front();
   if (const auto* const mixture = std::get_if<Mixture>(&operation)) return &mixture->router;
+  if (const auto* const head = std::get_if<CheapHead>(&operation)) return &head->coarse;
   return nullptr;
 }
 
@@ -49,7 +51,11 @@ class Forward {
       std::visit([this](const auto& operation) { apply(operation); }, operations[i]);
       if (next_ && !encoded_) rewrite_rows(width_, [](size_t, float*) {});
     }
-    multiply(std::get<Linear>(operations.back()).matrix, outputs_.logits);
+    if (const auto* const head = std::get_if<CheapHead>(&operations.back())) {
+      apply(*head);
+    } else {
+      multiply(std::get<Linear>(operations.back()), outputs_.logits);
+    }
     if (const float cap = architecture_.logit_cap) {
       context_.pool.each(rows_, [&](size_t row, size_t) {
         kernels_.soft_cap(row_of(outputs_.logits, row), outputs_.logits.stride, cap);
@@ -130,7 +136,7 @@ class Forward {
     context_.pool.each(divide_up(rows_, task_rows), [&](size_t task, size_t) {
       for (size_t row = task * task_rows; row < std::min(rows_, (task + 1) * task_rows); ++row) {
         body(row, row_of(x_, row));
-        if (next_) kernels_.encode(row_of(x_, row), width, next_->format, row_of(operands_, row));
+        if (next_) kernels_.encode(row_of(x_, row), width, next_->format.codes, row_of(operands_, row));
       }
     });
     encoded_ = next_ != nullptr;
@@ -145,13 +151,25 @@ class Forward {
     return spare_;
   }
 
-  void multiply(const Matrix& matrix, Rows outputs) {
-    multiply_rows(context_, {{&matrix, 0, rows_}}, operands_, outputs);
+  // x is encoded for the first part. Neighbouring parts with the same codes share that work and a stage.
+  void multiply(const Linear& linear, Rows outputs) {
+    std::vector<Product> products;
+    size_t column = 0;
+    for (const Matrix& part : linear.parts) {
+      if (!products.empty() && products.back().matrix->format.codes != part.format.codes) {
+        multiply_rows(context_, std::exchange(products, {}), operands_, outputs);
+        const Matrix* const following = std::exchange(next_, &part);
+        rewrite_rows(width_, [](size_t, float*) {});
+        next_ = following;
+      }
+      products.push_back({&part, 0, rows_, std::exchange(column, column + part.outputs)});
+    }
+    multiply_rows(context_, products, operands_, outputs);
   }
 
   void apply(const Embed& embed) {
     rewrite_rows(architecture_.hidden, [&](size_t row, float* x) {
-      unpack_row(embed.table, inputs_.tokens[row], x);
+      kernels_.decode(embed.table, inputs_.tokens[row], x);
       std::fill_n(row_of(residual_, row), architecture_.hidden, 0.f);
     });
   }
@@ -189,8 +207,12 @@ class Forward {
   }
 
   void apply(const Linear& linear) {
-    multiply(linear.matrix, {spare_.data, stride_for(linear.matrix.outputs)});
-    replace_x(linear.matrix.outputs);
+    multiply(linear, {spare_.data, stride_for(linear.outputs)});
+    replace_x(linear.outputs);
+  }
+
+  void apply(const CheapHead& head) {
+    apply_cheap_head(context_, head, x_, operands_, rows_, outputs_.logits);
   }
 
   void apply(const Gate& gate) {
@@ -202,7 +224,7 @@ class Forward {
   void apply(const Mixture& mixture) {
     const size_t top_k = mixture.top_k, number = mixtures_++;
     const Rows scores{spare_.data, stride_for(mixture.router.outputs)};
-    multiply(mixture.router, scores);
+    multiply_rows(context_, {{&mixture.router, 0, rows_, 0}}, operands_, scores);
     const Routing routing = route(context_, mixture, scores, rows_);
     const Rows outputs{context_.expert_outputs.reserve(rows_ * top_k * width_), width_};
     if (mixture.is_sharded()) {
@@ -247,7 +269,7 @@ class Forward {
   void apply(const TakeStates& take) {
     const States& states = inputs_.states;
     const Matrix* const following = next_;
-    if (states.are_features) next_ = &take.projection.matrix;
+    if (states.are_features) next_ = &take.projection;
     rewrite_rows(states.width, [&](size_t row, float* x) {
       std::fill_n(row_of(residual_, row), architecture_.hidden, 0.f);
       std::copy_n(states.values + row * states.width, states.width, x);
@@ -256,7 +278,7 @@ class Forward {
         normalize(std::exchange(x, x + norm.size()), norm, take.eps, row_of(spare_, row));
       }
     });
-    if (states.are_features) apply(take.projection);
+    if (states.are_features) apply(Linear{{take.projection}, take.projection.outputs});
     next_ = following;
   }
 
@@ -264,7 +286,7 @@ class Forward {
     const size_t hidden = architecture_.hidden;
     const Rows before = replace_x(2 * hidden);
     rewrite_rows(width_, [&](size_t row, float* x) {
-      unpack_row(join.table, inputs_.tokens[row], x);
+      kernels_.decode(join.table, inputs_.tokens[row], x);
       normalize(x, join.norm, join.eps, row_of(spare_residual_, row));
       std::copy_n(row_of(before, row), hidden, x + hidden);
     });
@@ -288,9 +310,14 @@ class Forward {
     const KvPool& kv_pool = *inputs_.plan.kv_pool;
     spans_run_.resize(spans_.size());
     AttentionSettings& settings_run = layers_run_.emplace_back();
+    // With few KV heads and rows, a group's query heads are divided too, so that no thread is idle.
+    size_t parts = 1;
+    while (parts < group_ && (group_ % parts || kv_heads * spans_.size() * parts < context_.pool.threads()))
+      ++parts;
+    const size_t group = group_ / parts;
     // A thread's neighbouring tasks share a head, whose keys and values are then in its cache.
-    context_.pool.each(kv_heads * spans_.size(), [&](size_t task, size_t thread) {
-      const size_t head = task / spans_.size(), column = head * group_ * head_dim;
+    context_.pool.each(kv_heads * parts * spans_.size(), [&](size_t task, size_t thread) {
+      const size_t part = task / spans_.size(), head = part / parts, column = part * group * head_dim;
       const auto [request, begin, rows] = spans_[task % spans_.size()];
       const size_t row = request->first_row + begin;
       AttentionTask work;
@@ -298,7 +325,7 @@ class Forward {
       work.outputs = {row_of(x_, row) + column, x_.stride};
       work.row_masks = &inputs_.row_masks[row];
       work.rows = rows;
-      work.group = group_;
+      work.group = group;
       work.head_dim = head_dim;
       work.slots = request->first_slot + begin + rows;
       work.keys = kv_pool.keys(first_head + head);
@@ -309,7 +336,7 @@ class Forward {
       work.settings = attend.settings;
       kernels_.attend(work, row_of(scratch, thread));
       // Every head does the same, so the first one's tasks speak for all.
-      if (head == 0) spans_run_[task] = {work.rows, work.slots};
+      if (part == 0) spans_run_[task] = {work.rows, work.slots};
       if (task == 0) settings_run = work.settings;
     });
   }

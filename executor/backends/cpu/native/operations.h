@@ -35,8 +35,16 @@ struct HeadNorm {
   float eps;
 };
 
+// The parts' outputs lie side by side. Each part has a format of its own.
 struct Linear {
-  Matrix matrix;
+  std::vector<Matrix> parts;
+  size_t outputs;
+};
+
+// This takes the place of a drafter's last Linear. `coarse` holds the rows less their mean.
+struct CheapHead {
+  Matrix exact, coarse;
+  std::vector<float> mean;
 };
 
 struct Attend {
@@ -50,7 +58,7 @@ struct Gate {
 };
 
 struct Expert {
-  Matrix gate_up, down;
+  Matrix gate, up, down;
 };
 
 struct Mixture {
@@ -74,7 +82,7 @@ struct Overwrite {
 };
 
 struct TakeStates {
-  Linear projection;
+  Matrix projection;
   std::vector<std::vector<float>> norms;
   float eps;
 };
@@ -86,7 +94,7 @@ struct JoinEmbedding {
 };
 
 using Operation = std::variant<Embed, AddNorm, Norm, Bias, Scale, HeadNorm, Linear, Attend, Gate, Mixture,
-                               KeepLogitRows, Tap, Overwrite, TakeStates, JoinEmbedding>;
+                               KeepLogitRows, Tap, Overwrite, TakeStates, JoinEmbedding, CheapHead>;
 
 struct Architecture {
   size_t layers, heads, kv_heads;
