@@ -1,12 +1,11 @@
 import itertools
-from types import SimpleNamespace
 
 import attrs
 import pytest
 
 from executor import Checkpoint, SamplingParams
 from executor.backends.cpu import CpuBackend, _native
-from executor.backends.cpu.model import CpuModel
+from executor.backends.cpu.model import CpuModel, RowWork
 from executor.bench import limits
 from executor.bench.figures import figures_of, medians, ratio_of
 from executor.bench.measure import Mode, Workload, measure
@@ -189,8 +188,7 @@ def test_the_bytes_that_a_forward_reads():
 def test_each_row_count_that_fits_is_held_against_the_best_probe(monkeypatch):
     engine, ran = tiny_engine(prefix_cache=False), []
     run, bandwidths = CpuModel.run, iter([2e9, 1e9])
-    work = SimpleNamespace(bytes=8e6, multiply_adds={"float": 10**6, "int8": 2 * 10**6})
-    monkeypatch.setattr(CpuModel, "row_work", work, raising=False)
+    work = RowWork(bytes=8 * 10**6, multiply_adds={"float": 10**6, "int8": 2 * 10**6})
     monkeypatch.setattr(engine.loop.executor.target, "row_work", work)
     monkeypatch.setattr(CpuBackend, "read_bandwidth", lambda _: next(bandwidths))
     monkeypatch.setattr(CpuBackend, "peak_arithmetic", lambda _: {"float": 2e9, "int8": 4e9, "int16": 3e9})

@@ -8,7 +8,6 @@ from xml.etree import ElementTree
 import pytest
 
 from executor import Engine
-from executor.backends.cpu import CpuBackend
 from tests.executor.test_real_model import MODEL
 
 SMALL = ["--model", MODEL, "--draft", "lookup", "--backend", "cpu", "--raw"]
@@ -49,7 +48,7 @@ def test_bench_compares_each_task(bench):
 
 def test_the_sweeps_and_the_bandwidth_run_without_the_single_requests(bench, monkeypatch):
     monkeypatch.setattr("executor.bench.limits.ROW_COUNTS", (1, 2))
-    monkeypatch.setattr(CpuBackend, "read_bandwidth", lambda _: 1e10)  # The real probe takes much memory.
+    monkeypatch.setattr("executor.backends.cpu.backend.PROBE_BYTES", 1 << 20)
     sweeps = ["--no-single", "--batch", 3, "--context", 9, "--bandwidth"]
     code, out, _ = bench(*SMALL, *sweeps, "--prompts", "p.jsonl", "--max-tokens", 3, "--json")
     report = json.loads(out)
