@@ -102,8 +102,8 @@ def _doubted(points: Points, guess: Callable[[float], float]) -> Points:
 
 
 def _guess_a_row(rows: float, seconds: float) -> float:
-    """A second row is guessed to add a tenth to a forward, and one among many to cost half the average."""
-    return seconds / (2 * rows + 8)
+    """A second row is guessed to add a tenth to a forward, and one of many two thirds of the average."""
+    return seconds / (1.5 * rows + 8.5)
 
 
 def _rising(seconds: list[float]) -> list[float]:
