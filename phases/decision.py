@@ -14,17 +14,19 @@ def decide_round(scheduler: Scheduler) -> None:
     if not scheduler.config.adapt or scheduler.choice is not None:
         return
     prior = scheduler.acceptance.chance()
+    # Deep drafts have to be earned, since a first try goes by guesses alone.
+    earned_depth = 2 + int(3 * scheduler.acceptance.hits)
     candidates = {
         request.id: planner.Candidate(
             chance=request.acceptance.chance(prior),
-            max_depth=min(depth, nodes),
+            max_depth=min(depth, nodes, earned_depth),
             backlog=len(request.tokens) - request.drafter_len if scheduler.is_behind(request) else 0,
             remaining=request.limit - len(request.tokens),
         )
         for request, nodes, depth, _ in draft_budgets(scheduler, scheduler.scheduled_depth)
     }
     if candidates:
-        scheduler.choice = planner.choose(candidates, len(scheduler.running), scheduler.costs)
+        scheduler.choice = planner.choose(candidates, len(scheduler.running), scheduler.costs.hopeful)
 
 
 def derive_facts(scheduler: Scheduler, extra_facts: Mapping[str, Callable[[Scheduler], bool]]) -> Facts:

@@ -1,8 +1,6 @@
-"""Each finished step updates the estimates that the planner and the budgets work from."""
+"""Each finished step updates the estimates that the planner and the budgets work from, and the timings."""
 
-import attrs
-
-from phases.estimates.acceptance import ENGINE_FADE, REQUEST_FADE, calibrated
+from phases.estimates.acceptance import ENGINE_FADE, IDLE_FADE, REQUEST_FADE, calibrated
 from phases.estimates.costs import Costs
 from phases.outcomes import Outcome, TargetOutcome
 from phases.plans import DraftExtendPlan, DraftPlan, Plan
@@ -15,9 +13,19 @@ def learn_acceptance(
 ) -> None:
     if scheduler.config.adapt and scheduler.draft_room(request):
         request.acceptance = request.acceptance.after(accepted, depth, REQUEST_FADE)
-        scheduler.acceptance = scheduler.acceptance.after(accepted, depth, ENGINE_FADE)
+        scheduler.acceptance = scheduler.acceptance.after(
+            accepted, depth, ENGINE_FADE if depth else IDLE_FADE
+        )
         if expected is not None:
             request.calibration = calibrated(request.calibration, expected, accepted)
+
+
+def count_drafter_prefill(scheduler: Scheduler, plan: Plan, seconds: float) -> None:
+    """A drafter reads the end of a prompt, or all of it, after the first token. That is not decoding."""
+    for request, entry in scheduler.live(plan) if isinstance(plan, DraftExtendPlan) else ():
+        if entry.start < request.prompt_len < len(entry.tokens):
+            rows = min(entry.end, request.prompt_len) - entry.start
+            request.drafter_prefill_seconds += seconds * rows / plan.rows
 
 
 def learn_cost(costs: Costs, plan: Plan, outcome: Outcome, seconds: float) -> Costs:
@@ -25,10 +33,10 @@ def learn_cost(costs: Costs, plan: Plan, outcome: Outcome, seconds: float) -> Co
         return costs
     forwards = outcome.report.forwards
     if isinstance(outcome, TargetOutcome):
-        return attrs.evolve(costs, target=costs.target.after(plan.rows, seconds))
+        return costs.after("target", plan.rows, seconds)
     if isinstance(plan, DraftExtendPlan):
-        return attrs.evolve(costs, drafter=costs.drafter.after(plan.rows, seconds))
+        return costs.after("drafter", plan.rows, seconds)
     if isinstance(plan, DraftPlan) and forwards:
         rows = sum(sum(forward.ran.rows) - forward.filler_rows for forward in forwards) / len(forwards)
-        return attrs.evolve(costs, drafter=costs.drafter.after(rows, seconds / len(forwards)))
+        return costs.after("drafter", rows, seconds / len(forwards))
     return costs

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -12,7 +13,7 @@ from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.results import Event
 from phases.host.text import Decode
-from phases.learning import learn_cost
+from phases.learning import count_drafter_prefill, learn_cost
 from phases.machine.rows import Row, Table, Trigger
 from phases.machine.runtime import Cursor, Machine
 from phases.outcomes import Outcome, Pick, TargetOutcome
@@ -204,7 +205,7 @@ class Loop:
         facts = decision.derive_facts(scheduler, self.machine.table.extra_facts)
         return SyncInfo(self._steps, self.phase, facts, scheduler.scheduled_depth)
 
-    def _launch(self, step: Step) -> Step:
+    def _launch(self, step: Step, found: dict[str, Any]) -> None:
         phase, plan = step.row.target, step.plan
         stage = stage_of(self.machine.table, phase)
         invariants.check_type(phase, plan, stage.plan_type)
@@ -214,34 +215,28 @@ class Loop:
         invariants.check_type(phase, outcome, stage.outcome_type)
         if isinstance(outcome, TargetOutcome):
             self.scheduler.carry = outcome.carry
-        return self._guarded(
-            self._check_outcome, attrs.evolve(step, outcome=outcome, device_seconds=stop() if stop else None)
-        )
+        found["outcome"], found["device_seconds"] = outcome, stop() if stop else None
+        invariants.check_outcome(plan, outcome, self.scheduler.capabilities)
 
-    def _check_outcome(self, step: Step) -> Step:
-        assert step.outcome is not None
-        invariants.check_outcome(step.plan, step.outcome, self.scheduler.capabilities)
-        return step
-
-    def _read(self, step: Step) -> Step:
+    def _read(self, step: Step, found: dict[str, Any]) -> None:
         assert isinstance(step.outcome, TargetOutcome)
         picks = step.outcome.wait()
         invariants.check_picks(step.plan, picks)
-        return attrs.evolve(step, picks=picks)
+        found["picks"] = picks
 
-    def _guarded(self, action: Callable[[Step], Step], step: Step) -> Step:
-        """Time an action, and note in the step what went wrong."""
-        clock = self.scheduler.clock
+    def _guarded(self, action: Callable[[Step, dict[str, Any]], None], step: Step) -> Step:
+        """Time an action. The step gets the fields that the action has found, and whatever went wrong."""
+        clock, found = self.scheduler.clock, dict[str, Any]()
         began = clock() - step.seconds
         try:
-            step = action(step)
+            action(step, found)
         except RuleViolationError as violation:
-            step = attrs.evolve(step, violation=violation)
+            found["violation"] = violation
         except RankError:
             raise
         except Exception as error:
-            step = attrs.evolve(step, exception=error)
-        return attrs.evolve(step, seconds=clock() - began)
+            found["exception"] = error
+        return attrs.evolve(step, seconds=clock() - began, **found)
 
     def _settle(self, step: Step) -> Step:
         """Read a step's picks and commit them, or else fail its requests."""
@@ -254,8 +249,7 @@ class Loop:
             stage.fail(self.scheduler, step.plan, step.exception)
         elif step.violation is None:
             stage.commit(self.scheduler, step.plan, step.outcome, step.picks)
-            if self.scheduler.config.measures_costs:
-                self._measure(step)
+            self._measure(step)
         return step
 
     def _measure(self, newest: Step) -> None:
@@ -265,7 +259,9 @@ class Loop:
             if (seconds := step.device_seconds() if step.device_seconds else step.seconds) is None:
                 return
             assert step.outcome is not None
-            self.scheduler.costs = learn_cost(self.scheduler.costs, step.plan, step.outcome, seconds)
+            count_drafter_prefill(self.scheduler, step.plan, seconds)
+            if self.scheduler.config.measures_costs:
+                self.scheduler.costs = learn_cost(self.scheduler.costs, step.plan, step.outcome, seconds)
             del self._unmeasured[0]
 
     def _release(self, requests: Iterable[int]) -> None:
