@@ -1,14 +1,10 @@
-"""This is the `specphase` command. Its parts import what they need as they run, so most load no torch."""
+"""This is the engine's `specphase`. Its parts import what they need as they run, so most load no torch."""
 
-import typer
-
-from executor.cli import process
 from executor.cli.bench import bench
+from executor.cli.engine_options import ENGINE_FLAGS
 from executor.cli.generate import generate
 from executor.cli.serve import serve
-from phases.cli.check import check
-from phases.cli.diagram import diagram
-from phases.cli.fuzz import fuzz
+from phases.cli.app import create_app, run_app
 
 
 def _describe_kernels(
@@ -19,17 +15,10 @@ def _describe_kernels(
     return describe_choice(model, backend, gpu, kernels, ranks)
 
 
-app = typer.Typer(
-    context_settings={"obj": _describe_kernels},  # `check --model` calls this.
-    help="Speculative decoding, driven by a state machine that you can check, fuzz and draw.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (generate, bench, diagram, check, fuzz, serve):
+app = create_app(_describe_kernels)
+for command in (generate, bench, serve):
     app.command()(command)
 
 
 def main() -> None:
-    process.run(app)
+    run_app(app, ENGINE_FLAGS)

@@ -75,6 +75,8 @@ class _Server:
             raise InvalidInputError("a server needs a model with a tokenizer")
         self._engine, self._tokenizer, self._access = engine, engine.engine.tokenizer, access
         self._card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "specphase"}
+        config = engine.engine.loop.scheduler.config
+        self._card["max_model_len"] = min(config.max_context, config.kv_tokens)  # The name is vLLM's.
         self._metrics = Metrics(engine)
         self._watchers: set[asyncio.Task[None]] = set()
 

@@ -1,1 +1,1 @@
-"""These commands need no torch. `executor.cli` adds them to `specphase`."""
+"""These commands need no torch. `executor.cli` adds the engine's to them."""

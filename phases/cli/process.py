@@ -5,10 +5,9 @@ import errno
 import io
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from executor.cli.engine_options import ENGINE_FLAGS
 from phases.cli.flags import as_flags
 from phases.errors import InvalidInputError, RankError, RuleViolationError
 from phases.host.files import named
@@ -23,13 +22,15 @@ _STATUS_BY_ERRNO = {
 _NO_MEMORY = ("allocate memory", "out of memory", "bad_alloc", "start new thread", "failed to map segment")
 
 
-def run(command: Callable[[], object]) -> None:
+def run(command: Callable[[], object], flags: Collection[str] = ()) -> None:
+    """The library's notes spell the argument names in `flags` as flags."""
     for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)
     try:
         # Typer and rich would turn a closed pipe into status 1, which means a failed check.
-        with _showing_notes(), contextlib.redirect_stdout(sys.stdout and named(sys.stdout, "the output")):
+        output = sys.stdout and named(sys.stdout, "the output")
+        with _showing_notes(flags), contextlib.redirect_stdout(output):
             try:
                 command()
             except SystemExit:
@@ -68,19 +69,23 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
 
 
 class _Notes(logging.Formatter):
+    def __init__(self, flags: Collection[str]) -> None:
+        super().__init__()
+        self._flags = flags
+
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return f"specphase: {as_flags(record.message, ENGINE_FLAGS)}"
+        return f"specphase: {as_flags(record.message, self._flags)}"
 
     def formatException(self, exception: Any) -> str:
         return "" if _is_out_of_memory(exception[1]) else super().formatException(exception)
 
 
 @contextlib.contextmanager
-def _showing_notes() -> Iterator[None]:
+def _showing_notes(flags: Collection[str]) -> Iterator[None]:
     """The library logs its choices, such as the drafter and the back end, at the info level."""
     log, handler = logging.getLogger("specphase"), logging.StreamHandler()
     level = log.level
-    handler.setFormatter(_Notes())
+    handler.setFormatter(_Notes(flags))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
