@@ -1,5 +1,6 @@
 """A case is the raw material of one check. Hypothesis draws it, and a few plain steps shrink it."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -65,6 +66,7 @@ def draw_cases(seed: int) -> Iterator[Case]:
         yield from _draw_batch(f"{seed} {batch}")[::-3]
 
 
+@functools.lru_cache(32)  # A test suite probes many times with one seed.
 def _draw_batch(seed: str) -> list[Case]:
     drawn: list[Case] = []
 

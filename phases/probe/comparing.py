@@ -95,6 +95,8 @@ class _Ties:
         return self.penalty > 0 or token.logprob - token.top[-1][1] <= self.tolerance
 
     def _has_rival(self, token: Token) -> bool:
+        if not token.top:
+            raise UndecidedError
         return self.penalty > 0 or any(self._is_tie(token, value) for _, value in _others(token))
 
     def _is_tie(self, token: Token, other: float) -> bool:

@@ -15,7 +15,6 @@ from phases.errors import InvalidInputError
 from phases.probe.replies import Body, BrokenError, GoneError, Reply, SkippedError, read_reply
 
 MAX_REPLY_BYTES = 8 << 20
-_REFUSALS = (501, 503)  # Besides these, every status from 300 to 499 is a refusal.
 
 # It takes a request's body, and returns text, OpenAI's response, or that response's chunks.
 Generate = Callable[[Body], Any]
@@ -85,7 +84,7 @@ class Server:
                 pieces = self._bounded(raw, deadline)
                 if (status := raw.status_code) != 200:
                     text = self._hide_key(b"".join(pieces).decode(errors="replace"))
-                    kind = SkippedError if 300 <= status < 500 or status in _REFUSALS else BrokenError
+                    kind = SkippedError if 300 <= status < 500 or status == 501 else BrokenError
                     advice = f"; the key is read from {self._key_variable}" * (status == 401)
                     raise kind(f"HTTP {status}: {_error_message(text)!r:.200}{advice}")
                 headers = {"content-type": raw.headers.get("content-type", "").encode(errors="replace")}
@@ -96,7 +95,7 @@ class Server:
             kind = GoneError if isinstance(error, httpx2.ConnectError) else BrokenError
             raise kind(self._hide_key(f"{type(error).__name__}: {error}")) from None
         except BrokenError as error:
-            error.args = (self._hide_key(str(error)),)
+            error.args = (self._hide_key(str(error))[:400],)  # Cutting first could leave half a key.
             raise
 
     def _bounded(self, response: httpx2.Response, deadline: float) -> Iterator[bytes]:
@@ -174,7 +173,7 @@ def _json(text: str | bytes) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
-        raise BrokenError(f"a reply is not JSON in UTF-8: {text!r:.200}") from None
+        raise BrokenError(f"a reply is not JSON in UTF-8: {text!r}") from None
 
 
 def _chunks(response: httpx2.Response) -> Iterator[Any]:

@@ -51,7 +51,7 @@ def read_reply(chunks: Iterable[Any]) -> Reply:
     for chunk in chunks:
         try:
             if chunk.get("error"):
-                raise BrokenError(f"an error in place of a reply: {chunk['error']!r:.300}")
+                raise BrokenError(f"an error in place of a reply: {chunk['error']!r}")
             usage = {name: int(chunk["usage"][name]) for name in _COUNTS} if chunk.get("usage") else usage
             for choice in chunk["choices"]:
                 text = _text(choice)
@@ -61,9 +61,9 @@ def read_reply(chunks: Iterable[Any]) -> Reply:
                 tokens += _tokens(choice.get("logprobs") or {})
                 finish_reason = finish_reason or choice.get("finish_reason")
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
-            raise BrokenError(f"a reply is not in OpenAI's form ({error!r:.80}): {chunk!r:.200}") from None
+            raise BrokenError(f"a reply is not in OpenAI's form ({error!r}): {chunk!r}") from None
     if finish_reason not in ("stop", "length"):
-        raise BrokenError(f"the reply's finish_reason is {finish_reason!r:.40}")
+        raise BrokenError(f"the reply's finish_reason is {finish_reason!r}")
     return Reply("".join(texts), finish_reason, tuple(tokens) or None, **usage)
 
 

@@ -54,13 +54,13 @@ class Report:
     @property
     def incomplete(self) -> str | None:
         """Say why an empty list of findings would prove nothing."""
+        if any(tally.undecided for tally in self.checks.values()):
+            return "replies differed, and only logprobs can excuse that; a tolerance of 0 shows each one"
         judged = {name for name, tally in self.checks.items() if tally.passed or tally.failed}
         if not judged:
             return "nothing could be checked"
         if missed := [name for name in self.required if name not in judged]:
             return f"{', '.join(missed)} could not be checked"
-        if any(tally.undecided for tally in self.checks.values()):
-            return "replies differed, and only logprobs can excuse that; a tolerance of 0 shows each one"
         return None
 
     @property

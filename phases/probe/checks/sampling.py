@@ -40,7 +40,7 @@ def _drawn_from_the_same(first: Reply, second: Reply) -> bool:
     """Any rounding can change a draw, so only equal logprobs put the blame on the random numbers."""
     for own, other in zip(first.tokens or (), second.tokens or (), strict=False):
         if own != other:
-            return own.top[:2] == other.top[:2] and own.text != other.text
+            return bool(own.top) and own.top[:2] == other.top[:2] and own.text != other.text
     return False
 
 

@@ -86,7 +86,7 @@ class MockEngine:
         raw = normalised(logits)
         if schema := body.get("response_format"):
             count = schema["json_schema"]["schema"]["properties"]["colours"]["minItems"]
-            pieces = ["{", '"colours"', ": [", *['"red"', ", "] * count][:-1] + ["]", "}", END]
+            pieces = ["{", '"colours"', ": [", *['"red"', ", "] * (count - 1), '"red"', "]", "}", END]
             return (" cat" if fault == "drafts-skip-the-grammar" else pieces[len(output)]), None
         penalty = 0 if fault == "drafts-skip-penalties" else body.get("frequency_penalty", 0)
         scores = {word: value - penalty * output.count(word) for word, value in raw.items()}
