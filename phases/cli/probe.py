@@ -23,6 +23,7 @@ def probe(
         str | None, typer.Option(help="The model's name.", show_default="the server's first")
     ] = None,
     requests: Annotated[int, typer.Option(help="The most to send, to both in all.")] = _DEFAULT.requests,
+    seconds: Annotated[float | None, typer.Option(help="Stop after this long, if sooner.")] = None,
     seed: Annotated[int, typer.Option(help="Chooses the requests.")] = _DEFAULT.seed,
     concurrency: Annotated[int, typer.Option(help="The most requests at once.")] = _DEFAULT.concurrency,
     tolerance: Annotated[
@@ -48,6 +49,7 @@ def probe(
             progress=lambda sent: status.update(f"{sent:,} of {requests:,} requests"),
             model=model,
             requests=requests,
+            seconds=seconds,
             seed=seed,
             concurrency=concurrency,
             tolerance=tolerance,

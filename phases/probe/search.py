@@ -95,6 +95,7 @@ class _Search:
                     return
                 total = session.settings.requests
                 session.limit = total - min(_SHRINKING_REQUESTS * len(self._failures), total // 3)
+                session.time_share = 2 / 3 if self._failures else 1
             if session.sent == sent:
                 return
 
@@ -137,6 +138,7 @@ class _Search:
         for index, name in enumerate(self._failures):
             share = (session.settings.requests - session.sent) // (len(self._failures) - index)
             session.limit = session.sent + share
+            session.time_share = 1 - (len(self._failures) - index - 1) / len(self._failures) / 3
             with contextlib.suppress(OutOfRequestsError):
                 self._shrink(name)
         return tuple(finding for _, finding in self._failures.values())

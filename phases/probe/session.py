@@ -1,5 +1,6 @@
 """A session sends the checks' requests within the limits, and notes the commands that repeat them."""
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +40,8 @@ class Session:
     settings: Settings
     progress: Callable[[int], None]
     limit: int
+    time_share: float = 1.0  # This much of the run's seconds may be used for now.
+    began: float = attrs.field(factory=time.monotonic)
     sent: int = 0
     commands: list[str] = attrs.field(factory=list)  # These are the current case's.
     unsupported: dict[str, str] = attrs.field(factory=dict)  # Each feature has the reason.
@@ -138,7 +141,9 @@ class Session:
         self.engine.abandon(body, chunks)
 
     def _spend(self, commands: Sequence[str]) -> None:
-        if self.sent + len(commands) > self.limit:
+        seconds = self.settings.seconds
+        is_late = seconds is not None and time.monotonic() - self.began > self.time_share * seconds
+        if is_late or self.sent + len(commands) > self.limit:
             raise OutOfRequestsError
         self.sent += len(commands)
         self.commands += commands

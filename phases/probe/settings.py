@@ -16,6 +16,7 @@ def _names(names: Sequence[str]) -> tuple[str, ...]:
 class Settings:
     model: str | None = None
     requests: int = 300  # This counts both engines' requests, those for shrinking included.
+    seconds: float | None = None  # No request starts after this long.
     seed: int = 0
     concurrency: int = 4
     tolerance: float = 0.5  # Logprobs that are this close are a near-tie.
@@ -30,5 +31,7 @@ class Settings:
         whole_number("concurrency", self.concurrency, 1, 64)
         real_number("tolerance", self.tolerance, 0, 10)
         real_number("timeout", self.timeout, 0, 86_400, above=True)
+        if self.seconds is not None:
+            real_number("seconds", self.seconds, 0, 1e9, above=True)
         if self.max_context is not None:
             whole_number("max_context", self.max_context, 64, 1 << 21)

@@ -76,6 +76,7 @@ def test_redirects_and_proxies_are_not_followed(run, monkeypatch):
     [
         ("--requests 3", "nothing could be checked"),
         ("--only plain --only usage --requests 30", "plain could not be checked"),
+        ("--seconds 1e-9", "nothing could be checked"),
         ("--only stop --skip stop", "nothing could be checked"),
         ("--only bananas", "no check named 'bananas'"),
         ("--against {url}", "against itself"),
