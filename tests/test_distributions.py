@@ -90,6 +90,7 @@ def test_the_documented_command_installs_working_tools(tmp_path):
 
     trace = ROOT / "tests/phases/check/trace/version-1.jsonl"
     run(specphase, "check", trace)
+    run(specphase, "check", ROOT / "tests/phases/machine/version-1.toml")
     run(specphase, "diagram", trace, "-o", "run.html")
     assert "VERIFY" in run(specphase, "diagram")
     assert "Nothing found." in run(specphase, "fuzz", "--examples", "3")

@@ -38,7 +38,11 @@ def require_same(expected: Reply, got: Reply, what: str, tolerance: float, penal
     if not differing and expected.tokens and got.tokens and _texts(expected) != _texts(got):
         differing, ours, theirs = ["list of tokens"], {"tokens": _texts(expected)}, {"tokens": _texts(got)}
     if differing:
-        if tolerance and _Ties(tolerance, penalty).explain(expected, got):
+        # With the same text in as many tokens, rounding has changed nothing.
+        only_the_reason = (
+            differing == ["finish_reason"] and "completion_tokens" in ours.keys() & theirs.keys()
+        )
+        if tolerance and not only_the_reason and _Ties(tolerance, penalty).explain(expected, got):
             raise NearTieError
         raise FaultError(f"{what} has the wrong {differing[0]}", ours, theirs)
     for index, (own, other) in enumerate(zip(expected.tokens or (), got.tokens or (), strict=False)):
@@ -90,6 +94,8 @@ class _Ties:
         """Say whether rounding may have given the start of `rest` in place of `token`."""
         if not token.top:
             raise UndecidedError
+        if any(_is_special(other) and self._is_tie(token, value) for other, value in _others(token)):
+            return True
         if listed := [value for other, value in _others(token) if _may_begin(other, rest)]:
             return any(self._is_tie(token, value) for value in listed)
         return self.penalty > 0 or token.logprob - token.top[-1][1] <= self.tolerance
@@ -117,5 +123,14 @@ def _is_complete(reply: Reply) -> bool:
 
 
 def _may_begin(token: str, rest: str) -> bool:
-    is_special = token.startswith("<") and token.endswith(">")
-    return is_special or rest.startswith(token) or token.startswith(rest) or not rest[:2].isascii()
+    is_part_of_a_character = "\ufffd" in token or "\\x" in token
+    return (
+        rest.startswith(token)
+        or token.startswith(rest)
+        or (is_part_of_a_character and not rest[:8].isascii())
+    )
+
+
+def _is_special(token: str) -> bool:
+    """Such a token may add no text, so anything may follow it."""
+    return token.startswith("<") and token.endswith(">")

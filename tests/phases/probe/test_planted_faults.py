@@ -8,7 +8,7 @@ from tests.phases.probe.mock import CONTEXT, MockEngine, serving
 # Each fault has the check that must report it with no second server, and words of that report.
 FAULTS = {
     "run-passes-max-tokens": ("max-tokens", "more tokens than max_tokens"),
-    "cut-run-says-stop": ("max-tokens", "wrong finish_reason"),
+    "cut-run-says-stop": ("max-tokens", "the reply with max_tokens"),
     "stop-is-seen-after-the-run": ("stop", "stop string"),
     "stop-string-stays": ("stop", "holds its stop string"),
     "stream-sends-one-token-a-run": ("stream", "wrong text"),
