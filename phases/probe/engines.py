@@ -87,8 +87,8 @@ class Server:
                     kind = SkippedError if 300 <= status < 500 or status == 501 else BrokenError
                     advice = f"; the key is read from {self._key_variable}" * (status == 401)
                     raise kind(f"HTTP {status}: {_error_message(text)!r:.200}{advice}")
-                headers = {"content-type": raw.headers.get("content-type", "").encode(errors="replace")}
-                yield httpx2.Response(200, headers=list(headers.items()), content=pieces, request=raw.request)
+                headers = {b"content-type": raw.headers.get("content-type", "").encode(errors="replace")}
+                yield httpx2.Response(200, headers=headers, content=pieces, request=raw.request)
         except httpx2.TimeoutException:
             raise GoneError(f"no whole reply within {self._timeout:g} seconds") from None
         except httpx2.HTTPError as error:

@@ -47,7 +47,8 @@ def read_reply(chunks: Iterable[Any]) -> Reply:
     """Join a stream's chunks. A whole response is read as a stream of one."""
     texts: list[str] = []
     tokens: list[Token] = []
-    finish_reason, usage = None, {}
+    usage: dict[str, int] = {}
+    finish_reason = None
     for chunk in chunks:
         try:
             if chunk.get("error"):

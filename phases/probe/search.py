@@ -28,8 +28,9 @@ def probe(
     **options: Any,
 ) -> Report:
     """Probe a server's URL or a function. `against` has no speculation; `options` are those of `Settings`."""
-    is_function = not isinstance(engine, str)  # A function is not called from threads unless that is asked.
-    settings = Settings(**({"concurrency": 1} if is_function else {}) | options)
+    if callable(engine):
+        options.setdefault("concurrency", 1)  # A function may not be safe to call from threads.
+    settings = Settings(**options)
     if unknown := {*settings.only, *settings.skip} - CHECKS.keys():
         raise InvalidInputError(f"there is no check named {min(unknown)!r}; they are {', '.join(CHECKS)}")
     names = [name for name in CHECKS if name in (settings.only or CHECKS) and name not in settings.skip]
