@@ -42,7 +42,7 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
             if drafter.cuts_by_confidence:
                 # The drafter may go well past the average where it is sure, but a probe stays one level deep.
                 depth = min(depth, 3 * chosen - 2)
-                nodes = min(nodes, 2 * depth)
+                nodes = min(_most_nodes(shape, depth), 2 * depth)
             else:
                 depth = min(depth, chosen)
                 nodes = shape.nodes_within(depth)

@@ -2,9 +2,10 @@
 
 from phases.fuzz import strategies
 from phases.fuzz.cases import Abort, Advance, Case, DrafterKind, DrafterSetup, Fail, Setup, Submit
-from phases.fuzz.failures import FuzzFailureError, Property
+from phases.fuzz.failures import FuzzFailureError
 from phases.fuzz.files import load_case, save_case
 from phases.fuzz.machine import Findings, machine_for, search
+from phases.fuzz.properties import Property
 from phases.fuzz.shrinking import shrink
 from phases.fuzz.simulation import Tally, replay
 from phases.fuzz.targets import Target, ToyTarget

@@ -4,17 +4,19 @@ from collections.abc import Mapping, Sequence
 
 from phases.contract.reports import Shape
 from phases.errors import Rule
-from phases.fuzz.failures import BrokenError, Property
+from phases.fuzz.failures import BrokenError
 from phases.fuzz.outputs import Expectation
+from phases.fuzz.properties import Breaches, Property
 from phases.host.config import Config
 from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, MixedPlan, Plan, VerifyPlan
 from phases.protocol import Capabilities, DrafterCapabilities
 from phases.scheduler import Scheduler
+from phases.toy.oracle import noise_seed
 
 Requests = Mapping[int, Expectation]
 
 
-def audit_entries(plan: Plan, requests: Requests, config: Config) -> None:
+def audit_entries(plan: Plan, requests: Requests) -> None:
     for entry in plan.entries:
         request = requests[entry.request]
         if request.ended or request.aborted:
@@ -22,8 +24,9 @@ def audit_entries(plan: Plan, requests: Requests, config: Config) -> None:
         if list(entry.tokens[:]) != [*request.prompt, *request.tokens]:
             detail = f"request {entry.request} holds {entry.tokens[:]}, but has emitted {request.tokens}"
             raise BrokenError(Rule.ONE_COMMIT, detail)
-    if isinstance(plan, ExtendPlan) and plan.rows > config.chunk_tokens:
-        raise BrokenError(Property.NO_STALL, f"a chunk has {plan.rows} rows, not {config.chunk_tokens}")
+        # Requests draw the same noise only if they have one prompt and one seed.
+        if not request.params.greedy and entry.seed != noise_seed(request.prompt, request.params):
+            raise BrokenError(Rule.SEED_STREAM, f"request {entry.request} has the seed {entry.seed}")
 
 
 def audit_draft_len(
@@ -124,6 +127,19 @@ def _buffers(
     return shapes | {"tokens": (rows,)}
 
 
+def audit_queues(scheduler: Scheduler, unfinished: Sequence[Expectation]) -> Breaches:
+    for request in unfinished:
+        if request.aborted or request.failed:
+            yield Property.ENDS_ONCE, f"request {request.id} was cut short, but has no result"
+    queued, numbers = [*scheduler.active, *scheduler.waiting], [request.id for request in unfinished]
+    if sorted(queued) != numbers:
+        yield Property.ENDS_ONCE, f"requests {queued} are queued, but {numbers} are unfinished"
+    if queued != numbers:
+        yield Property.NO_STARVATION, f"requests are served in the order {queued}"
+    if len(scheduler.active) > scheduler.config.max_batch:
+        raise BrokenError(Rule.BUFFER_SHAPE, f"{len(scheduler.active)} requests are active, over max_batch")
+
+
 def audit_ledger(scheduler: Scheduler, unreleased: set[int]) -> None:
     """`unreleased` holds the requests that the executor has met, and has not been told to forget."""
     ledger, config = scheduler.ledger, scheduler.config
@@ -136,7 +152,8 @@ def audit_ledger(scheduler: Scheduler, unreleased: set[int]) -> None:
     counts = scheduler.proposal.counts if scheduler.proposal else {}
     for request in ledger.held.keys() - in_flight.keys():
         owner = scheduler.active.get(request)
-        slots = len(owner.tokens) + counts.get(request, 0) + 1 if owner else 0
+        nodes = counts.get(request, 0)
+        slots = len(owner.tokens) + nodes + bool(nodes) if owner else 0
         if (len(ledger.held[request]) - 1) * config.page_size >= slots:
             detail = f"request {request} holds pages {ledger.held[request]}, but needs {slots} slots at most"
             raise BrokenError(Rule.PAGE_LEDGER, detail)

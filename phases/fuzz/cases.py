@@ -6,9 +6,10 @@ from typing import Literal
 import attrs
 
 from phases.errors import InvalidInputError
+from phases.fuzz.properties import Property, policies_named
 from phases.host.params import SamplingParams
 from phases.host.shapes import DraftShape, DynamicTree, StaticTree
-from phases.host.validation import whole_number
+from phases.host.validation import real_number, whole_number
 from phases.toy import Aim
 
 MAX_SIZE = 256  # It limits every number in a set-up, and the length of a case.
@@ -27,6 +28,7 @@ class DrafterSetup:
     supports_trees: bool = True
     supports_overlap: bool = True
     max_context: int | None = None
+    cuts_by_confidence: bool = False
 
     def __attrs_post_init__(self) -> None:
         if self.max_context is not None:
@@ -53,12 +55,16 @@ class Setup:
     drafter: DrafterSetup | None = None
     page_order: int = 0  # Unless it is 0, it seeds a shuffle of the free list.
     mixed: bool = False
+    max_slowdown: float | None = None
+    skip: tuple[Property, ...] = attrs.field(default=(), converter=policies_named)  # These go unchecked.
 
     def __attrs_post_init__(self) -> None:
         for name in ("ranks", "max_context", "pages", "page_size", "max_batch", "chunk_tokens"):
             whole_number(name, getattr(self, name), 1, MAX_SIZE)
         for size in self.batch_sizes:
             whole_number("a batch size", size, 1, MAX_SIZE)
+        if self.max_slowdown is not None:
+            real_number("max_slowdown", self.max_slowdown, 1, MAX_SIZE)
         _ = self.shape
 
     @property
@@ -92,13 +98,24 @@ class Abort:
 
 @attrs.frozen
 class Fail:
-    """The rank's next step fails when it is launched, or its next target forward when it is waited for."""
+    """The rank's next step fails or is interrupted at launch, or its next target forward fails later.
 
-    at: Literal["launch", "wait"] = "launch"
+    That is when it is waited for, or else in the last token of its first pick.
+    """
+
+    at: Literal["launch", "wait", "pick", "interrupt"] = "launch"
     rank: int = 0
 
 
 Action = Submit | Advance | Abort | Fail
+
+
+@attrs.frozen
+class Subject:
+    """A subject is what `--target` or `--table` named. With neither, it is the toy."""
+
+    target: str | None = None
+    table: str | None = None
 
 
 @attrs.frozen
@@ -107,3 +124,5 @@ class Case:
 
     setup: Setup
     actions: tuple[Action, ...]
+    # The command that found it had these options. They are only ever compared, and never imported.
+    found_with: Subject | None = None

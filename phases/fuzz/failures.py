@@ -1,24 +1,10 @@
-"""The fuzzer demands these properties beyond the rules, and raises an error when one is broken."""
+"""A broken rule or property raises one of these errors."""
 
 from collections.abc import Sequence
-from enum import StrEnum
 
 from phases.errors import Rule
 from phases.fuzz.cases import Case
-
-
-class Property(StrEnum):
-    SAME_TOKENS = "same-tokens"
-    SAME_ENDING = "same-ending"
-    SAME_TEXT = "same-text"
-    SAME_LOGPROBS = "same-logprobs"
-    ENDS_ONCE = "ends-once"
-    ISOLATION = "isolation"
-    NEVER_REJECTED = "never-rejected"
-    NO_STALL = "no-stall"
-    NO_STARVATION = "no-starvation"
-    PROGRESS = "progress"
-    NO_CRASH = "no-crash"
+from phases.fuzz.properties import Property
 
 
 class BrokenError(Exception):

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import attrs
 import hypothesis
@@ -16,9 +16,10 @@ from hypothesis.stateful import (
 )
 
 from phases.fuzz import strategies
-from phases.fuzz.cases import MAX_SIZE, Abort, Action, Advance, Fail, Setup, Submit
+from phases.fuzz.cases import MAX_SIZE, Abort, Action, Advance, Case, Fail, Setup, Submit
 from phases.fuzz.failures import FuzzFailureError
 from phases.fuzz.files import to_text
+from phases.fuzz.properties import policies_named
 from phases.fuzz.simulation import Simulation, Tally
 from phases.fuzz.targets import Target
 from phases.host.validation import whole_number
@@ -36,15 +37,22 @@ def machine_for(
     setups: st.SearchStrategy[Setup] | None = None,
     tally: Tally | None = None,
     ranks: int | None = None,
+    *,
+    without: Collection[str] = (),
+    skip: Collection[str] = (),
 ) -> type[RuleBasedStateMachine]:
     """Build a state machine over `target`. Its `TestCase` attribute is a test that pytest collects.
 
     With `ranks`, every set-up has that many. The first few stay crowded, and the others get the odd request.
+    `without` and `skip` add to the target's own.
     """
     counts = tally or Tally(target.table)
     starts = strategies.setups() if setups is None else setups
-    requests = strategies.requests(target.vocab_size, target.decode)
-    faults = st.builds(Fail, st.sampled_from(["launch", "wait"]), st.sampled_from([0, 0, 1, 2]))
+    requests = strategies.requests(target.vocab_size, target.decode, {*target.without, *without})
+    if skip:
+        starts = st.builds(attrs.evolve, starts, skip=st.just(policies_named(skip)))
+    places = st.sampled_from(["launch", "wait", "pick", "launch", "wait", "pick", "interrupt"])
+    faults = st.builds(Fail, places, st.sampled_from([0, 0, 1, 2]))
     if ranks is not None:
         anywhere = st.integers(0, whole_number("ranks", ranks, 1, MAX_SIZE) - 1)
         starts = st.builds(attrs.evolve, starts, ranks=st.just(ranks))
@@ -117,9 +125,15 @@ def search(
     examples: int | None = 100,
     setups: st.SearchStrategy[Setup] | None = None,
     ranks: int | None = None,
+    without: Collection[str] = (),
+    skip: Collection[str] = (),
     stop: Callable[[Tally], bool] = lambda tally: False,
+    passed: Callable[[Case], None] = lambda case: None,
 ) -> Findings:
-    """Run examples until one fails, `examples` have run, or `stop`, which is asked before each, is true."""
+    """Run examples until one fails, `examples` have run, or `stop`, which is asked before each, is true.
+
+    `passed` is given each case that breaks nothing.
+    """
     tally = Tally(target.table)
     settings = hypothesis.settings(
         _SETTINGS,
@@ -131,11 +145,18 @@ def search(
         verbosity=hypothesis.Verbosity.quiet,
     )
 
-    class Stoppable(machine_for(target, setups, tally, ranks)):  # type: ignore[misc]
+    machine = machine_for(target, setups, tally, ranks, without=without, skip=skip)
+
+    class Stoppable(machine):  # type: ignore[misc, valid-type]
         def __init__(self) -> None:
             if tally.examples == examples or stop(tally):
                 raise _Enough
             super().__init__()
+
+        def teardown(self) -> None:
+            super().teardown()
+            if self.simulation:
+                passed(self.simulation.case)
 
     try:
         for batch in itertools.count():

@@ -1,25 +1,30 @@
-"""A simulated rank runs the production loop, and audits it after every transition."""
+"""A simulated rank runs the production loop, and audits it after every vote and every transition."""
 
-import itertools
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from phases.contract.lockstep import SyncInfo
-from phases.errors import Rule
 from phases.fuzz import audits
 from phases.fuzz.cases import Setup, Submit
-from phases.fuzz.failures import BrokenError, Property
+from phases.fuzz.clock import ERRATIC, Clock
+from phases.fuzz.failures import BrokenError
+from phases.fuzz.injector import FaultInjector, InjectedInterrupt
 from phases.fuzz.outputs import Expectation
-from phases.fuzz.probe import Probe
+from phases.fuzz.policies.model import PolicyModel
+from phases.fuzz.policies.turns import Turns
+from phases.fuzz.policies.view import View
+from phases.fuzz.properties import SHIPPED_POLICIES, Breaches, Property
+from phases.fuzz.refusals import audit_refusals
+from phases.fuzz.statistics import Interval
 from phases.fuzz.targets import Target
 from phases.loop import Step
 from phases.machine.facts import Facts
 from phases.machine.rows import Row, Table
 from phases.machine.runtime import Cursor, Machine
 from phases.outcomes import DraftOutcome
-from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, Plan, VerifyPlan
+from phases.plans import DraftExtendPlan, DraftPlan, IdlePlan, Plan, VerifyPlan
 from phases.protocol import Executor
 from phases.toy import InjectedFaultError
 
@@ -35,32 +40,32 @@ class CountingMachine(Machine):
         return row
 
 
-def _erratic_clock(generator: random.Random) -> Callable[[], float]:
-    """Steps seem to take anything from no time to a stall, so the planner keeps changing its mind."""
-    ticks = (generator.choice((0.0, 0.01, 0.1, 1.0, 1.0, 30.0)) for _ in itertools.count())
-    return itertools.accumulate(ticks).__next__
-
-
 class Rank:
     def __init__(
         self, target: Target, setup: Setup, number: int, phases: Machine, lifecycle: Machine
     ) -> None:
         self._target, self._setup, self._lifecycle = target, setup, lifecycle
-        self._config = target.config(setup)
-        self.probe = Probe(target.executor(setup, self._config))
-        self.loop = target.loop(cast(Executor, self.probe), self._config, number)
+        self._config, self._skipped = target.config(setup), target.skipped(setup.skip)
+        self.injector = FaultInjector(target.executor(setup, self._config))
+        self.loop = target.loop(cast(Executor, self.injector), self._config, number)
         self.loop.machine = phases
-        if setup.timings:
-            self.loop.scheduler.clock = _erratic_clock(random.Random(f"{setup.timings} {number}"))
+        self._clock = Clock(f"{setup.timings} {number}", ERRATIC if setup.timings else (1.0, 2.0))
+        self.loop.scheduler.clock = self._clock
         if setup.page_order:
             random.Random(setup.page_order).shuffle(self.loop.scheduler.ledger.free)
         self.requests: dict[int, Expectation] = {}
+        self._view = View(self._config, self.injector.capabilities, self.loop.scheduler, self.requests)
         self._settled: list[Step] = []
         self.loop.observers.append(self._settled.append)
-        self._proposed: Mapping[int, int] = {}
-        # Each running request has waited for this many chunks since its last round.
-        self._chunks_waited: Counter[int] = Counter()
+        self._start_afresh()
         self._oldest_waited = 0  # It counts transitions since the oldest request's last event.
+        if number == 0:
+            audit_refusals(self.loop, self._config, self._view.capabilities.vocab_size)
+
+    def _start_afresh(self) -> None:
+        self._proposed: Mapping[int, int] = {}
+        self._turns = Turns(self._config.chunk_tokens)
+        self._model = None if self._skipped >= SHIPPED_POLICIES else PolicyModel(self._view)
 
     @property
     def unfinished(self) -> list[Expectation]:
@@ -73,95 +78,112 @@ class Rank:
             last = self.requests[max(self.requests)]
             prompt = (*(*last.prompt, *last.tokens)[: 4 + 2 * prompt[0]], *prompt)
         prompt = prompt[: min(self._config.max_context, self._config.kv_tokens) - 1]
-        number = self.loop.submit(prompt, action.params)
-        self.loop.scheduler.waiting[number].lifecycle = self._lifecycle
+        live = self.loop.scheduler.waiting[number := self.loop.submit(prompt, action.params)]
+        live.lifecycle = self._lifecycle
         plain = self._target.plain(self._setup, prompt, action.params)
-        self.requests[number] = Expectation(self._target, self._setup, number, prompt, action.params, plain)
+        self.requests[number] = Expectation(self._target, self._setup, live, prompt, action.params, plain)
 
     def abort(self, request: Expectation) -> None:
-        request.aborted = True
+        began = self._clock.now
         self.loop.abort(request.id)
-        audits.audit_ledger(self.loop.scheduler, self.probe.unreleased)
+        request.abort((began, self._clock.now))
+        audits.audit_ledger(self.loop.scheduler, self.injector.unreleased)
+        if self._model:
+            self._demand(self._model.after_abort())
+
+    def vote(self) -> SyncInfo:
+        began, before = self._clock.now, self._view.active
+        self.injector.released.clear()
+        if self._model:
+            self._model.before_vote()
+        vote, active = self.loop.vote(), self._view.active
+        # A request may be preempted and admitted again at once, which only its release shows.
+        preempted = [r.id for r in before if r not in active or r.id in self.injector.released]
+        admitted = [r for r in active if r not in before or r.id in preempted]
+        for number in preempted:
+            self.requests[number].history.preemptions += 1
+        for request in (r for r in admitted if r.history.admitted is None):
+            request.history.admitted = began, self._clock.now
+            request.history.cached_tokens = request.computed
+        if self._model:
+            self._demand(self._model.after_vote(vote, preempted, admitted, self._proposed))
+        return vote
 
     def advance(self, votes: Sequence[SyncInfo], patience: int) -> Plan:
         """Take one transition, and return the plan that it launched."""
-        scheduler = self.loop.scheduler
-        running = [request.id for request in scheduler.running]
+        scheduler, began, active = self.loop.scheduler, self._clock.now, self._view.active
+        running = [request.id for request in active if request.running]
         self._settled.clear()
-        events = self.loop.advance(votes)
+        if self._model:
+            self._model.before_step(min(vote.max_depth for vote in votes), self._proposed)
+        try:
+            events = self.loop.advance(votes)
+        except InjectedInterrupt:
+            return self._interrupted(active, (began, self._clock.now))
         plan = scheduler.in_flight or self._settled[-1].plan
         self._audit_plan(plan)
-        self._audit_turns(plan.parts[0], running)
+        self._demand(self._turns.audit(plan, running))
         for step in self._settled:
-            self._note(step, ended={e.request_id for e in events if e.token_ids and e.result})
+            self._demand(self._note(step, ended={e.request_id for e in events if e.token_ids and e.result}))
         oldest = self.unfinished[:1]
         for event in events:
-            self.requests[event.request_id].take(event)
-        self._audit_waiting(any(e.request_id == r.id for e in events for r in oldest) or not oldest, patience)
-        audits.audit_ledger(scheduler, self.probe.unreleased)
+            self.requests[event.request_id].take(event, (began, self._clock.now))
+        self._demand(audits.audit_queues(scheduler, self.unfinished))
+        moved = not oldest or any(event.request_id == oldest[0].id for event in events)
+        self._oldest_waited = 0 if moved else self._oldest_waited + 1
+        if self._oldest_waited > patience:
+            detail = f"request {oldest[0].id} got nothing in {patience} transitions"
+            raise BrokenError(Property.PROGRESS, detail)
+        audits.audit_ledger(scheduler, self.injector.unreleased)
+        if self._model:
+            committed = [step.plan for step in self._settled if step.went_well]
+            touched = {entry.request for each in committed for entry in each.entries}
+            self._demand(self._model.after_step(plan, [r for r in active if r.id in touched], committed))
         return plan
 
+    def _interrupted(self, active: Sequence[Expectation], when: Interval) -> Plan:
+        """An interrupt gives up the active requests and all pages, and spares those that wait."""
+        for request in active:
+            request.abort(when)
+        self._start_afresh()
+        audits.audit_ledger(self.loop.scheduler, self.injector.unreleased)
+        return IdlePlan()
+
+    def _demand(self, breaches: Breaches) -> None:
+        for name, detail in breaches:
+            if name not in self._skipped:
+                raise BrokenError(name, detail)
+
     def _audit_plan(self, plan: Plan) -> None:
-        config, capabilities = self._config, self.probe.capabilities
+        config, capabilities = self._config, self._view.capabilities
         for part in plan.parts:
-            audits.audit_entries(part, self.requests, config)
+            audits.audit_entries(part, self.requests)
             audits.audit_draft_len(part, self._proposed, self.requests, config, capabilities)
         audits.audit_buffers(plan, self._proposed, self.requests, capabilities)
         audits.audit_capability(plan, config, capabilities)
         self._proposed = {}
 
-    def _audit_turns(self, plan: Plan, running: Sequence[int]) -> None:
-        """Every running request is in every round, and waits for at most one chunk between two."""
-        if isinstance(plan, DecodePlan | VerifyPlan):
-            self._chunks_waited.clear()
-            if left_out := set(running) - {entry.request for entry in plan.entries}:
-                raise BrokenError(
-                    Property.NO_STARVATION, f"{plan.phase} leaves out requests {sorted(left_out)}"
-                )
-        elif isinstance(plan, ExtendPlan):
-            self._chunks_waited = Counter({request: self._chunks_waited[request] + 1 for request in running})
-            if stalled := [request for request, chunks in self._chunks_waited.items() if chunks > 1]:
-                raise BrokenError(Property.NO_STALL, f"running requests {stalled} wait for a second chunk")
-
-    def _note(self, step: Step, ended: set[int]) -> None:
+    def _note(self, step: Step, ended: set[int]) -> Breaches:
         """`ended` holds the requests whose last token came in this very transition."""
         plan = step.plan
         if step.exception is not None:
             if not isinstance(step.exception, InjectedFaultError):
                 raise BrokenError(Property.NO_CRASH, f"{plan.phase} raised {step.error}") from step.exception
-            for entry in () if isinstance(plan, DraftPlan | DraftExtendPlan) else plan.entries:
-                request = self.requests[entry.request]
-                request.failed |= not (request.aborted or request.ended or request.id in ended)
-        elif isinstance(step.outcome, DraftOutcome):
+            for request in (self.requests[entry.request] for entry in plan.entries):
+                if isinstance(plan, DraftPlan | DraftExtendPlan):
+                    request.drafter_failed = True
+                elif not (request.aborted or request.ended or request.id in ended):
+                    request.failed = True
+        elif isinstance(step.outcome, DraftOutcome) and isinstance(plan, DraftPlan):
             self._proposed = step.outcome.proposal.counts
-        elif isinstance(verify := plan.parts[0], VerifyPlan):
-            paths = self.loop.scheduler.shape.paths
-            for entry, pick in zip(verify.entries, step.picks, strict=False):
-                if not (request := self.requests[entry.request]).aborted:
-                    request.drafted += entry.rows - 1
-                best = sum(not any(path) for path in paths[: entry.rows - 1])
+            if detail := self._target.wrong_draft(self._setup, plan, step.outcome.proposal):
+                yield Property.SAME_DRAFTS, detail
+        for part, picks in plan.split(step.picks):
+            for entry, pick in zip(part.picking, picks, strict=False):
+                nodes = entry.rows - 1 if isinstance(part, VerifyPlan) else 0
+                source = part.proposal.sources.get(entry.request) if isinstance(part, VerifyPlan) else None
+                self.requests[entry.request].expect(pick, source or "drafter", nodes)
+                best = sum(not any(path) for path in self._view.shape.paths[:nodes])
                 if len(pick.path) < best and self._target.never_rejected(self._setup):
                     detail = f"a copy of the target had {len(pick.path)} of {best} drafts accepted"
-                    raise BrokenError(Property.NEVER_REJECTED, f"request {entry.request}: {detail}")
-
-    def _audit_waiting(self, oldest_moved: bool, patience: int) -> None:
-        scheduler = self.loop.scheduler
-        for request in self.unfinished:
-            if request.aborted or request.failed:
-                raise BrokenError(
-                    Property.ENDS_ONCE, f"request {request.id} was cut short, but has no result"
-                )
-        queued = [*scheduler.active, *scheduler.waiting]
-        if sorted(queued) != (unfinished := [request.id for request in self.unfinished]):
-            raise BrokenError(
-                Property.ENDS_ONCE, f"requests {queued} are queued, but {unfinished} are unfinished"
-            )
-        if queued != unfinished:
-            raise BrokenError(Property.NO_STARVATION, f"requests are served in the order {queued}")
-        if len(scheduler.active) > self._config.max_batch:
-            raise BrokenError(
-                Rule.BUFFER_SHAPE, f"{len(scheduler.active)} requests are active, over max_batch"
-            )
-        self._oldest_waited = 0 if oldest_moved else self._oldest_waited + 1
-        if self._oldest_waited > patience:
-            raise BrokenError(Property.PROGRESS, f"request {queued[0]} got nothing in {patience} transitions")
+                    yield Property.NEVER_REJECTED, f"request {entry.request}: {detail}"

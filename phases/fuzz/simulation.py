@@ -9,7 +9,8 @@ import attrs
 from phases.errors import InvalidInputError, Rule, RuleViolationError
 from phases.fuzz import audits
 from phases.fuzz.cases import Abort, Action, Advance, Case, Fail, Setup, Submit
-from phases.fuzz.failures import BrokenError, FuzzFailureError, Property
+from phases.fuzz.failures import BrokenError, FuzzFailureError
+from phases.fuzz.properties import Property
 from phases.fuzz.rank import CountingMachine, Rank
 from phases.fuzz.targets import Target
 from phases.machine.rows import Row, Table
@@ -62,7 +63,10 @@ class Simulation:
                     for _ in range(action.transitions):
                         self._transition()
                 case Fail():
-                    ranks[action.rank % len(ranks)].probe.fault = action.at
+                    # An interrupted rank would leave the others waiting, so among several it only fails.
+                    at = "launch" if action.at == "interrupt" and ranks[1:] else action.at
+                    ranks[action.rank % len(ranks)].injector.fault = at
+                    self._empty = 0
                 case Abort():
                     if unfinished := [(rank, request) for rank in ranks for request in rank.unfinished]:
                         rank, request = unfinished[action.request % len(unfinished)]
@@ -80,7 +84,7 @@ class Simulation:
         self._tally.transitions += 1
         # At worst a round lies between any two chunks, and a drafter catches up on each request by the token.
         patience = self.case.setup.max_context * (6 + sum(len(rank.requests) for rank in self._ranks))
-        votes = [rank.loop.vote() for rank in self._ranks]
+        votes = [rank.vote() for rank in self._ranks]
         batch = max(len(rank.loop.scheduler.running) for rank in self._ranks)
         for rank in self._ranks:
             plans.append(rank.advance(votes, patience))

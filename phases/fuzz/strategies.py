@@ -1,11 +1,14 @@
 """These Hypothesis strategies keep all sizes small, so that pools fill and limits are met in a few steps."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
+import attrs
 from hypothesis import strategies as st
 
 from phases import toy
+from phases.errors import InvalidInputError
 from phases.fuzz.cases import DrafterKind, DrafterSetup, Setup, Submit
 from phases.host.params import SamplingParams
 from phases.host.shapes import Chain, DraftShape, StaticTree
@@ -14,6 +17,10 @@ from phases.host.text import Decode
 __all__ = ["drafters", "prompts", "requests", "sampling_params", "setups", "shapes", "trees"]
 
 T = TypeVar("T")
+
+# Independent draws seldom give the planner a crowd with room to draft, or the cache a crowd without room.
+_PLANNED = {"ranks": 1, "max_context": 48, "pages": 64, "max_batch": 4, "chunk_tokens": 64, "timings": 3}
+_CACHED = {"ranks": 1, "max_context": 24, "pages": 14, "page_size": 2, "max_batch": 4, "prefix_cache": True}
 
 
 def _among(*values: T) -> st.SearchStrategy[T]:
@@ -44,6 +51,7 @@ def drafters() -> st.SearchStrategy[DrafterSetup]:
         supports_trees=_among(True, True, True, False),
         supports_overlap=_among(True, True, True, False),
         max_context=_among(None, None, None, None, 6, 11, 20),
+        cuts_by_confidence=st.booleans(),
     )
 
 
@@ -51,7 +59,7 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
     @st.composite
     def build(draw: st.DrawFn) -> Setup:
         page_size = draw(_among(4, 1, 2, 3, 8))
-        return Setup(
+        setup = Setup(
             ranks=draw(_among(1, *range(1, max_ranks + 1))),
             max_context=draw(_among(48, 48, 24, 13, 8)),
             pages=-(-draw(_among(128, 40, 24, 20, 16, 8)) // page_size),
@@ -68,7 +76,9 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
             drafter=draw(drafters()) if draw(_among(False, *[True] * 5)) else None,
             page_order=draw(st.integers(0, 3)),
             mixed=draw(_among(False, False, True)),
+            max_slowdown=draw(_among(None, None, 1.3, 3.7)),
         )
+        return attrs.evolve(setup, **draw(_among({}, {}, {}, {}, _PLANNED, _PLANNED, _CACHED, _CACHED)))
 
     return build()
 
@@ -78,9 +88,12 @@ def prompts(vocab_size: int = toy.VOCAB_SIZE, max_size: int = 12) -> st.SearchSt
 
 
 def sampling_params(
-    vocab_size: int = toy.VOCAB_SIZE, decode: Decode = toy.decode
+    vocab_size: int = toy.VOCAB_SIZE, decode: Decode = toy.decode, without: Collection[str] = ()
 ) -> st.SearchStrategy[SamplingParams]:
-    """Draw any mixture of options, with a seed where one is needed. Stop strings come from `decode`."""
+    """Draw any mixture of options, with a seed where one is needed. Stop strings come from `decode`.
+
+    The options named in `without` keep their defaults.
+    """
     token = st.integers(0, vocab_size - 1)
     texts = st.lists(token, min_size=1, max_size=2).map(lambda ids: decode(ids).replace("\ufffd", "")[-3:])
     options: dict[str, st.SearchStrategy[Any]] = {
@@ -97,13 +110,18 @@ def sampling_params(
         "logit_bias": st.dictionaries(token, _among(1.5, -100.0, 100.0), min_size=1, max_size=2),
         "logprobs": st.integers(0, min(3, vocab_size)),
         "speculate": st.just(False),
+        "cache_salt": _among("a", ""),
     }
+    if unknown := sorted(set(without) - {"temperature", *options}):
+        choices = ", ".join(["temperature", *options])
+        raise InvalidInputError(f"{unknown[0]!r:.40} cannot be left out; the options are {choices}")
     names = st.lists(_among(*options, "stop", "logprobs", "ignore_eos"), max_size=5)
+    temperatures = st.just(0.0) if "temperature" in without else _among(0.0, 0.0, 0.8, 2.0)
 
     @st.composite
     def build(draw: st.DrawFn) -> SamplingParams:
-        chosen = {name: draw(options[name]) for name in draw(names)}
-        chosen["temperature"] = draw(_among(0.0, 0.0, 0.8, 2.0))
+        chosen = {name: draw(options[name]) for name in draw(names) if name not in without}
+        chosen["temperature"] = draw(temperatures)
         if chosen["temperature"]:
             chosen["seed"] = draw(_among(0, 1, 2, -2, 2**64 - 1))
         max_tokens = draw(_among(12, 1, 2, 4, 7, 12, 20, None))
@@ -114,5 +132,9 @@ def sampling_params(
     return build()
 
 
-def requests(vocab_size: int = toy.VOCAB_SIZE, decode: Decode = toy.decode) -> st.SearchStrategy[Submit]:
-    return st.builds(Submit, prompts(vocab_size), sampling_params(vocab_size, decode), _among(0, 0, 0, 1, 2))
+def requests(
+    vocab_size: int = toy.VOCAB_SIZE, decode: Decode = toy.decode, without: Collection[str] = ()
+) -> st.SearchStrategy[Submit]:
+    # A few prompts are long enough for the row budget to cut them.
+    repeated = st.builds(operator.mul, prompts(vocab_size), _among(1, 1, 1, 1, 1, 3))
+    return st.builds(Submit, repeated, sampling_params(vocab_size, decode, without), _among(0, 0, 0, 1, 2))

@@ -1,16 +1,18 @@
 """A target is what the fuzzer is pointed at."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import attrs
 
 from phases import toy
 from phases.fuzz.cases import DrafterKind, DrafterSetup, Setup
+from phases.fuzz.properties import SHIPPED_POLICIES, Property, policies_named
 from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.loop import Loop
 from phases.machine.rows import Phase, Table
+from phases.plans import DraftPlan, Proposal
 from phases.protocol import Executor
 from phases.table import TABLE
 from phases.toy import Aim, HeadDrafter, ModelDrafter, Output, ToyDrafter, ToyExecutor, ToyModel
@@ -23,6 +25,8 @@ class Target(ABC):
     eos_token_ids: frozenset[int] = frozenset()
     table: Table = TABLE
     tolerance: float = 0.0  # Rounding may move a logit this far. With 0, outputs must be identical.
+    without: Collection[str] = ()  # No request has these options. With "temperature", all are greedy.
+    skip: Collection[str] = ()  # These policies are not checked.
 
     @abstractmethod
     def executor(self, setup: Setup, config: Config) -> Executor:
@@ -35,6 +39,7 @@ class Target(ABC):
             page_size=setup.page_size,
             max_batch=setup.max_batch,
             chunk_tokens=setup.chunk_tokens,
+            max_slowdown=setup.max_slowdown,
             shape=setup.shape,
             adapt=bool(setup.timings),
             draft_len_schedule=dict(setup.schedule),
@@ -78,10 +83,20 @@ class Target(ABC):
         """Say whether the drafter is an exact copy of the target, so that its best path must be accepted."""
         return False
 
+    def wrong_draft(self, setup: Setup, plan: DraftPlan, proposal: Proposal) -> str | None:
+        """Describe a node that a drafter with no state, given only the node's ancestors, would not propose."""
+        return None
+
+    def skipped(self, also: Iterable[str] = ()) -> frozenset[Property]:
+        """Return every policy that goes unchecked."""
+        named = frozenset(policies_named([*self.skip, *also]))
+        return named if self.table == TABLE else named | SHIPPED_POLICIES
+
 
 def toy_drafter(wish: DrafterSetup) -> ToyDrafter:
     kind = {DrafterKind.STATELESS: ToyDrafter, DrafterKind.MODEL: ModelDrafter, DrafterKind.HEAD: HeadDrafter}
-    return kind[wish.kind](wish.aim, wish.supports_trees, wish.supports_overlap, wish.max_context)
+    abilities = wish.supports_trees, wish.supports_overlap, wish.max_context, wish.cuts_by_confidence
+    return kind[wish.kind](wish.aim, *abilities)
 
 
 @attrs.frozen(kw_only=True)
@@ -94,6 +109,8 @@ class ToyTarget(Target):
     table: Table = TABLE
     drafter: Callable[[DrafterSetup], ToyDrafter] = toy_drafter
     executor_type: type[ToyExecutor] = ToyExecutor
+    without: Collection[str] = ()
+    skip: Collection[str] = ()
 
     def executor(self, setup: Setup, config: Config) -> Executor:
         drafter = None if setup.drafter is None else self.drafter(setup.drafter)

@@ -27,6 +27,7 @@ class ToyDrafter:
     supports_trees: bool = True
     supports_overlap: bool = True
     max_context: int | None = None
+    cuts_by_confidence: bool = False  # It is then given prices, though it takes no notice of them.
 
     @property
     def capabilities(self) -> DrafterCapabilities:
@@ -34,6 +35,7 @@ class ToyDrafter:
             supports_trees=self.supports_trees,
             supports_overlap=self.supports_overlap,
             max_context=self.max_context,
+            cuts_by_confidence=self.cuts_by_confidence,
         )
 
     def count(self, entry: Entry) -> int:

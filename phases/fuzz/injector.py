@@ -1,4 +1,4 @@
-"""A probe stands between a loop and any executor, to inject faults and to see what the executor holds."""
+"""An injector stands between a loop and any executor, to inject faults and see what the executor holds."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,12 +11,19 @@ from phases.plans import Plan
 from phases.protocol import Executor
 from phases.toy import InjectedFaultError
 
+PICK_ERROR = "an injected fault in one pick"
 
-class Probe:
+
+class InjectedInterrupt(BaseException):
+    """It stands for Ctrl-C, which no `except Exception` stops."""
+
+
+class FaultInjector:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.fault: str | None = None  # The next fault strikes here.
         self.unreleased: set[int] = set()
+        self.released: list[int] = []
 
     def __getattr__(self, name: str) -> Any:
         """A table may bring phases, and so methods, of its own."""
@@ -25,6 +32,7 @@ class Probe:
 
     def release(self, request: int) -> None:
         self.unreleased.discard(request)
+        self.released.append(request)
         self._executor.release(request)
 
     def _call(self, method: Callable[..., Outcome], *arguments: Any, **keywords: Any) -> Any:
@@ -33,16 +41,19 @@ class Probe:
         self.unreleased.update(entry.request for entry in plan.entries)
         if self._strikes("launch"):
             raise InjectedFaultError("at launch")
+        if self._strikes("interrupt"):
+            raise InjectedInterrupt
         outcome = method(*arguments, **keywords)
         if isinstance(outcome, TargetOutcome):
-            return attrs.evolve(outcome, wait=functools.partial(self._wait, outcome, self._strikes("wait")))
+            fault = next(filter(self._strikes, ("wait", "pick")), None)
+            return attrs.evolve(outcome, wait=functools.partial(self._wait, outcome, fault))
         return outcome
 
-    def _wait(self, outcome: TargetOutcome, fails: bool) -> Sequence[Pick]:
+    def _wait(self, outcome: TargetOutcome, fault: str | None) -> Sequence[Pick]:
         picks = outcome.wait()
-        if fails:
+        if fault == "wait":
             raise InjectedFaultError("at wait")
-        return picks
+        return [attrs.evolve(picks[0], error=PICK_ERROR), *picks[1:]] if fault and picks else picks
 
     def _strikes(self, at: str) -> bool:
         strikes = self.fault == at

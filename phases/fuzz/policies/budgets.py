@@ -1,0 +1,81 @@
+"""Each draft and each chunk is the largest that its limits allow, and older requests are served first."""
+
+from collections.abc import Iterable
+
+from phases.fuzz.outputs import Expectation
+from phases.fuzz.policies.view import View
+from phases.host.shapes import DynamicTree
+from phases.planner import Choice
+from phases.plans import Order
+
+Span = tuple[int, int, int]  # It has a request, its first position and its rows.
+
+
+def largest_drafts(view: View, max_depth: int, choice: Choice | None) -> dict[int, Order]:
+    drafts: dict[int, Order] = {}
+    if not (hopeful := [request for request in view.running if view.room(request)]):
+        return drafts
+    shape, spare, share = view.shape, view.config.pages - len(view.held), _share(view, choice)
+    for request in hopeful:
+        depth, most = _wanted(view, request, min(max_depth, shape.max_draft_len), choice)
+        own = len(view.table(request))
+        free = (own + spare) * view.config.page_size - request.length
+        # The token after the last node needs a slot too.
+        fitting = [n for n in range(1, most + 1) if n <= view.room(request) and n <= share and n + 1 <= free]
+        if depth > 0 and fitting:
+            nodes = fitting[-1]
+            scratch = min(shape.scratch_slots(nodes), free, view.draft_context - request.length)
+            drafts[request.id] = Order(nodes, depth, scratch=scratch)
+            spare -= max(0, view.pages_for(slots_of(request, drafts[request.id])) - own)
+    return drafts
+
+
+def slots_of(request: Expectation, order: Order) -> int:
+    return request.length + max(order.nodes + 1, order.scratch)
+
+
+def _wanted(view: View, request: Expectation, depth: int, choice: Choice | None) -> tuple[int, int]:
+    """Return the depth and the nodes that the request would draft if it had room."""
+    by_confidence = view.drafter.cuts_by_confidence
+    if choice:
+        chosen = choice.depths.get(request.id, 0)
+        depth = min(depth, 1 + 3 * (chosen - 1) if by_confidence else chosen)
+    # A dynamic tree can spend its nodes at any depth, unless the planner has settled their number.
+    anywhere = isinstance(view.shape, DynamicTree) and (by_confidence or not choice)
+    nodes = sum(anywhere or len(path) <= depth for path in view.shape.paths)
+    return depth, min(nodes, 2 * depth) if choice and by_confidence else nodes
+
+
+def _share(view: View, choice: Choice | None) -> int:
+    """Planned drafts divide the row budget evenly, unless one request runs alone."""
+    batch, nodes, target = len(view.running), len(view.shape.paths), view.scheduler.costs.target
+    if not (choice and choice.depths and batch > 1):
+        return nodes
+    rows = view.row_budget(lambda rows: target(batch + rows) - target(batch), nodes * len(choice.depths))
+    return rows // len(choice.depths) or 1
+
+
+def largest_chunk(view: View, round_rows: int) -> list[Span]:
+    target = view.scheduler.costs.target
+    budget = view.row_budget(lambda n: target(round_rows + n) - target(round_rows), view.config.chunk_tokens)
+    return _shared(((r.id, r.computed, r.length - r.computed) for r in view.active if not r.running), budget)
+
+
+def largest_catch_up(view: View, drafting: Iterable[int]) -> list[Span]:
+    """A backlog that one verify could have left goes whole, and the longer ones share a chunk."""
+    budget = max(2, view.config.chunk_tokens)
+    if len(view.running) > 1:
+        budget = view.row_budget(view.scheduler.costs.drafter, budget)
+    requests = (view.requests[number] for number in drafting)
+    backlogs = [(r.id, r.drafter_len, view.backlog(r)) for r in requests if view.backlog(r)]
+    long = [span for span in backlogs if span[2] - 1 > len(view.shape.paths)]
+    return sorted([*(span for span in backlogs if span not in long), *_shared(long, budget)])
+
+
+def _shared(wanted: Iterable[Span], budget: int) -> list[Span]:
+    spans = []
+    for request, start, rows in wanted:
+        if budget > 0:
+            spans.append((request, start, min(rows, budget)))
+        budget -= rows
+    return spans

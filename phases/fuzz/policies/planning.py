@@ -1,0 +1,57 @@
+"""The planner's choice is held against the rate of each round that it could have chosen instead."""
+
+import math
+from collections.abc import Mapping
+
+from phases.fuzz.policies.view import View
+from phases.fuzz.properties import Breaches, Property
+from phases.planner import HORIZON, MARGIN, MAX_TRIES, Choice
+
+
+def audit_choice(view: View, choice: Choice, deepest: Mapping[int, int]) -> Breaches:
+    """`deepest` has the depth to which each request could draft."""
+    if not view.scheduler.costs.target(len(view.running)):
+        if choice.depths:
+            yield Property.BEST_DRAFT, f"the planner chose {choice.depths} with nothing measured"
+        return
+    prior = view.scheduler.acceptance.chance()
+    chances = {number: view.scheduler.active[number].acceptance.chance(prior) for number in deepest}
+    # Each round has one draft token more than the one before it: the likeliest that is left.
+    rounds: list[dict[int, int]] = [{}]
+    while left := [number for number in deepest if rounds[-1].get(number, 0) < deepest[number]]:
+        following = {number: rounds[-1].get(number, 0) + 1 for number in left}
+        _, depth, number = min((-(chances[n] ** depth), depth, n) for n, depth in following.items())
+        rounds.append(rounds[-1] | {number: depth})
+    if choice.depths not in rounds:
+        yield Property.BEST_DRAFT, f"{choice.depths} are not the likeliest tokens within {deepest}"
+        return
+    rates = [_rate(view, chances, depths) for depths in rounds]
+    rates[0] *= MARGIN
+    rate = rates[rounds.index(dict(choice.depths))]
+    if not math.isclose(rate, choice.tokens_per_second):
+        yield Property.BEST_DRAFT, f"{choice} gives {rate} tokens a second"
+    # With more rounds than tries, the planner may pass over some, but never over a whole run of better ones.
+    run = math.ceil((len(rounds) - 1) / MAX_TRIES)
+    rivals = (min(rates[first : first + run]) for first in range(1, len(rates)))
+    if (best := max(rates[0], *rivals)) > rate * (1 + 1e-9):
+        yield Property.BEST_DRAFT, f"{choice.depths} give {rate:.4g} tokens a second, and others {best:.4g}"
+
+
+def _rate(view: View, chances: Mapping[int, float], depths: Mapping[int, int]) -> float:
+    costs, batch = view.scheduler.costs, len(view.running)
+    drafting = [view.requests[number] for number in depths]
+    tokens = batch + sum(chances[n] ** (level + 1) for n, depth in depths.items() for level in range(depth))
+    seconds = costs.target(batch + sum(depths.values()))
+    for level in range(max(depths.values(), default=0)):
+        seconds += costs.drafter(sum(depth > level for depth in depths.values()))
+    horizon = min([HORIZON, *(view.limit(request) - request.length for request in drafting)])
+    rounds_left = max(1.0, horizon * batch / tokens)
+    return tokens / (seconds + costs.drafter(sum(map(view.backlog, drafting))) / rounds_left)
+
+
+def prices(view: View, choice: Choice, request: int) -> list[float]:
+    """Return the tokens that the round would make in the time of 1, 2, ... nodes, and lastly of a level."""
+    costs, drafting = view.scheduler.costs, len(choice.depths)
+    rows = len(view.running) + sum(depth for number, depth in choice.depths.items() if number != request)
+    seconds = [costs.target(rows + node + 1) - costs.target(rows) for node in range(len(view.shape.paths))]
+    return [choice.tokens_per_second * each for each in (*seconds, costs.drafter(drafting) / drafting)]
