@@ -50,10 +50,11 @@ class TransformersExecutor:
 
     def _forward(self, entry: Entry, tokens: list[int]) -> Any:
         cache = self.caches.setdefault(entry.request, DynamicCache())
-        if rejected := cache.get_seq_length() - entry.start:
+        if (rejected := cache.get_seq_length() - entry.start) > 0:
             cache.crop(-rejected)
+        lacking = entry.tokens[cache.get_seq_length() : entry.start]  # A hit in the prefix cache skips these.
         with torch.no_grad():
-            return self.model(torch.tensor([tokens]), past_key_values=cache).logits[0]
+            return self.model(torch.tensor([[*lacking, *tokens]]), cache=cache).logits[0, len(lacking) :]
 
     def _accept(self, entry: Entry, draft: list[int]) -> Pick:
         best = self._forward(entry, [entry.tokens[-1], *draft]).argmax(-1).tolist()

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import attrs
 import pytest
 from _pytest.runner import runtestprotocol
 
@@ -14,6 +15,8 @@ from phases.fuzz import Case, FuzzFailureError, ToyTarget, replay, search
 
 Record = Callable[[Mutant, str | None], None]
 TESTS = PACKAGE.parent / "tests" / "phases"
+# The default bounds would take a minute for each mutant that survives.
+BOUNDS = Bounds(ranks=1, prompt_tokens=2, max_tokens=3, pages=3, overlap=(True,), mixed=False)
 
 
 def by_tools(mutants: Sequence[Mutant], record: Record, examples: int) -> None:
@@ -23,7 +26,7 @@ def by_tools(mutants: Sequence[Mutant], record: Record, examples: int) -> None:
         raise failure
     checks: dict[str, Check] = {f"fuzz {n}": functools.partial(_play, case) for n, case in enumerate(cases)}
     for drafter in DRAFTERS:
-        bounds = Bounds(ranks=1, max_tokens=3, pages=4, drafters=(drafter,), overlap=(True,), mixed=False)
+        bounds = attrs.evolve(BOUNDS, drafters=(drafter,))
         checks[f"check {drafter}"] = functools.partial(_explore, bounds)
     for mutant, found in judge(checks, mutants):
         record(mutant, found)

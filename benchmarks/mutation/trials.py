@@ -32,7 +32,6 @@ def judge(
     checks: Mapping[str, Check], mutants: Sequence[Mutant], barred: tuple[str, ...] = ()
 ) -> Iterator[tuple[Mutant, str | None]]:
     """Yield each mutant with what caught it. A check that runs a file under a `barred` path is left out."""
-    gc.freeze()  # A collection in a child would otherwise copy all of the parent's memory.
     reaches = dict(_forked(_survey, checks, barred))
     print(f"{len(reaches)} checks, {sum(reach.seconds for reach in reaches.values()):.0f} s when traced")
     kills = Counter[tuple[str, str]]()
@@ -97,6 +96,7 @@ def _forked(produce: Callable[..., Iterator[T]], *arguments: object) -> list[T]:
     reader, writer = context.Pipe(duplex=False)
 
     def run() -> None:
+        gc.freeze()  # A collection would otherwise copy all of the parent's memory.
         for item in produce(*arguments):
             writer.send(item)
 

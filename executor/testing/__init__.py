@@ -1,1 +1,1 @@
-"""These tools compare one back end with another."""
+"""These tools compare one back end with another, or with transformers."""

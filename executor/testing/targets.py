@@ -1,12 +1,15 @@
-"""These fuzz targets run the real executor on a tiny random model.
+"""These fuzz targets run the real executor on a tiny random model, and hold it to transformers.
 
 Name one as in `--target executor.testing.targets:Cpu`.
 """
 
+import functools
 import random
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import attrs
+import torch
 
 from executor.backends.base import Backend
 from executor.backends.cpu import CpuBackend
@@ -16,9 +19,15 @@ from executor.drafters.base import Drafter, Drafts
 from executor.engine.assembly import assemble
 from executor.engine.drafters import Draft
 from executor.models.checkpoint import Checkpoint
-from phases import Config, DrafterCapabilities, DraftPlan, Executor
-from phases.fuzz import DrafterKind, DrafterSetup, Setup, Target
-from phases.toy import Aim
+from executor.models.head import Head
+from executor.testing.oracles import HeadOracle, ModelOracle
+from executor.testing.ranking import Ranking
+from phases import Config, DrafterCapabilities, DraftPlan, DynamicTree, Executor, Proposal, SamplingParams
+from phases.fuzz import DrafterKind, DrafterSetup, Property, Setup, Target
+from phases.fuzz.failures import BrokenError
+from phases.host.shapes import lineage
+from phases.toy import Aim, Output
+from phases.toy.oracle import up_to_the_ending
 
 _SIZES = {
     "vocab_size": 24,
@@ -31,6 +40,7 @@ _SIZES = {
     "max_position_embeddings": 256,
     "eos_token_id": 0,
 }
+_HEAD = _SIZES | {"num_hidden_layers": 1, "eagle_aux_hidden_state_layer_ids": [0, 1]}
 
 
 class _Hostile(Drafter):
@@ -54,10 +64,14 @@ class _Hostile(Drafter):
 class TinyModel(Target):
     vocab_size = _SIZES["vocab_size"]
     eos_token_ids = frozenset({0})
+    oracle_tolerance = 0.1  # A logit may lie this far from the one that transformers computes in float32.
 
     def __init__(self, **settings: object) -> None:
         """`settings` are further keys of a `config.json`, such as another `model_type`."""
         self._target, self._stranger = (Checkpoint.random(_SIZES | settings, seed=seed) for seed in (0, 1))
+        self._oracle = ModelOracle(self._target, _SIZES | settings)
+        self._strangers_oracle = ModelOracle(self._stranger, _SIZES | settings)
+        self._heads_oracle = HeadOracle(Head.random(_HEAD), _HEAD, self._oracle)
 
     @abstractmethod
     def backend(self, setup: Setup) -> Backend: ...
@@ -79,6 +93,59 @@ class TinyModel(Target):
         )
         return runner
 
+    def plain(self, setup: Setup, prompt: Sequence[int], params: SamplingParams) -> Output:
+        """The executor's own run gives the exact bits, once transformers has vouched for each token."""
+        own = super().plain(setup, prompt, params)
+        tokens, records = [*prompt, *own.token_ids], own.logprobs or [None] * len(own.token_ids)
+        ranking = Ranking(prompt, params, self.eos_token_ids, self.oracle_tolerance)
+        rows = self._oracle.run(tokens[:-1]).logits[0, len(prompt) - 1 :]
+        for position, (logits, record) in enumerate(zip(rows, records, strict=True), len(prompt)):
+            token, where = tokens[position], f"alone after {tokens[:position]}"
+            if better := ranking.surely_better(token, logits.tolist(), tokens[:position]):
+                raise BrokenError(
+                    Property.SAME_TOKENS, f"{where} came {token}; transformers prefers {better}"
+                )
+            if record:
+                logprobs = logits.log_softmax(0)
+                given = [record.logprob, *(value for _, value in record.top)] * 2
+                by_id = logprobs[[token, *(each for each, _ in record.top)]]
+                by_rank = logprobs.topk(params.logprobs or 0).values
+                expected = torch.cat([by_id, by_id[:1], by_rank])
+                if (
+                    len(given) != len(expected)
+                    or torch.tensor(given).dist(expected, torch.inf) > 2 * ranking.tolerance
+                ):
+                    raise BrokenError(Property.SAME_LOGPROBS, f"{where} came {record}, not {by_id.tolist()}")
+        picks = zip(own.token_ids, records, strict=True)
+        return up_to_the_ending(picks, self.config(setup), len(prompt), params, self.decode)
+
+    def wrong_draft(self, setup: Setup, plan: DraftPlan, proposal: Proposal) -> str | None:
+        """A node must rank among its parent's candidates as high as the shape says."""
+        drafts, shape = proposal.handle, plan.shape
+        if setup.drafter is None or not isinstance(drafts, Drafts):
+            return None
+        model = self._oracle if setup.drafter.aim is Aim.PERFECT else self._strangers_oracle
+        oracles: dict[str, ModelOracle | HeadOracle] = {"model": model, "eagle3": self._heads_oracle}
+        for row, entry in enumerate(plan.entries):
+            if (oracle := oracles.get(proposal.sources[entry.request])) is None:
+                continue
+            text, tokens = entry.tokens[:], torch.as_tensor(drafts.tokens)[row].tolist()
+            chain = range(-1, entry.rows)
+            parents = chain if drafts.parents is None else torch.as_tensor(drafts.parents)[row].tolist()
+            ranking = Ranking(
+                text[: entry.prompt_len], entry.params, self.eos_token_ids, self.oracle_tolerance
+            )
+            after = functools.cache(functools.partial(oracle.next_logits, text))
+            for node in range(proposal.counts[entry.request]):
+                above = tuple(tokens[each] for each in lineage(parents, parents[node]))
+                better = ranking.surely_better(tokens[node], after(above).tolist(), [*text, *above])
+                if len(better) > (
+                    shape.top_k - 1 if isinstance(shape, DynamicTree) else shape.paths[node][-1]
+                ):
+                    detail = f"drafts {tokens[node]} after {list(above)}, where transformers prefers {better}"
+                    return f"request {entry.request} {detail}"
+        return None
+
     def never_rejected(self, setup: Setup) -> bool:
         wish = setup.drafter
         copy = wish is not None and (wish.kind, wish.aim) == (DrafterKind.MODEL, Aim.PERFECT)
@@ -87,16 +154,18 @@ class TinyModel(Target):
     def _draft(self, wish: DrafterSetup) -> Draft:
         if wish.kind is DrafterKind.STATELESS:
             return _Hostile(wish) if wish.aim in (Aim.HOSTILE, Aim.NOISY) else "lookup"
-        model = self._target if wish.aim is Aim.PERFECT else self._stranger
-        description = attrs.evolve(
-            model.description, max_context=wish.max_context or model.description.max_context
-        )
-        model = attrs.evolve(model, description=description)
-        return model if wish.kind is DrafterKind.MODEL else [model, "lookup", _Hostile(wish)]
+        context = wish.max_context or self._target.description.max_context
+        network: Checkpoint | Head
+        if wish.kind is DrafterKind.HEAD:
+            network = Head.random(_HEAD | {"max_position_embeddings": context})
+        else:
+            model = self._target if wish.aim is Aim.PERFECT else self._stranger
+            network = attrs.evolve(model, description=attrs.evolve(model.description, max_context=context))
+        return [network, "lookup", _Hostile(wish)] if wish.aim is Aim.HOSTILE else network
 
 
 class Reference(TinyModel):
-    tolerance = 1e-3
+    tolerance = oracle_tolerance = 1e-3
 
     def backend(self, setup: Setup) -> Backend:
         return ReferenceBackend()

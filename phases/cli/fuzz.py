@@ -5,9 +5,11 @@ import math
 import shlex
 import time
 import traceback
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import attrs
 import typer
 
 from phases.cli.flags import naming_flags
@@ -17,13 +19,18 @@ from phases.host.files import check_output, create_unused
 from phases.host.validation import real_number, whole_number
 
 if TYPE_CHECKING:
-    from phases.fuzz import FuzzFailureError, Tally, Target
+    from phases.fuzz import Case, FuzzFailureError, Tally, Target
+    from phases.fuzz.cases import Subject
+
+DEFAULT_SECONDS = 10.0
 
 
 def fuzz(
-    seconds: Annotated[float, typer.Option(help="How long to search.")] = 10.0,
-    examples: Annotated[int | None, typer.Option(help="Stop after this many examples, if sooner.")] = None,
-    seed: Annotated[int, typer.Option(help="Chooses the examples.")] = 0,
+    seconds: Annotated[
+        float | None, typer.Option(help="Stop after this long.", show_default="10, without --examples")
+    ] = None,
+    examples: Annotated[int | None, typer.Option(help="Run this many examples.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Chooses the examples.", show_default="0")] = None,
     ranks: Annotated[int | None, typer.Option(help="Simulated ranks.", show_default="1 to 3")] = None,
     target: Annotated[
         str | None, typer.Option(metavar="MODULE:FACTORY", help="A phases.fuzz.Target, in place of the toy.")
@@ -33,41 +40,97 @@ def fuzz(
         Path, typer.Option(help="Where a failing case goes. A name that is taken gets a number.")
     ] = Path("fuzz-case.json"),
     replay: Annotated[Path | None, typer.Option(help="Play a saved case, and search for nothing.")] = None,
+    elsewhere: Annotated[
+        bool,
+        typer.Option("--elsewhere", help="Replay on another target or table than the case was found with."),
+    ] = False,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OPTION", help="Give no request this option, such as temperature or logprobs."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="POLICY", help="Leave this policy unchecked, such as no-stall."),
+    ] = None,
 ) -> None:
     """Fuzz the production loop, and shrink and save the first failure."""
     import phases.fuzz as kit
+    from phases.fuzz.cases import Subject
 
-    real_number("--seconds", seconds, 0, 1e9, above=True)
+    if seconds is not None:
+        real_number("--seconds", seconds, 0, 1e9, above=True)
     if examples is not None:
         whole_number("--examples", examples, 1)
     if target and table:
         raise InvalidInputError("--table is for the toy; a --target names its table itself")
-    if not replay:
+    searching = {"seconds": seconds, "examples": examples, "seed": seed, "ranks": ranks, "without": without}
+    if replay and (unused := [name for name, value in searching.items() if value is not None]):
+        raise InvalidInputError(f"--{unused[0]} is for a search, and --replay plays one case as it is")
+    if elsewhere and not replay:
+        raise InvalidInputError("--elsewhere is for --replay")
+    subject = Subject(target and target.strip(), table and table.strip())
+    case = _load_case(replay, subject, elsewhere) if replay else None
+    if case is None:
         check_output(save)
-    subject = _load_target(target) if target else kit.ToyTarget(table=load_table(table))
+    fuzzed = kit.ToyTarget(table=load_table(table)) if target is None else _load_target(target)
+    skipped = [*(skip or ()), *(case.setup.skip if case else ())]
+    unchecked = fuzzed.skipped(skipped)
     logging.getLogger("specphase").setLevel(logging.ERROR)  # Injected faults would each give a warning.
 
-    if replay:
+    if case:
         try:
-            kit.replay(subject, kit.load_case(replay))
+            kit.replay(fuzzed, attrs.evolve(case, setup=attrs.evolve(case.setup, skip=skipped)))
         except kit.FuzzFailureError as failure:
-            _show(failure)
+            _show(failure, case.found_with)
             raise typer.Exit(1) from None
         print(f"{replay} passes on {target or table or 'the toy'}")
-    elif found := _search(subject, seed, examples, seconds, ranks):
-        try:
-            save = create_unused(save)
-            kit.save_case(found.case, save)  # It is saved at once, in case shrinking is interrupted.
-            print(f"{found.name} broken; shrinking {found.steps} steps, saved as {save}", flush=True)
-            found = kit.shrink(subject, found)
-            kit.save_case(found.case, save)
-        except InvalidInputError:
-            _show(found)  # With no room on the disk, this is the only copy.
-            raise
-        _show(found)
-        options = ["--target", target] if target else ["--table", table] if table else []
-        print("Replay it with:", shlex.join(["specphase", "fuzz", "--replay", str(save), *options]))
-        raise typer.Exit(1)
+        if case.found_with is None:
+            print("The case does not say which target or table it was found with.")
+    else:
+        if seconds is None:
+            seconds = DEFAULT_SECONDS if examples is None else math.inf
+        if found := _search(fuzzed, seed or 0, examples, seconds, ranks, without or (), skipped):
+            _shrink_and_save(fuzzed, found, subject, save)
+            raise typer.Exit(1)
+        if left_out := sorted({*fuzzed.without, *(without or ())}):
+            print("Options left out:", ", ".join(left_out))
+    if unchecked:
+        print("Not checked:", ", ".join(sorted(unchecked)))
+
+
+def _options(subject: "Subject") -> list[str]:
+    return [word for name, spec in attrs.asdict(subject).items() if spec for word in (f"--{name}", spec)]
+
+
+def _load_case(path: Path, subject: "Subject", elsewhere: bool) -> "Case":
+    """A case that passes on something else says nothing about the failure that it was saved for."""
+    from phases.fuzz import load_case
+
+    case = load_case(path)
+    if elsewhere or case.found_with is None or case.found_with == subject:
+        return case
+    options = shlex.join(_options(case.found_with))
+    found, advice = (
+        (f"with {options!r:.200}", "give that") if options else ("on the toy", "name nothing else")
+    )
+    raise InvalidInputError(f"{path} was found {found}: {advice}, or add --elsewhere")
+
+
+def _shrink_and_save(target: "Target", found: "FuzzFailureError", subject: "Subject", save: Path) -> None:
+    from phases.fuzz import save_case, shrink
+
+    try:
+        save = create_unused(save)
+        # It is saved at once, in case shrinking is interrupted.
+        save_case(attrs.evolve(found.case, found_with=subject), save)
+        print(f"{found.name} broken; shrinking {found.steps} steps, saved as {save}", flush=True)
+        found = shrink(target, found)
+        save_case(attrs.evolve(found.case, found_with=subject), save)
+    except InvalidInputError:
+        _show(found, subject)  # With no room on the disk, this is the only copy.
+        raise
+    _show(found, subject)
+    print("Replay it with:", shlex.join(["specphase", "fuzz", "--replay", str(save), *_options(subject)]))
 
 
 def _load_target(spec: str) -> "Target":
@@ -86,7 +149,13 @@ def _load_target(spec: str) -> "Target":
 
 
 def _search(
-    target: "Target", seed: int, examples: int | None, seconds: float, ranks: int | None
+    target: "Target",
+    seed: int,
+    examples: int | None,
+    seconds: float,
+    ranks: int | None,
+    without: Collection[str],
+    skip: Collection[str],
 ) -> "FuzzFailureError | None":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
@@ -105,12 +174,19 @@ def _search(
             return tally.examples > 0 and elapsed >= seconds
 
         with naming_flags(["seed", "ranks"]):
-            findings = search(target, seed=seed, examples=examples, ranks=ranks, stop=stop)
+            findings = search(
+                target, seed=seed, examples=examples, ranks=ranks, without=without, skip=skip, stop=stop
+            )
     print(_summary(findings.tally, time.monotonic() - began))
     if findings.failure is None:
         for row in findings.tally.missed:
             print(f"  not taken: {row}")
-        print("Nothing found.")
+        short = examples is not None and findings.tally.examples < examples
+        print(
+            f"Nothing found, but --seconds ended the search before {examples:,} examples."
+            if short
+            else "Nothing found."
+        )
     return findings.failure
 
 
@@ -120,12 +196,12 @@ def _summary(tally: "Tally", seconds: float) -> str:
     return f"{work}, {rows - len(tally.missed)} of {rows} rows taken"
 
 
-def _show(failure: "FuzzFailureError") -> None:
+def _show(failure: "FuzzFailureError", subject: "Subject | None") -> None:
     from phases.fuzz.files import to_text
 
     if failure.__cause__:
         print("".join(traceback.format_exception(failure.__cause__)))
-    print(to_text(failure.case), end="")
+    print(to_text(attrs.evolve(failure.case, found_with=subject)), end="")
     for number, line in enumerate(failure.trail, 1):
         print(f"{number:4} {line}")
     print(failure)

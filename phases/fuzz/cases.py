@@ -56,6 +56,8 @@ class Setup:
     page_order: int = 0  # Unless it is 0, it seeds a shuffle of the free list.
     mixed: bool = False
     max_slowdown: float | None = None
+    # With this, the clock is steady, and a target forward takes a second and this much more for each row.
+    row_seconds: float | None = None
     skip: tuple[Property, ...] = attrs.field(default=(), converter=policies_named)  # These go unchecked.
 
     def __attrs_post_init__(self) -> None:
@@ -65,6 +67,8 @@ class Setup:
             whole_number("a batch size", size, 1, MAX_SIZE)
         if self.max_slowdown is not None:
             real_number("max_slowdown", self.max_slowdown, 1, MAX_SIZE)
+        if self.row_seconds is not None:
+            real_number("row_seconds", self.row_seconds, 0, MAX_SIZE)
         _ = self.shape
 
     @property

@@ -11,10 +11,11 @@ from cattrs.v import format_exception
 
 from phases.errors import InvalidInputError
 from phases.fuzz.cases import MAX_SIZE, Action, Case
+from phases.fuzz.properties import Property, policies_named
 from phases.host.files import write_text
 from phases.host.params import SamplingParams
 
-VERSION = 1
+VERSION = 2  # Version 1 has a subset of its fields and values.
 MAX_BYTES = 2**20
 
 
@@ -28,6 +29,7 @@ def _exactly(value: Any, kind: type) -> Any:
 _converter = make_converter(omit_if_default=True, forbid_extra_keys=True)
 _converter.register_structure_hook(bool, _exactly)
 _converter.register_structure_hook(int, _exactly)
+_converter.register_structure_hook(Property, lambda name, _: policies_named([_exactly(name, str)])[0])
 # `SamplingParams` checks `stop` itself, and JSON spells the token ids of `logit_bias` as strings.
 _converter.register_structure_hook_func(lambda kind: kind == tuple[str, ...], lambda stop, _: stop)
 _converter.register_structure_hook_func(lambda kind: kind == dict[int, float], make_converter().structure)
@@ -60,8 +62,9 @@ def to_text(case: Case) -> str:
     """Write the case as JSON, with one action on each line."""
     data = to_data(case)
     actions = ",\n".join(f"    {json.dumps(action)}" for action in data["actions"])
-    setup = json.dumps(data["setup"])
-    return f'{{\n  "version": {VERSION},\n  "setup": {setup},\n  "actions": [\n{actions}\n  ]\n}}\n'
+    fields = {"version": VERSION} | {name: data[name] for name in ("found_with", "setup") if name in data}
+    head = "".join(f'  "{name}": {json.dumps(value)},\n' for name, value in fields.items())
+    return f'{{\n{head}  "actions": [\n{actions}\n  ]\n}}\n'
 
 
 def save_case(case: Case, path: str | Path) -> None:
@@ -77,8 +80,8 @@ def load_case(path: str | Path) -> Case:
         data = json.loads(content)
         if not isinstance(data, dict) or "version" not in data:
             raise InvalidInputError('it has no "version"')
-        if (version := data.pop("version")) != VERSION:
-            raise InvalidInputError(f"it has version {version!r:.20}, and this release reads {VERSION}")
+        if (version := data.pop("version")) not in range(1, VERSION + 1):
+            raise InvalidInputError(f"it has version {version!r:.20}, and this release reads 1 to {VERSION}")
         case = from_data(data)
         if len(case.actions) > MAX_SIZE:
             raise InvalidInputError(f"it has {len(case.actions)} actions; the limit is {MAX_SIZE}")

@@ -19,8 +19,8 @@ class InjectedInterrupt(BaseException):
 
 
 class FaultInjector:
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    def __init__(self, executor: Executor, on_launch: Callable[[Plan], None]) -> None:
+        self._executor, self._on_launch = executor, on_launch
         self.fault: str | None = None  # The next fault strikes here.
         self.unreleased: set[int] = set()
         self.released: list[int] = []
@@ -39,6 +39,7 @@ class FaultInjector:
         if not (arguments and isinstance(plan := arguments[0], Plan)):
             return method(*arguments, **keywords)
         self.unreleased.update(entry.request for entry in plan.entries)
+        self._on_launch(plan)
         if self._strikes("launch"):
             raise InjectedFaultError("at launch")
         if self._strikes("interrupt"):

@@ -58,7 +58,7 @@ def machine_for(
         starts = st.builds(attrs.evolve, starts, ranks=st.just(ranks))
         requests |= st.builds(attrs.evolve, requests, rank=anywhere)
         faults |= st.builds(attrs.evolve, faults, rank=anywhere)
-    bursts, pauses = st.lists(requests, min_size=1, max_size=3), st.integers(0, 5)
+    bursts, pauses = strategies.bursts(requests), st.integers(0, 5)
 
     class LoopMachine(RuleBasedStateMachine):
         simulation: Simulation | None = None

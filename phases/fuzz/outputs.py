@@ -110,7 +110,7 @@ class Expectation:
             raise self._broken(Rule.ONE_COMMIT, f"has the pieces {event.pieces} for the text {event.text!r}")
 
     def _check_commit(self, event: Event, when: Interval, pick: Pick, drafter: str, nodes: int) -> None:
-        """An event has its pick's tokens up to the first ending, and never a token that could not be chosen."""
+        """An event has its pick's tokens up to the first ending, without one that could not be chosen."""
         good, count = pick.tokens[: len(pick.tokens) - bool(pick.error)], len(event.token_ids)
         ends = event.result is not None and event.result.finish_reason in ("stop", "length")
         self.failed |= pick.error == PICK_ERROR and not ends

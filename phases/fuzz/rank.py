@@ -8,7 +8,7 @@ from typing import cast
 from phases.contract.lockstep import SyncInfo
 from phases.fuzz import audits
 from phases.fuzz.cases import Setup, Submit
-from phases.fuzz.clock import ERRATIC, Clock
+from phases.fuzz.clock import Clock
 from phases.fuzz.failures import BrokenError
 from phases.fuzz.injector import FaultInjector, InjectedInterrupt
 from phases.fuzz.outputs import Expectation
@@ -46,10 +46,10 @@ class Rank:
     ) -> None:
         self._target, self._setup, self._lifecycle = target, setup, lifecycle
         self._config, self._skipped = target.config(setup), target.skipped(setup.skip)
-        self.injector = FaultInjector(target.executor(setup, self._config))
+        self._clock = Clock(setup, number)
+        self.injector = FaultInjector(target.executor(setup, self._config), self._clock.spend)
         self.loop = target.loop(cast(Executor, self.injector), self._config, number)
         self.loop.machine = phases
-        self._clock = Clock(f"{setup.timings} {number}", ERRATIC if setup.timings else (1.0, 2.0))
         self.loop.scheduler.clock = self._clock
         if setup.page_order:
             random.Random(setup.page_order).shuffle(self.loop.scheduler.ledger.free)

@@ -14,13 +14,26 @@ from phases.host.params import SamplingParams
 from phases.host.shapes import Chain, DraftShape, StaticTree
 from phases.host.text import Decode
 
-__all__ = ["drafters", "prompts", "requests", "sampling_params", "setups", "shapes", "trees"]
+__all__ = [
+    "EXECUTOR_OPTIONS",
+    "drafters",
+    "prompts",
+    "requests",
+    "sampling_params",
+    "setups",
+    "shapes",
+    "trees",
+]
 
 T = TypeVar("T")
 
-# Independent draws seldom give the planner a crowd with room to draft, or the cache a crowd without room.
-_PLANNED = {"ranks": 1, "max_context": 48, "pages": 64, "max_batch": 4, "chunk_tokens": 64, "timings": 3}
-_CACHED = {"ranks": 1, "max_context": 24, "pages": 14, "page_size": 2, "max_batch": 4, "prefix_cache": True}
+# The executor sees to these options. The loop sees to the others, whatever the executor is.
+EXECUTOR_OPTIONS = frozenset(
+    {
+        "temperature", "top_k", "top_p", "min_p", "min_tokens", "logit_bias", "logprobs",
+        "repetition_penalty", "frequency_penalty", "presence_penalty",
+    }
+)  # fmt: skip
 
 
 def _among(*values: T) -> st.SearchStrategy[T]:
@@ -77,8 +90,25 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
             page_order=draw(st.integers(0, 3)),
             mixed=draw(_among(False, False, True)),
             max_slowdown=draw(_among(None, None, 1.3, 3.7)),
+            row_seconds=draw(_among(None, 0.013, 0.11)),
         )
-        return attrs.evolve(setup, **draw(_among({}, {}, {}, {}, _PLANNED, _PLANNED, _CACHED, _CACHED)))
+        # Independent draws seldom give the planner room to draft, or the cache a crowd without room.
+        focus = draw(_among(None, None, None, "planner", "cache"))
+        if focus is None:
+            return setup
+        setup = attrs.evolve(setup, ranks=1, max_batch=4, drafter=setup.drafter or DrafterSetup())
+        if focus == "cache":
+            return attrs.evolve(setup, max_context=24, pages=14, page_size=2, prefix_cache=True)
+        return attrs.evolve(
+            setup,
+            max_context=48,
+            pages=-(-160 // page_size),
+            chunk_tokens=64,
+            dynamic=draw(_among(None, (6, 2, 12))),
+            timings=1,
+            max_slowdown=draw(_among(1.3, 1.3, 3.7, None)),
+            row_seconds=draw(_among(0.013, 0.11)),
+        )
 
     return build()
 
@@ -130,6 +160,19 @@ def sampling_params(
         return SamplingParams(max_tokens=max_tokens, **chosen)
 
     return build()
+
+
+def bursts(submits: st.SearchStrategy[Submit]) -> st.SearchStrategy[list[Submit]]:
+    """Most requests end early, so now and then a burst is three alike that last longer."""
+
+    def crowd(submit: Submit) -> list[Submit]:
+        params = attrs.evolve(submit.params, max_tokens=20, stop=(), stop_token_ids=())
+        return [Submit((*submit.prompt, *submit.prompt[:extra]), params) for extra in range(3)]
+
+    lists = st.lists(submits, min_size=1, max_size=3)
+    return st.builds(
+        lambda burst, crowded: crowd(burst[0]) if crowded else burst, lists, _among(*[False] * 3, True)
+    )
 
 
 def requests(

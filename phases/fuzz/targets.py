@@ -84,7 +84,7 @@ class Target(ABC):
         return False
 
     def wrong_draft(self, setup: Setup, plan: DraftPlan, proposal: Proposal) -> str | None:
-        """Describe a node that a drafter with no state, given only the node's ancestors, would not propose."""
+        """Describe a node that a fresh drafter, given only the node's ancestors, would not propose."""
         return None
 
     def skipped(self, also: Iterable[str] = ()) -> frozenset[Property]:

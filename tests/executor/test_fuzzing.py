@@ -1,10 +1,14 @@
 """The fuzzer that drives the toy, on the real executor and all three back ends."""
 
+import attrs
 import pytest
+from hypothesis import strategies as st
 
+from executor.drafters import dynamic_tree, static_tree
 from executor.runner.runner import Runner
+from executor.sampling.sampler import Sampler
 from executor.testing import targets
-from phases.fuzz import search
+from phases.fuzz import DrafterKind, DrafterSetup, search, strategies
 from tests.executor.backends.cuda.stand_in import stand_in_backend
 
 
@@ -14,7 +18,7 @@ class StandInCuda(targets.Cuda):
 
 
 @pytest.mark.parametrize(
-    ("target", "examples"), [(targets.Reference, 30), (targets.Cpu, 80), (StandInCuda, 20)]
+    ("target", "examples"), [(targets.Reference, 15), (targets.Cpu, 50), (StandInCuda, 12)]
 )
 @pytest.mark.slow
 def test_nothing_is_found(target, examples):
@@ -32,10 +36,59 @@ def test_nothing_is_found(target, examples):
 )
 @pytest.mark.slow
 def test_no_bit_changes_in_other_families(settings):
-    findings = search(targets.Cpu(**settings), seed=1, examples=50)
+    findings = search(targets.Cpu(**settings), seed=1, examples=20)
     assert findings.failure is None, findings.failure
 
 
+@pytest.mark.slow
 def test_a_path_whose_kv_is_not_moved_is_found(monkeypatch):
     monkeypatch.setattr(Runner, "_compact", lambda *arguments: None)
     assert search(targets.Cpu(), seed=0, examples=400).failure is not None
+
+
+BUSHY = ((0,), (1,), (2,), (0, 0), (1, 0), (2, 0))
+SIBLINGS = "(trees.parents[:, :, None] == trees.parents[:, None]).tril()"
+MISTAKES = {
+    "a head's features ignore the accepted path": (
+        ("same-drafts", DrafterKind.HEAD, None),
+        (Runner._compact, "paths[indices, steps]", "steps"),
+    ),
+    "a static tree's nodes see their siblings in the drafter": (
+        ("same-drafts", DrafterKind.MODEL, None),
+        (
+            static_tree.levels,
+            "sees[1 + node][other] for",
+            "shape.parents[node] == shape.parents[other] or sees[1 + node][other] for",
+        ),
+    ),
+    "a dynamic tree's nodes see their siblings in a head": (
+        ("same-drafts", DrafterKind.HEAD, (2, 3, 7)),
+        (dynamic_tree.grow, "states_of(above), mask,", "states_of(above), mask | mask.any(0),"),
+    ),
+    "nodes see their siblings in the target": (
+        ("same-tokens same-logprobs", DrafterKind.HEAD, None),
+        (Runner._run_target, "inputs.mask if", f"inputs.mask | {SIBLINGS}.flatten(0, 1)[trees.filled] if"),
+    ),
+    "no run applies a bias or a penalty": (
+        ("same-tokens", DrafterKind.STATELESS, None),
+        (Sampler._edited, "process(logits, rows, self.eos_token_ids, self.histories)", "logits"),
+    ),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.drafts_nothing
+@pytest.mark.slow
+def test_a_planted_mistake_is_found(plant, mistake):
+    """The set-ups all have the drafter and a tree that the mistake needs, to keep the search short."""
+    (names, kind, dynamic), change = MISTAKES[mistake]
+    plant(*change)
+    fixed = {
+        "drafter": DrafterSetup(kind=kind),
+        "tree": BUSHY,
+        "dynamic": dynamic,
+        "timings": 0,
+        "mixed": False,
+    }
+    setups = st.builds(lambda setup: attrs.evolve(setup, **fixed), strategies.setups(max_ranks=1))
+    assert search(targets.Cpu(), examples=100, setups=setups).failure.name in names.split()

@@ -63,7 +63,7 @@ class CacheModel:
             yield Property.CACHE_REUSE, f"request {request.id} {detail}"
 
     def audit_stores(self, advanced: Iterable[Expectation], *, caught_up: bool) -> Breaches:
-        """`advanced` holds the requests whose steps were committed. `caught_up` says that one was a drafter's."""
+        """The `advanced` requests have had steps committed. `caught_up` says that one was a catch-up."""
         view, cache, due = self._view, self._view.scheduler.ledger.cache, []
         for request in advanced if view.config.prefix_cache else ():
             table, full = self._tables[request.id], request.computed // self._size

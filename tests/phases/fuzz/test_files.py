@@ -6,7 +6,19 @@ import pytest
 from hypothesis import given, settings
 
 from phases import InvalidInputError, SamplingParams
-from phases.fuzz import Abort, Advance, Case, Fail, Submit, load_case, save_case, strategies
+from phases.fuzz import (
+    Abort,
+    Advance,
+    Case,
+    DrafterSetup,
+    Fail,
+    Setup,
+    Submit,
+    load_case,
+    save_case,
+    strategies,
+)
+from phases.fuzz.cases import Subject
 from phases.fuzz.files import MAX_BYTES, from_data, to_data
 
 SAMPLE = Path(__file__).with_name("case_v1.json")
@@ -16,8 +28,8 @@ def test_a_case_of_version_1_keeps_its_meaning():
     case = load_case(SAMPLE)
     assert attrs.astuple(case.setup) == (
         *(2, 48, 9, 2, 4, 3, ((0,), (1,), (0, 0)), None, 0, (), True, False, (2, 4)),
-        ("head", "noisy", True, False, 11),
-        *(1, False),
+        ("head", "noisy", True, False, 11, False),
+        *(1, False, None, None, ()),
     )
     options = {"temperature": 0.8, "seed": 2**64 - 1, "stop": "éa", "logit_bias": {0: -100}, "logprobs": 1}
     assert case.actions == (
@@ -29,9 +41,19 @@ def test_a_case_of_version_1_keeps_its_meaning():
     )
 
 
-def test_saving_writes_the_same_json(tmp_path):
-    save_case(load_case(SAMPLE), tmp_path / "case.json")
-    assert json.loads((tmp_path / "case.json").read_text()) == json.loads(SAMPLE.read_text())
+def test_a_case_of_version_2_keeps_its_meaning():
+    drafter = DrafterSetup(cuts_by_confidence=True)
+    assert load_case(SAMPLE.with_name("case_v2.json")) == Case(
+        Setup(drafter=drafter, timings=1, max_slowdown=1.3, row_seconds=0.11, skip=["no-stall"]),
+        (Submit((1, 2), SamplingParams(cache_salt="a")), Fail("pick"), Advance(3), Fail("interrupt")),
+        Subject(table="phases:TABLE"),
+    )
+
+
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE.with_name("case_v2.json")], ids=["1", "2"])
+def test_saving_writes_the_same_json(tmp_path, sample):
+    save_case(load_case(sample), tmp_path / "case.json")
+    assert json.loads((tmp_path / "case.json").read_text()) == json.loads(sample.read_text()) | {"version": 2}
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
@@ -57,7 +79,8 @@ def case_text(setup="{}", action='{"do": "abort"}'):
         ("", "line 1"),
         (case_text()[:-3], "line 1"),
         ("[]", 'no "version"'),
-        ('{"version": 2}', "version 2"),
+        ('{"version": 3}', "version 3"),
+        (case_text('{"skip": ["same-tokens"]}'), "cannot be skipped"),
         ('{"version": 1, "actions": []}', "missing.*setup"),
         ("[" * 100_000, "recursion"),
         (" " * (MAX_BYTES + 1), "larger than"),

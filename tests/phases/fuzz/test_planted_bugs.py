@@ -5,6 +5,7 @@ import os
 import pytest
 
 from phases.fuzz import FuzzFailureError, ToyTarget, replay, search, shrink
+from phases.fuzz.properties import SHIPPED_POLICIES
 from tests.phases.fuzz.planted import BUGS, KINDS
 
 FULL = os.environ.get("SPECPHASE_FULL_FUZZ") == "1"
@@ -20,7 +21,7 @@ def test_the_bugs_cover_every_kind():
 @pytest.mark.parametrize("name", BUGS)
 @pytest.mark.slow
 def test_the_fuzzer_finds(name, seed):
-    bug, target = BUGS[name], ToyTarget()
+    bug, target = BUGS[name], ToyTarget(skip=SHIPPED_POLICIES)  # Their models would often object first.
     with bug.planted():
         failure = search(target, seed=seed, examples=1000).failure
         assert failure is not None

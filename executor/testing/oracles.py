@@ -1,0 +1,97 @@
+"""transformers computes the same tiny models, with no pages, trees, chunks or state between calls."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRotaryEmbedding
+from transformers.utils import logging
+
+from executor.models.checkpoint import Checkpoint
+from executor.models.head import Head
+from executor.models.weights import as_floats
+
+
+class ModelOracle:
+    def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
+        """`settings` are the keys of the `config.json` that the checkpoint was drawn for."""
+        config, source = (
+            AutoConfig.for_model(**{"model_type": "llama", **settings}),
+            checkpoint.open_weights(),
+        )
+        tensors = {weight.name: as_floats(source.read(weight)) for weight in checkpoint.description.weights}
+        hook = logging.set_tqdm_hook(
+            lambda bar, arguments, options: bar(*arguments, **options | {"disable": True})
+        )
+        try:
+            self._model, loading = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+                None,
+                config=config,
+                state_dict=tensors,
+                dtype=torch.float32,
+                attn_implementation="eager",  # The others leave out a soft cap.
+                output_loading_info=True,
+            )
+        finally:
+            logging.set_tqdm_hook(hook)
+        if missing := loading["missing_keys"]:
+            raise ValueError(f"transformers finds no {sorted(missing)} among the weights")
+
+    @torch.inference_mode()
+    def run(self, tokens: Sequence[int]) -> Any:
+        return self._model(torch.tensor([tokens]), use_cache=False, output_hidden_states=True)
+
+    def next_logits(self, committed: Sequence[int], drafted: Sequence[int]) -> Tensor:
+        logits: Tensor = self.run([*committed, *drafted]).logits[0, -1]
+        return logits
+
+
+class HeadOracle:
+    """An EAGLE-3 head is one Llama layer over each token's embedding and the state of the position before."""
+
+    def __init__(self, head: Head, settings: Mapping[str, Any], target: ModelOracle) -> None:
+        self._target, self._taps = target, settings["eagle_aux_hidden_state_layer_ids"]
+        self._tensors = {name: tensor.float() for name, tensor in head.open_tensors().items()}
+        config = LlamaConfig(**settings, attn_implementation="eager")
+        self._norm = functools.partial(
+            torch.rms_norm, normalized_shape=[config.hidden_size], eps=config.rms_norm_eps
+        )
+        with torch.device("meta"):
+            self._attention, self._mlp = LlamaAttention(config, 0), LlamaMLP(config)
+        self._rope = LlamaRotaryEmbedding(config)
+        # The head's q, k and v are twice as wide as a Llama's, so the tensors are assigned and not copied.
+        for name, module in (("self_attn", self._attention), ("mlp", self._mlp)):
+            for part, linear in module.named_children():
+                if isinstance(linear, torch.nn.Linear):
+                    linear.weight = torch.nn.Parameter(self._tensors[f"midlayer.{name}.{part}.weight"])
+
+    @torch.inference_mode()
+    def next_logits(self, committed: Sequence[int], drafted: Sequence[int]) -> Tensor:
+        """Committed tokens pair with the target's features, and drafted ones with the head's own state."""
+        hidden = self._target.run(committed[:-1]).hidden_states
+        states = torch.cat([hidden[tap][0] for tap in self._taps], 1) @ self._tensors["fc.weight"].T
+        for depth in range(1 + len(drafted)):
+            last = self._layer([*committed[1:], *drafted[:depth]], states)[-1:]
+            states = torch.cat([states, last])
+        return self._normed(last[0], "norm") @ self._tensors["lm_head.weight"].T
+
+    def _layer(self, tokens: Sequence[int], states: Tensor) -> Tensor:
+        """Map [rows] tokens and [rows, hidden] states to the next states."""
+        rows, embedded = len(tokens), self._tensors["embed_tokens.weight"][list(tokens)]
+        parts = (
+            self._normed(embedded, "midlayer.input_layernorm"),
+            self._normed(states, "midlayer.hidden_norm"),
+        )
+        joined, causal = torch.cat(parts, 1)[None], torch.full((rows, rows), -torch.inf).triu(1)
+        attended, _ = self._attention(
+            joined, self._rope(joined, torch.arange(rows)[None]), causal[None, None]
+        )
+        residual = states + attended[0]
+        result: Tensor = residual + self._mlp(self._normed(residual, "midlayer.post_attention_layernorm"))
+        return result
+
+    def _normed(self, values: Tensor, name: str) -> Tensor:
+        return self._norm(values, weight=self._tensors[f"{name}.weight"])
