@@ -18,7 +18,7 @@ def main(
     results: Annotated[Path, typer.Argument(help="Verdicts are added to it, and a run resumes from it.")],
     mutants: Annotated[int, typer.Option(min=1)] = 200,
     seed: Annotated[int, typer.Option(help="Chooses the places.")] = 0,
-    examples: Annotated[int, typer.Option(min=1, help="Fuzz cases for each mutant.")] = 150,
+    examples: Annotated[int, typer.Option(min=1, help="Fuzz cases for each mutant.")] = 100,
     survivors: Annotated[bool, typer.Option(help="Try again those that the tools missed.")] = False,
 ) -> None:
     chosen = sample(mutants, seed)

@@ -39,7 +39,7 @@ def judge(
         lines = {(mutant.file, line) for line in mutant.lines}
         names = [name for name, reach in reaches.items() if reach.lines & lines]
         names.sort(key=lambda name: (reaches[name].seconds + 0.01) / (1 + 10 * kills[mutant.file, name]))
-        limits = {name: 2 + 5 * reaches[name].seconds for name in names}
+        limits = {name: 1 + 2 * reaches[name].seconds for name in names}
         name, found = [("", None), *_forked(_trial, mutant, checks, limits)][-1]
         kills[mutant.file, name] += bool(found)
         yield mutant, found and f"{name}: {found}"

@@ -15,14 +15,23 @@ from executor.models.head import Head
 from executor.models.weights import as_floats
 
 
+def _state_dict(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """transformers keeps all of a layer's experts in one tensor."""
+    source, tensors = checkpoint.open_weights(), dict[str, Tensor]()
+    for weight in checkpoint.description.weights:
+        values = as_floats(source.read(weight)).float()
+        if place := weight.stacked:
+            stack = tensors.setdefault(place.name, torch.zeros(place.shape))
+            stack[place.expert, place.first_row : place.first_row + len(values)] = values
+        else:
+            tensors[weight.name] = values
+    return tensors
+
+
 class ModelOracle:
     def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
         """`settings` are the keys of the `config.json` that the checkpoint was drawn for."""
-        config, source = (
-            AutoConfig.for_model(**{"model_type": "llama", **settings}),
-            checkpoint.open_weights(),
-        )
-        tensors = {weight.name: as_floats(source.read(weight)) for weight in checkpoint.description.weights}
+        config = AutoConfig.for_model(**{"model_type": "llama", **settings})
         hook = logging.set_tqdm_hook(
             lambda bar, arguments, options: bar(*arguments, **options | {"disable": True})
         )
@@ -30,7 +39,7 @@ class ModelOracle:
             self._model, loading = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
                 None,
                 config=config,
-                state_dict=tensors,
+                state_dict=_state_dict(checkpoint),
                 dtype=torch.float32,
                 attn_implementation="eager",  # The others leave out a soft cap.
                 output_loading_info=True,

@@ -29,7 +29,7 @@ def process(
     for token, bias in params.logit_bias.items():
         scores[token] += bias
     if len(output) < params.min_tokens:
-        for token in (*params.stop_token_ids, *(() if params.ignore_eos else eos_token_ids)):
+        for token in (*params.stop_token_ids, *eos_token_ids):  # As in vLLM, `ignore_eos` lifts no ban.
             scores[token] = -math.inf
     if (penalty := params.repetition_penalty) != 1:
         for token in set(history):

@@ -58,12 +58,12 @@ MISTAKES = {
         (
             static_tree.levels,
             "sees[1 + node][other] for",
-            "shape.parents[node] == shape.parents[other] or sees[1 + node][other] for",
+            "(other < node and shape.parents[node] == shape.parents[other]) or sees[1 + node][other] for",
         ),
     ),
     "a dynamic tree's nodes see their siblings in a head": (
         ("same-drafts", DrafterKind.HEAD, (2, 3, 7)),
-        (dynamic_tree.grow, "states_of(above), mask,", "states_of(above), mask | mask.any(0),"),
+        (dynamic_tree.grow, "states_of(above), mask,", "states_of(above), mask | (torch.arange(mask.shape[1]) < slot[:, None]),"),
     ),
     "nodes see their siblings in the target": (
         ("same-tokens same-logprobs", DrafterKind.HEAD, None),
