@@ -16,10 +16,10 @@ from executor.models.weights import as_floats
 
 
 def _state_dict(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """transformers keeps all of a layer's experts in one tensor."""
+    """transformers takes weights as a file holds them, with all of a layer's experts in one tensor."""
     source, tensors = checkpoint.open_weights(), dict[str, Tensor]()
     for weight in checkpoint.description.weights:
-        values = as_floats(source.read(weight)).float()
+        values = as_floats(source.read(weight)).float() - weight.plus
         if place := weight.stacked:
             stack = tensors.setdefault(place.name, torch.zeros(place.shape))
             stack[place.expert, place.first_row : place.first_row + len(values)] = values
@@ -29,9 +29,10 @@ def _state_dict(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 class ModelOracle:
-    def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any], tolerance: float) -> None:
         """`settings` are the keys of the `config.json` that the checkpoint was drawn for."""
         config = AutoConfig.for_model(**{"model_type": "llama", **settings})
+        self._tolerance, self._experts = tolerance, getattr(config, "num_experts_per_tok", 0)
         hook = logging.set_tqdm_hook(
             lambda bar, arguments, options: bar(*arguments, **options | {"disable": True})
         )
@@ -50,12 +51,22 @@ class ModelOracle:
             raise ValueError(f"transformers finds no {sorted(missing)} among the weights")
 
     @torch.inference_mode()
-    def run(self, tokens: Sequence[int]) -> Any:
-        return self._model(torch.tensor([tokens]), use_cache=False, output_hidden_states=True)
+    def run(self, tokens: Sequence[int]) -> tuple[Tensor, Sequence[Tensor]]:
+        """Return the [rows, vocab] logits, and each layer's [1, tokens, hidden] input.
 
-    def next_logits(self, committed: Sequence[int], drafted: Sequence[int]) -> Tensor:
-        logits: Tensor = self.run([*committed, *drafted]).logits[0, -1]
-        return logits
+        Rounding may send a token to another expert, so the rows stop where a router first nearly ties.
+        """
+        routed = {"output_router_logits": True} if self._experts else {}
+        outputs = self._model(torch.tensor([tokens]), use_cache=False, output_hidden_states=True, **routed)
+        rows = len(tokens)
+        for scores in outputs.router_logits if routed else ():
+            edge = scores.sort(descending=True).values[:, self._experts - 1 : self._experts + 1]
+            rows = min([rows, *(edge.diff().abs() < self._tolerance).nonzero()[:, 0].tolist()])
+        return outputs.logits[0, :rows], outputs.hidden_states
+
+    def next_logits(self, committed: Sequence[int], drafted: Sequence[int]) -> Tensor | None:
+        logits, _ = self.run(tokens := [*committed, *drafted])
+        return logits[-1] if len(logits) == len(tokens) else None
 
 
 class HeadOracle:
@@ -78,9 +89,11 @@ class HeadOracle:
                     linear.weight = torch.nn.Parameter(self._tensors[f"midlayer.{name}.{part}.weight"])
 
     @torch.inference_mode()
-    def next_logits(self, committed: Sequence[int], drafted: Sequence[int]) -> Tensor:
+    def next_logits(self, committed: Sequence[int], drafted: Sequence[int]) -> Tensor | None:
         """Committed tokens pair with the target's features, and drafted ones with the head's own state."""
-        hidden = self._target.run(committed[:-1]).hidden_states
+        logits, hidden = self._target.run(committed[:-1])
+        if len(logits) < len(committed) - 1:
+            return None
         states = torch.cat([hidden[tap][0] for tap in self._taps], 1) @ self._tensors["fc.weight"].T
         for depth in range(1 + len(drafted)):
             last = self._layer([*committed[1:], *drafted[:depth]], states)[-1:]

@@ -69,8 +69,8 @@ class TinyModel(Target):
     def __init__(self, **settings: object) -> None:
         """`settings` are further keys of a `config.json`, such as another `model_type`."""
         self._target, self._stranger = (Checkpoint.random(_SIZES | settings, seed=seed) for seed in (0, 1))
-        self._oracle = ModelOracle(self._target, _SIZES | settings)
-        self._strangers_oracle = ModelOracle(self._stranger, _SIZES | settings)
+        self._oracle = ModelOracle(self._target, _SIZES | settings, self.oracle_tolerance)
+        self._strangers_oracle = ModelOracle(self._stranger, _SIZES | settings, self.oracle_tolerance)
         self._heads_oracle = HeadOracle(Head.random(_HEAD), _HEAD, self._oracle)
 
     @abstractmethod
@@ -98,8 +98,8 @@ class TinyModel(Target):
         own = super().plain(setup, prompt, params)
         tokens, records = [*prompt, *own.token_ids], own.logprobs or [None] * len(own.token_ids)
         ranking = Ranking(prompt, params, self.eos_token_ids, self.oracle_tolerance)
-        rows = self._oracle.run(tokens[:-1]).logits[0, len(prompt) - 1 :]
-        for position, (logits, record) in enumerate(zip(rows, records, strict=True), len(prompt)):
+        rows = self._oracle.run(tokens[:-1])[0][len(prompt) - 1 :]
+        for position, (logits, record) in enumerate(zip(rows, records, strict=False), len(prompt)):
             token, where = tokens[position], f"alone after {tokens[:position]}"
             if better := ranking.surely_better(token, logits.tolist(), tokens[:position]):
                 raise BrokenError(
@@ -138,9 +138,13 @@ class TinyModel(Target):
             after = functools.cache(functools.partial(oracle.next_logits, text))
             for node in range(proposal.counts[entry.request]):
                 above = tuple(tokens[each] for each in lineage(parents, parents[node]))
-                better = ranking.surely_better(tokens[node], after(above).tolist(), [*text, *above])
+                if (logits := after(above)) is None:
+                    continue
+                better = ranking.surely_better(tokens[node], logits.tolist(), [*text, *above])
+                # A dynamic tree keeps each parent's best children, in order.
+                elder_siblings = list(parents[:node]).count(parents[node])
                 if len(better) > (
-                    shape.top_k - 1 if isinstance(shape, DynamicTree) else shape.paths[node][-1]
+                    elder_siblings if isinstance(shape, DynamicTree) else shape.paths[node][-1]
                 ):
                     detail = f"drafts {tokens[node]} after {list(above)}, where transformers prefers {better}"
                     return f"request {entry.request} {detail}"

@@ -63,7 +63,11 @@ MISTAKES = {
     ),
     "a dynamic tree's nodes see their siblings in a head": (
         ("same-drafts", DrafterKind.HEAD, (2, 3, 7)),
-        (dynamic_tree.grow, "states_of(above), mask,", "states_of(above), mask | (torch.arange(mask.shape[1]) < slot[:, None]),"),
+        (
+            dynamic_tree.grow,
+            "states_of(above), mask,",
+            "states_of(above), mask | (torch.arange(mask.shape[1]) < slot[:, None]),",
+        ),
     ),
     "nodes see their siblings in the target": (
         ("same-tokens same-logprobs", DrafterKind.HEAD, None),
