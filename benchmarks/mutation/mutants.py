@@ -20,7 +20,9 @@ _PAIRS: list[tuple[type, type]] = [
     (ast.Lt, ast.LtE), (ast.Gt, ast.GtE), (ast.Eq, ast.NotEq), (ast.Is, ast.IsNot), (ast.In, ast.NotIn),
     (ast.Add, ast.Sub), (ast.Mult, ast.FloorDiv), (ast.And, ast.Or),
 ]  # fmt: skip
-_OPERATORS = dict(_PAIRS) | {b: a for a, b in _PAIRS} | {ast.Div: ast.Mult, ast.Pow: ast.Mult}
+_OPERATORS: dict[type, type] = (
+    dict(_PAIRS) | {b: a for a, b in _PAIRS} | {ast.Div: ast.Mult, ast.Pow: ast.Mult}
+)
 _FUNCTIONS = {"min": "max", "max": "min", "any": "all", "all": "any", "reversed": "iter"}
 
 
@@ -41,7 +43,8 @@ class Mutant:
             def visit(self, each: ast.AST) -> ast.AST:
                 return replacement if each is node else self.generic_visit(each)
 
-        module = compile(ast.fix_missing_locations(Replace().visit(self._module)), self.file, "exec")
+        Replace().visit(self._module)
+        module = compile(ast.fix_missing_locations(self._module), self.file, "exec")
         codes = {code.co_qualname: code for code in _nested(module) if "<" not in code.co_qualname}
         for function in _LIVE:
             if function.__code__.co_filename == self.file:

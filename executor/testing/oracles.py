@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, LlamaConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRotaryEmbedding
 from transformers.utils import logging
 
@@ -33,11 +33,12 @@ class ModelOracle:
         """`settings` are the keys of the `config.json` that the checkpoint was drawn for."""
         config = AutoConfig.for_model(**{"model_type": "llama", **settings})
         self._tolerance, self._experts = tolerance, getattr(config, "num_experts_per_tok", 0)
+        model_type: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         hook = logging.set_tqdm_hook(
             lambda bar, arguments, options: bar(*arguments, **options | {"disable": True})
         )
         try:
-            self._model, loading = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            self._model, loading = model_type.from_pretrained(
                 None,
                 config=config,
                 state_dict=_state_dict(checkpoint),
@@ -75,7 +76,7 @@ class HeadOracle:
     def __init__(self, head: Head, settings: Mapping[str, Any], target: ModelOracle) -> None:
         self._target, self._taps = target, settings["eagle_aux_hidden_state_layer_ids"]
         self._tensors = {name: tensor.float() for name, tensor in head.open_tensors().items()}
-        config = LlamaConfig(**settings, attn_implementation="eager")
+        config = AutoConfig.for_model("llama", **settings, attn_implementation="eager")
         self._norm = functools.partial(
             torch.rms_norm, normalized_shape=[config.hidden_size], eps=config.rms_norm_eps
         )

@@ -96,7 +96,8 @@ class TinyModel(Target):
     def plain(self, setup: Setup, prompt: Sequence[int], params: SamplingParams) -> Output:
         """The executor's own run gives the exact bits, once transformers has vouched for each token."""
         own = super().plain(setup, prompt, params)
-        tokens, records = [*prompt, *own.token_ids], own.logprobs or [None] * len(own.token_ids)
+        tokens = [*prompt, *own.token_ids]
+        records = [own.logprobs[index] if own.logprobs else None for index in range(len(own.token_ids))]
         ranking = Ranking(prompt, params, self.eos_token_ids, self.oracle_tolerance)
         rows = self._oracle.run(tokens[:-1])[0][len(prompt) - 1 :]
         for position, (logits, record) in enumerate(zip(rows, records, strict=False), len(prompt)):

@@ -36,7 +36,7 @@ def test_a_mutant_lives_only_in_its_own_process():
 
     checks = {"take": takes_a_page, "idle": with_an_idle_page}
     verdicts = [found for _, found in trials.judge(checks, [harmful, crashing, unreached])]
-    assert verdicts == ["idle: miscounts", "take: StopIteration", None]
+    assert verdicts == ["idle: miscounts", "take: RuntimeError", None]
     assert takes_a_page() is with_an_idle_page() is None
 
 
