@@ -151,7 +151,7 @@ def a_failed_step_takes_down_every_active_request(fail, self, scheduler, plan, e
     fail(self, scheduler, attrs.evolve(plan, entries=everyone), error)
 
 
-@bug(3, "no-stall", decision, "derive_facts")
+@bug(3, "no-stall legal-transition", decision, "derive_facts")
 def chunks_run_back_to_back(derive_facts, *arguments):
     return attrs.evolve(derive_facts(*arguments), chunk_ran=False)
 
