@@ -19,6 +19,7 @@ def test_the_bugs_cover_every_kind():
 
 @pytest.mark.parametrize("seed", [0, 1, 2] if FULL else [0])
 @pytest.mark.parametrize("name", BUGS)
+@pytest.mark.drafter_fails
 @pytest.mark.slow
 def test_the_fuzzer_finds(name, seed):
     bug, target = BUGS[name], ToyTarget(skip=SHIPPED_POLICIES)  # Their models would often object first.
