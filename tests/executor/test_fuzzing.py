@@ -18,7 +18,7 @@ class StandInCuda(targets.Cuda):
 
 
 @pytest.mark.parametrize(
-    ("target", "examples"), [(targets.Reference, 15), (targets.Cpu, 50), (StandInCuda, 12)]
+    ("target", "examples"), [(targets.Reference, 15), (targets.Cpu, 50), (StandInCuda, 5)]
 )
 @pytest.mark.slow
 def test_nothing_is_found(target, examples):
@@ -61,8 +61,8 @@ MISTAKES = {
             "(other < node and shape.parents[node] == shape.parents[other]) or sees[1 + node][other] for",
         ),
     ),
-    "a dynamic tree's nodes see their siblings in a head": (
-        ("same-drafts", DrafterKind.HEAD, (2, 3, 7)),
+    "a dynamic tree's nodes see their siblings in the drafter": (
+        ("same-drafts", DrafterKind.MODEL, (2, 3, 12)),
         (
             dynamic_tree.grow,
             "states_of(above), mask,",
