@@ -11,8 +11,9 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from executor import Chain, Engine, SamplingParams
+from executor import Engine, SamplingParams
 from executor.cli.engine_options import DEFAULT_DRAFT, DEFAULT_MODEL
+from phases import Chain
 
 TOPICS = ("how rivers form", "how to bake bread", "why the moon has phases", "how a bicycle works")
 UNCUT_AND_APART: dict[str, Any] = {"mixed": False, "max_slowdown": None}

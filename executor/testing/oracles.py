@@ -76,7 +76,7 @@ class HeadOracle:
     def __init__(self, head: Head, settings: Mapping[str, Any], target: ModelOracle) -> None:
         self._target, self._taps = target, settings["eagle_aux_hidden_state_layer_ids"]
         self._tensors = {name: tensor.float() for name, tensor in head.open_tensors().items()}
-        config = AutoConfig.for_model("llama", **settings, attn_implementation="eager")
+        config: Any = AutoConfig.for_model("llama", **settings, attn_implementation="eager")
         self._norm = functools.partial(
             torch.rms_norm, normalized_shape=[config.hidden_size], eps=config.rms_norm_eps
         )
