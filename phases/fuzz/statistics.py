@@ -33,6 +33,9 @@ class History:
             target_passes=len(self.runs),
             prefill_seconds=_between(admitted, first, reported.prefill_seconds),
             decode_seconds=_between(first, self.ended, reported.decode_seconds),
+            drafter_prefill_seconds=min(
+                max(reported.drafter_prefill_seconds, 0.0), self.ended[1] - admitted[0]
+            ),
             drafts=len(self.drafts),
             accepted_by_depth=tuple(depths.count(depth) for depth in sorted(set(depths))),
             by_drafter=by_drafter,

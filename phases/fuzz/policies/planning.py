@@ -14,6 +14,8 @@ def audit_choice(view: View, choice: Choice, deepest: Mapping[int, int]) -> Brea
         if choice.depths:
             yield Property.BEST_DRAFT, f"the planner chose {choice.depths} with nothing measured"
         return
+    earned = 2 + int(3 * view.scheduler.acceptance.hits)
+    deepest = {number: min(depth, earned) for number, depth in deepest.items()}
     prior = view.scheduler.acceptance.chance()
     chances = {number: view.scheduler.active[number].acceptance.chance(prior) for number in deepest}
     # Each round has one draft token more than the one before it: the likeliest that is left.
@@ -38,7 +40,7 @@ def audit_choice(view: View, choice: Choice, deepest: Mapping[int, int]) -> Brea
 
 
 def _rate(view: View, chances: Mapping[int, float], depths: Mapping[int, int]) -> float:
-    costs, batch = view.scheduler.costs, len(view.running)
+    costs, batch = view.scheduler.costs.hopeful, len(view.running)
     drafting = [view.requests[number] for number in depths]
     tokens = batch + sum(chances[n] ** (level + 1) for n, depth in depths.items() for level in range(depth))
     seconds = costs.target(batch + sum(depths.values()))
@@ -51,7 +53,7 @@ def _rate(view: View, chances: Mapping[int, float], depths: Mapping[int, int]) -
 
 def prices(view: View, choice: Choice, request: int) -> list[float]:
     """Return the tokens that the round would make in the time of 1, 2, ... nodes, and lastly of a level."""
-    costs, drafting = view.scheduler.costs, len(choice.depths)
+    costs, drafting = view.scheduler.costs.hopeful, len(choice.depths)
     rows = len(view.running) + sum(depth for number, depth in choice.depths.items() if number != request)
     seconds = [costs.target(rows + node + 1) - costs.target(rows) for node in range(len(view.shape.paths))]
     return [choice.tokens_per_second * each for each in (*seconds, costs.drafter(drafting) / drafting)]
