@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 import torch
@@ -47,8 +47,26 @@ class Outputs(NamedTuple):
     features: Tensor | None  # [rows, feature size]. Only a model with taps gives them.
 
 
+class Pools(NamedTuple):
+    """These are the sizes of what a model holds for its requests. Each count includes the reserved one."""
+
+    pages: int
+    page_size: int
+    max_context: int  # No position will reach this.
+    window_pages: Mapping[int, int]  # The caches of each of these windows form a page group of this size.
+    state_slots: int
+    kept_columns: int  # A frozen state keeps the inputs of this many rows.
+
+    def group(self, window: int | None) -> int | None:
+        """Names the page group of a window's caches. None is the main one, which has all the others."""
+        return window if window in self.window_pages else None
+
+    def pages_for(self, window: int | None) -> int:
+        return self.pages if window is None else self.window_pages.get(window, self.pages)
+
+
 class Model(ABC, Generic[Metadata]):
-    """Holds a description, its weights and its KV pool on one back end.
+    """Holds a description, its weights, its KV pools and its recurrent states on one back end.
 
     As in FlashInfer, `plan` takes host lengths and `run` takes device contents. A plan serves one run.
     """
@@ -78,23 +96,49 @@ class Model(ABC, Generic[Metadata]):
     def serve(self, batch: Batch) -> None:
         """Run this rank's experts for the other ranks' forward. `batch` has padding, and no rows."""
 
-    @abstractmethod
-    def allocate(self, pages: int, page_size: int, max_context: int) -> None:
-        """Make the KV pool, pages 0 to `pages - 1`. No position will reach `max_context`."""
+    def allocate(
+        self,
+        pages: int,
+        page_size: int,
+        max_context: int,
+        *,
+        window_pages: Mapping[int, int] | None = None,
+        state_slots: int = 0,
+        kept_columns: int = 0,
+    ) -> None:
+        """Make the KV pools and the state slots. See `Pools`."""
+        self._allocate(Pools(pages, page_size, max_context, window_pages or {}, state_slots, kept_columns))
 
     @abstractmethod
-    def move(self, source: Tensor, destination: Tensor) -> None:
-        """Copy KV in every layer, as if all were read before any is written.
+    def move(self, source: Tensor, destination: Tensor, group: int | None = None) -> None:
+        """Copy KV in every cache of a page group, as if all were read before any is written.
 
         Both are [slots] int64, as `page * page_size + offset`.
         """
+
+    @abstractmethod
+    def commit(self, slots: Sequence[int], paths: Tensor, lengths: Tensor) -> None:
+        """Advance each frozen state by the first `lengths[i]` of the kept columns `paths[i]`, in order.
+
+        `paths` is [slots, any depth] and `lengths` is [slots], both int64 and on the device.
+        """
+
+    @abstractmethod
+    def copy_states(self, source: Sequence[int], destination: Sequence[int]) -> None:
+        """Copy state slots with their lengths but without their kept columns, reading before writing."""
+
+    @abstractmethod
+    def _allocate(self, pools: Pools) -> None: ...
 
     @abstractmethod
     def _plan(self, batch: Batch) -> Metadata: ...
 
     @abstractmethod
     def _run(self, batch: Batch, metadata: Metadata, contents: Contents, /) -> tuple[Outputs, Forward]:
-        """The report's `kernel` and `ran` must come from the code that did the work, never from the plan."""
+        """The report's `kernel` and `ran` must come from the code that did the work, never from the plan.
+
+        Its `state_lens` are the slots' own counts of their tokens, from before the rows were added.
+        """
 
 
 class Backend(ABC):

@@ -1,11 +1,13 @@
 """The host sees a forward's lengths and pages, and never its contents."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
 from phases.contract.lockstep import Load
 from phases.plans import Plan
+
+PageTables = tuple[tuple[int, ...], ...]  # Each request has one.
 
 
 @attrs.frozen
@@ -18,20 +20,35 @@ class Batch:
     Without `tree_starts`, a row's position is its slot and it sees every slot up to its own. With them, a
     row sees the slots before `tree_starts[i]`, and slot `tree_starts[i] + j` where its mask has column j
     set. Its own column is its last. The slots that it sees take consecutive positions, its own last.
+
+    The caches of a window in `window_pages` have page tables of their own. A page that lies behind the
+    window of every row may be the reserved page there, and is never read.
+
+    A request's recurrent state advances by all its rows, unless it is frozen. Then it stays at
+    `frozen_at[i]` tokens, and the row in slot s keeps its inputs in column `s - frozen_at[i]` of the state
+    slot. Such a row continues the state through the columns of the slots that it sees, whichever forward
+    filled them. A state that is to continue from position 0 is emptied first.
     """
 
     phase: str
     rows: tuple[int, ...]
     kv_lens: tuple[int, ...]
-    pages: tuple[tuple[int, ...], ...]
+    pages: PageTables
     tree_starts: tuple[int, ...] | None = None
     level: int = 0  # A draft takes several forwards in one step, and this counts them.
     padding: Load | None = None  # All ranks agreed on this, if the forward needs the others' experts.
+    window_pages: Mapping[int, PageTables] = attrs.field(factory=dict, hash=False)
+    state_slots: tuple[int, ...] = ()  # A recurrent model needs one for each request. Slot 0 is for filler.
+    frozen_at: tuple[int | None, ...] = ()  # If this is empty, every state advances.
+    positions: tuple[int, ...] | None = None  # Rope turns each row by these, whichever keys it sees.
 
     @property
     def load(self) -> Load:
         """Shapes and graphs are chosen for this load."""
         return self.padding or Load.of(self.rows)
+
+    def tables(self, window: int | None) -> PageTables:
+        return self.pages if window is None else self.window_pages.get(window, self.pages)
 
     @classmethod
     def of(cls, plan: Plan, *, tree: bool = False) -> "Batch":

@@ -54,7 +54,10 @@ class Decoder:
         body = [op.Embed(table), *_scale(self.embedding_scale)]
         for index in range(config.num_hidden_layers):
             prefix = f"model.layers.{index}"
-            body += [self.add_norm(f"{prefix}.input_layernorm"), *self.layer(prefix, index)]
+            body += [
+                self.add_norm(f"{prefix}.input_layernorm", starts_layer=True),
+                *self.layer(prefix, index),
+            ]
         body += [self.add_norm("model.norm"), *_scale(self.logit_scale)]
         return self.around(body, table if config.tie_word_embeddings else Weight(OUTPUT_HEAD, table.shape))
 
@@ -64,15 +67,12 @@ class Decoder:
             operations=(*body, op.KeepLogitRows(), op.Linear((output_head,))),
             vocab_size=output_head.shape[0],
             max_context=config.max_position_embeddings,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=config.head_dim,
-            rope_frequencies=_rope_frequencies(config),
             logit_cap=self.logit_cap,
         )
 
-    def add_norm(self, name: str) -> op.AddNorm:
-        return op.AddNorm(self._norm_weight(name, self.config.hidden_size), self.config.rms_norm_eps)
+    def add_norm(self, name: str, *, starts_layer: bool = False) -> op.AddNorm:
+        weight = self._norm_weight(name, self.config.hidden_size)
+        return op.AddNorm(weight, self.config.rms_norm_eps, starts_layer)
 
     def layer(self, prefix: str, index: int, input_size: int | None = None) -> list[op.Operation]:
         """Return the operations of a layer that follow its first norm."""
@@ -88,14 +88,17 @@ class Decoder:
 
     def _attention(self, module: str, index: int, inputs: int) -> list[op.Operation]:
         config, head_dim = self.config, self.config.head_dim
-        queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        queries, keys = heads * head_dim, kv_heads * head_dim
         norms = [self._norm_weight(f"{module}.{name}_norm", head_dim) for name in "qk"]
+        runs = (heads, norms[0]), (kv_heads, norms[1])
+        rope = None if index in self.without_rope else op.Rope(_rope_frequencies(config))
         window = self.windows[index] if self.windows else None
         settings = AttentionSettings(self.attention_scale or head_dim**-0.5, window, self.attention_cap)
         return [
             *self._linear(module, inputs, q=queries, k=keys, v=keys),
-            *([op.HeadNorm(norms[0], norms[1], config.rms_norm_eps)] if self.head_norms else []),
-            op.Attend(index, settings, rotates=index not in self.without_rope),
+            *([op.HeadNorm(head_dim, runs, config.rms_norm_eps)] if self.head_norms else []),
+            op.Attend(index, settings, heads, kv_heads, head_dim, rope),
             *self._linear(module, queries, o=config.hidden_size),
         ]
 

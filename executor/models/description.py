@@ -2,18 +2,20 @@
 
 import enum
 import functools
-from collections.abc import Collection
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping
 
 import attrs
 
 from executor.models.formats.scheme import Scaling
 from executor.models.operations import (
+    RESIDUAL,
     AddNorm,
     Attend,
-    KeepLogitRows,
     Mixture,
     Operation,
-    Register,
+    Recurrence,
     TakeStates,
     Tap,
     weight_groups,
@@ -21,6 +23,8 @@ from executor.models.operations import (
 from executor.models.weights import Weight
 from phases.contract.reports import AttentionSettings
 from phases.errors import InvalidInputError
+
+STATE_ITEM_BYTES = 4  # Every back end holds recurrent states in float32.
 
 
 class Precision(enum.StrEnum):
@@ -40,11 +44,6 @@ class Description:
     operations: tuple[Operation, ...]
     vocab_size: int  # This is the width of the logits.
     max_context: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    # These are [head_dim / 2] radians per position. Dimension i turns with dimension i + head_dim / 2.
-    rope_frequencies: tuple[float, ...]
     logit_cap: float | None = None  # logits = cap * tanh(logits / cap)
     precision: Precision = Precision.FLOAT
     stored_bits: float = 16  # A quantised weight takes this many in the files on average, with its scales.
@@ -53,17 +52,31 @@ class Description:
 
     @functools.cached_property
     def layers(self) -> int:
-        return sum(isinstance(operation, Attend) for operation in self.operations)
+        return sum(isinstance(op, AddNorm) and op.starts_layer for op in self.operations)
+
+    @functools.cached_property
+    def attentions(self) -> tuple[Attend, ...]:
+        return tuple(operation for operation in self.operations if isinstance(operation, Attend))
+
+    @functools.cached_property
+    def caches(self) -> tuple[Attend, ...]:
+        """Return the layer that writes each KV cache, which has the cache's sizes and window."""
+        return tuple(attend for attend in self.attentions if attend.writes)
+
+    @functools.cached_property
+    def recurrences(self) -> tuple[Recurrence, ...]:
+        """Return the operation that owns each recurrent state."""
+        return tuple(operation for operation in self.operations if isinstance(operation, Recurrence))
 
     @functools.cached_property
     def attention_groups(self) -> tuple[AttentionSettings, ...]:
         """Return the distinct settings among the layers. Each needs a plan of its own."""
-        return tuple(dict.fromkeys(op.settings for op in self.operations if isinstance(op, Attend)))
+        return tuple(dict.fromkeys(attend.settings for attend in self.attentions))
 
     @functools.cached_property
     def weights(self) -> tuple[Weight, ...]:
         groups = (group for operation in self.operations for group in weight_groups(operation))
-        experts = ((e.gate, e.up, e.down) for mixture in self.mixtures for e in mixture.experts)
+        experts = ((*e.matrices, *e.biases) for mixture in self.mixtures for e in mixture.experts)
         return tuple(dict.fromkeys(weight for group in (*groups, *experts) for weight in group))
 
     @functools.cached_property
@@ -88,21 +101,30 @@ class Description:
         first = self.operations[0]
         return first.projection.shape[0 if level else 1] if isinstance(first, TakeStates) else 0
 
+    @functools.cached_property
+    def kv_values_by_window(self) -> Mapping[int | None, int]:
+        """Count one token's keys and values in the caches of each window. None stands for no window."""
+        values = Counter[int | None]()
+        for cache in self.caches:
+            values[cache.settings.window] += 2 * cache.kv_heads * cache.head_dim
+        return dict(values)
+
     @property
     def kv_values_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_dim
+        return sum(self.kv_values_by_window.values())
+
+    def state_slot_bytes(self, kept_columns: int) -> int:
+        """Count one request's recurrent states, with the inputs that it keeps while they are frozen."""
+        sizes = (math.prod(op.state_shape) + kept_columns * op.input_size for op in self.recurrences)
+        return STATE_ITEM_BYTES * sum(sizes)
 
     def tapped(self, layers: Collection[int]) -> "Description":
         """Also output the residual stream as it enters each of `layers`. The last norm counts as one."""
-        entrances = []  # The stream is complete after each layer's first norm.
-        for index, operation in enumerate(self.operations):
-            if isinstance(operation, AddNorm):
-                norm = index
-            elif isinstance(operation, Attend | KeepLogitRows):
-                entrances.append(norm)
+        norms = {index: op for index, op in enumerate(self.operations) if isinstance(op, AddNorm)}
+        entrances = [*(index for index, norm in norms.items() if norm.starts_layer), max(norms)]
         operations = list(self.operations)
         for layer in sorted(layers, reverse=True):
-            operations.insert(entrances[layer] + 1, Tap(Register.RESIDUAL))
+            operations.insert(entrances[layer] + 1, Tap(RESIDUAL))
         return attrs.evolve(self, operations=tuple(operations))
 
     def sharded(self, rank: int, ranks: int) -> "Description":

@@ -10,7 +10,7 @@ from executor.models.description import Description
 from executor.models.families import decoder_of
 from executor.models.families.config import MAX_LAYERS
 from executor.models.files import section
-from executor.models.operations import JoinEmbedding, Operation, Overwrite, Register, TakeStates, Tap
+from executor.models.operations import RESIDUAL, JoinEmbedding, Operation, Restore, Save, TakeStates, Tap
 from executor.models.weights import Weight
 from phases.errors import InvalidInputError
 from phases.host.validation import whole_number
@@ -105,8 +105,8 @@ class HeadConfig:
 
         operations: list[Operation] = [
             TakeStates(Weight("fc.weight", (hidden, features)), tuple(norms), config.rms_norm_eps),
-            decoder.add_norm(f"{first}.hidden_norm"),
-            *([Overwrite(Register.RESIDUAL)] if self.norm_before_residual else []),
+            decoder.add_norm(f"{first}.hidden_norm", starts_layer=True),
+            *([Save(RESIDUAL)] if self.norm_before_residual else []),
             JoinEmbedding(
                 Weight(EMBEDDING, (config.vocab_size, hidden)), embedding_norm.weight, embedding_norm.eps
             ),
@@ -114,13 +114,13 @@ class HeadConfig:
         ]
         for index, prefix in enumerate(self.prefixes[1:], 1):
             operations += [
-                decoder.add_norm(f"{prefix}.input_layernorm"),
+                decoder.add_norm(f"{prefix}.input_layernorm", starts_layer=True),
                 *decoder.layer(prefix, index),
             ]
         operations += [
             decoder.add_norm("norm"),
-            Tap(Register.X if self.normed_state else Register.RESIDUAL),
-            *([] if self.normed_logits else [Overwrite(Register.X)]),
+            Tap(None if self.normed_state else RESIDUAL),
+            *([] if self.normed_logits else [Restore(RESIDUAL)]),
         ]
         return decoder.around(operations, Weight(OUTPUT_HEAD, (self.draft_vocab_size, hidden)))
 

@@ -36,6 +36,8 @@ class Forward:
     filler_pages: frozenset[int] = frozenset()  # The filler rows' KV went here.
     # It is given if this model's weights differ from the executor's `weight_layout`.
     layout: str | None = None
+    # A recurrent model gives the tokens that each request's state slot covered as the forward began.
+    state_lens: tuple[int, ...] = ()
 
 
 @attrs.frozen
