@@ -1,6 +1,7 @@
 """The host sees a forward's lengths and pages, and never its contents."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -8,6 +9,14 @@ from phases.contract.lockstep import Load
 from phases.plans import Plan
 
 PageTables = tuple[tuple[int, ...], ...]  # Each request has one.
+
+
+class StateUse(NamedTuple):
+    """A forward continues one request's recurrent state in this way."""
+
+    slot: int
+    start: int  # The state is expected to cover this many tokens.
+    advance: int  # It grows by this many, which is none if it is frozen.
 
 
 @attrs.frozen
@@ -49,6 +58,15 @@ class Batch:
 
     def tables(self, window: int | None) -> PageTables:
         return self.pages if window is None else self.window_pages.get(window, self.pages)
+
+    def state_uses(self) -> list[StateUse]:
+        frozen_at = self.frozen_at or (None,) * len(self.rows)
+        return [
+            StateUse(slot, kv_len - rows, rows) if frozen is None else StateUse(slot, frozen, 0)
+            for slot, rows, kv_len, frozen in zip(
+                self.state_slots, self.rows, self.kv_lens, frozen_at, strict=True
+            )
+        ]
 
     @classmethod
     def of(cls, plan: Plan, *, tree: bool = False) -> "Batch":

@@ -36,6 +36,7 @@ class Precision(enum.StrEnum):
     FP8 = "FP8"
     INT8 = "8-bit integer"
     INT4 = "4-bit integer"
+    MXFP4 = "MXFP4"
     GGML = "GGUF block"
 
 

@@ -33,7 +33,9 @@ def windowed(checkpoint, window=5):
     """The first layer gets a window, a soft cap and its own scale, so that there are two groups to plan."""
     settings = AttentionSettings(0.2, window, soft_cap=3.0)
     operations = tuple(
-        Attend(0, settings) if isinstance(operation, Attend) and operation.layer == 0 else operation
+        attrs.evolve(operation, settings=settings)
+        if isinstance(operation, Attend) and operation.cache == 0
+        else operation
         for operation in checkpoint.description.operations
     )
     return attrs.evolve(checkpoint, description=attrs.evolve(checkpoint.description, operations=operations))

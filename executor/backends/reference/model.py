@@ -2,16 +2,20 @@
 
 import functools
 import itertools
-from typing import NamedTuple, assert_never
+from collections.abc import Mapping, Sequence
+from typing import assert_never
 
 import attrs
 import torch
 from torch import Tensor
 
-from executor.backends.base import Contents, Model, Outputs
+from executor.backends.base import Contents, Model, Outputs, Pools
 from executor.backends.batch import Batch, pool_slots
 from executor.backends.kernel_table import Choice
+from executor.backends.reference.activations import activate, gated
+from executor.backends.reference.attention import Caches
 from executor.backends.reference.experts import route, run_held
+from executor.backends.reference.recurrence import States
 from executor.backends.reporting import LayerAttention, merge_layers
 from executor.models import operations as op
 from executor.models.description import Description
@@ -19,7 +23,7 @@ from executor.models.weights import Weight, WeightSource, as_floats
 from executor.ranks.exchange import Exchange
 from executor.ranks.group import Group
 from phases.contract.kernels import GATE_UP
-from phases.contract.reports import AttentionSettings, Forward
+from phases.contract.reports import Forward
 
 KERNEL = "torch-float32"  # This is the kernel table's name for the products in this file.
 
@@ -29,24 +33,17 @@ class _Request:
     """This is one request's part of a forward."""
 
     rows: int
-    slots: Tensor  # [kv_len]. These are places in the pool, and this forward fills the last `rows` of them.
+    kv_len: int
+    # Each window has [kv_len] places in its pool, and this forward fills the last `rows` of them.
+    slots: Mapping[int | None, Tensor]
     tree_start: int | None
 
-    def visible(self, mask: Tensor | None) -> Tensor:
+    def visible(self, mask: Tensor | None, device: torch.device) -> Tensor:
         """Says which slots each row sees, as [rows, kv_len] bool."""
-        kv_len = len(self.slots)
-        everything = torch.ones(self.rows, kv_len, dtype=torch.bool, device=self.slots.device)
+        everything = torch.ones(self.rows, self.kv_len, dtype=torch.bool, device=device)
         if self.tree_start is None or mask is None:
-            return everything.tril(kv_len - self.rows)
-        return torch.cat([everything[:, : self.tree_start], mask[:, : kv_len - self.tree_start]], 1)
-
-
-class _Attended(NamedTuple):
-    """This is what one call of `_attention` really worked with."""
-
-    queries: int
-    keys: int
-    settings: AttentionSettings
+            return everything.tril(self.kv_len - self.rows)
+        return torch.cat([everything[:, : self.tree_start], mask[:, : self.kv_len - self.tree_start]], 1)
 
 
 @attrs.frozen
@@ -69,29 +66,35 @@ class ReferenceModel(Model[_Plan]):
         self._weights = {w: as_floats(weights.read(w)).to(device, torch.float32) for w in description.weights}
         self._run_held = functools.partial(run_held, description, self._weights)
         self._exchange = Exchange(group, description, self._run_held) if group else None
-        self._frequencies = torch.tensor(description.rope_frequencies, dtype=torch.float32, device=device)
 
-    def allocate(self, pages: int, page_size: int, max_context: int) -> None:
-        d = self.description
-        self._page_size = page_size
-        shape = (d.layers, 2, pages * page_size, d.kv_heads, d.head_dim)
-        self._pool = torch.empty(shape, dtype=torch.float32, device=self._device)
+    def _allocate(self, pools: Pools) -> None:
+        self._page_size = pools.page_size
+        self._caches = Caches(self.description, self._weights, pools, self._device)
+        self._states = States(self.description, self._weights, pools, self._device)
 
-    def move(self, source: Tensor, destination: Tensor) -> None:
-        self._pool[:, :, destination] = self._pool[:, :, source]
+    def move(self, source: Tensor, destination: Tensor, group: int | None = None) -> None:
+        self._caches.move(source, destination, group)
+
+    def commit(self, slots: Sequence[int], paths: Tensor, lengths: Tensor) -> None:
+        for slot, path, length in zip(slots, paths, lengths.tolist(), strict=True):
+            self._states.commit(slot, path[:length])
+
+    def copy_states(self, source: Sequence[int], destination: Sequence[int]) -> None:
+        self._states.copy(source, destination)
 
     def serve(self, batch: Batch) -> None:
         assert self._exchange is not None
         self._exchange.serve(batch.load.rows)
 
     def _plan(self, batch: Batch) -> _Plan:
-        starts = batch.tree_starts or [None] * len(batch.rows)
-        requests = [
-            _Request(
-                rows, torch.tensor(pool_slots(pages, self._page_size, 0, kv_len)).to(self._device), start
-            )
-            for rows, kv_len, pages, start in zip(batch.rows, batch.kv_lens, batch.pages, starts, strict=True)
-        ]
+        starts, requests = batch.tree_starts or [None] * len(batch.rows), []
+        for index, (rows, kv_len, start) in enumerate(zip(batch.rows, batch.kv_lens, starts, strict=True)):
+            tables = {window: batch.tables(window)[index] for window in self.description.kv_values_by_window}
+            slots = {
+                window: torch.tensor(pool_slots(pages, self._page_size, 0, kv_len), device=self._device)
+                for window, pages in tables.items()
+            }
+            requests.append(_Request(rows, kv_len, slots, start))
         layers = op.attention_settings(self.description.operations)
         return _Plan(requests, [LayerAttention(batch.rows, batch.kv_lens, settings) for settings in layers])
 
@@ -99,53 +102,67 @@ class ReferenceModel(Model[_Plan]):
         tokens, mask, logit_rows, states = contents
         requests, rows, taps = plan.requests, list(batch.rows), []
         masks = [None] * len(rows) if mask is None else mask.split(rows)
-        visible = [request.visible(part) for request, part in zip(requests, masks, strict=True)]
+        visible = [request.visible(part, self._device) for request, part in zip(requests, masks, strict=True)]
+        positions = [own.sum(1) - 1 for own in visible]
+        if batch.positions is not None:
+            positions = list(torch.tensor(batch.positions, device=self._device).split(rows))
+        uses = batch.state_uses() if self.description.recurrences else []
+        state_lens = tuple(self._states.begin(use.slot, use.start, use.advance) for use in uses)
         mixtures = itertools.count()
         attended: list[LayerAttention] = []
+        buffers: dict[int, Tensor] = {}
         for operation in self.description.operations:
             match operation:
                 case op.Embed(table):
                     x = self._weights[table][tokens]
-                    residual = torch.zeros_like(x)
+                    buffers[op.RESIDUAL] = torch.zeros_like(x)
                 case op.AddNorm(weight, eps):
-                    residual = residual + x
-                    x = self._norm(residual, weight, eps)
+                    buffers[op.RESIDUAL] = buffers[op.RESIDUAL] + x
+                    x = self._norm(buffers[op.RESIDUAL], weight, eps)
                 case op.Norm(weight, eps):
                     x = self._norm(x, weight, eps)
+                case op.HeadNorm():
+                    x = self._norm_heads(operation, x)
+                case op.Linear(weights):
+                    x = torch.cat([x @ self._weights[weight].T for weight in weights], -1)
                 case op.Bias(weights):
                     x = x + torch.cat([self._weights[weight] for weight in weights])
                 case op.Scale(factor):
                     x = x * factor
-                case op.HeadNorm(query_norm, key_norm, eps):
-                    queries, keys, values = self._heads(x)
-                    normed = self._norm(queries, query_norm, eps), self._norm(keys, key_norm, eps)
-                    x = torch.cat([*normed, values], 1).flatten(1)
-                case op.Linear(weights):
-                    x = torch.cat([x @ self._weights[weight].T for weight in weights], -1)
+                case op.ScaleStream(weight):
+                    x, buffers[op.RESIDUAL] = (y * self._weights[weight] for y in (x, buffers[op.RESIDUAL]))
+                case op.SiluGate() | op.GeluGate():
+                    x = gated(operation, *x.chunk(2, -1))
+                case op.Save(buffer):
+                    buffers[buffer] = x
+                case op.Restore(buffer, columns):
+                    x = buffers[buffer][:, list(itertools.chain(*columns))] if columns else buffers[buffer]
+                case op.Split(buffer, width):
+                    x, buffers[buffer] = x[:, :-width], x[:, -width:]
+                case op.Add(buffer):
+                    x = x + buffers[buffer]
+                case op.Multiply(buffer, activation):
+                    x = x * activate(activation, buffers[buffer])
                 case op.Attend():
-                    parts = zip(requests, visible, x.split(rows), strict=True)
-                    outputs, used = zip(*(self._attend(operation, *part) for part in parts), strict=True)
+                    slots = [request.slots[operation.settings.window] for request in requests]
+                    parts = zip(slots, visible, positions, x.split(rows), strict=True)
+                    outputs, used = zip(*(self._caches.attend(operation, *p) for p in parts), strict=True)
                     x = torch.cat(outputs)
                     query_counts, key_counts, settings = zip(*used, strict=True)
                     attended.append(LayerAttention(query_counts, key_counts, settings[0]))
-                case op.SiluGate():
-                    gate, up = x.chunk(2, -1)
-                    x = torch.nn.functional.silu(gate) * up
-                case op.GeluGate():
-                    gate, up = x.chunk(2, -1)
-                    x = torch.nn.functional.gelu(gate, approximate="tanh") * up
-                case op.Mixture():
-                    x = self._mix(next(mixtures), x, batch)
+                case op.Convolve() | op.DeltaRule():
+                    x = self._recur(operation, batch, visible, x)
+                case op.Mixture(router_input=buffer):
+                    x = self._mix(next(mixtures), x, x if buffer is None else buffers[buffer], batch)
                 case op.KeepLogitRows():
-                    x = x if logit_rows is None else x[logit_rows]
-                case op.Tap(source):
-                    taps.append(x if source is op.Register.X else residual)
-                case op.Overwrite(destination):
-                    x = residual = residual if destination is op.Register.X else x
+                    if logit_rows is not None:
+                        x, buffers = x[logit_rows], {number: y[logit_rows] for number, y in buffers.items()}
+                case op.Tap(buffer):
+                    taps.append(x if buffer is None else buffers[buffer])
                 case op.TakeStates():
                     assert states is not None
                     x = states.float() if batch.level else self._project(operation, states.float())
-                    residual = torch.zeros_like(x)
+                    buffers[op.RESIDUAL] = torch.zeros_like(x)
                 case op.JoinEmbedding(table, norm, eps):
                     x = torch.cat([self._norm(self._weights[table][tokens], norm, eps), x], -1)
                 case _:
@@ -154,10 +171,18 @@ class ReferenceModel(Model[_Plan]):
             x = cap * (x / cap).tanh()
         planned, ran = merge_layers(zip(plan.layers, attended, strict=True))
         features = torch.cat(taps, -1) if taps else None
-        return Outputs(x, features), Forward(KERNEL, planned, ran, layout=GATE_UP)
+        return Outputs(x, features), Forward(KERNEL, planned, ran, layout=GATE_UP, state_lens=state_lens)
 
-    def _norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
-        return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * self._weights[weight]
+    def _norm(self, x: Tensor, weight: Weight | None, eps: float) -> Tensor:
+        x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return x * self._weights[weight] if weight else x
+
+    def _norm_heads(self, norm: op.HeadNorm, x: Tensor) -> Tensor:
+        parts = []
+        for count, weight in norm.runs:
+            run, x = x.tensor_split([count * norm.head_dim], 1)
+            parts.append(self._norm(run.unflatten(1, (count, -1)), weight, norm.eps).flatten(1))
+        return torch.cat([*parts, x], 1)
 
     def _project(self, take: op.TakeStates, features: Tensor) -> Tensor:
         if take.norms:
@@ -165,58 +190,23 @@ class ReferenceModel(Model[_Plan]):
             features = torch.cat([self._norm(part, norm, take.eps) for part, norm in parts], -1)
         return features @ self._weights[take.projection].T
 
-    def _mix(self, number: int, x: Tensor, batch: Batch) -> Tensor:
+    def _recur(self, recurrence: op.Recurrence, batch: Batch, visible: list[Tensor], x: Tensor) -> Tensor:
+        x, rest = x.tensor_split([recurrence.input_size], 1)
+        outputs = [
+            self._states.advance(recurrence, use.slot, inputs)
+            if use.advance
+            else self._states.branch(recurrence, use.slot, own[:, use.start :], inputs)
+            for use, own, inputs in zip(batch.state_uses(), visible, x.split(list(batch.rows)), strict=True)
+        ]
+        return torch.cat([torch.cat(outputs), rest], 1)
+
+    def _mix(self, number: int, x: Tensor, router_input: Tensor, batch: Batch) -> Tensor:
         mixture = self.description.mixtures[number]
-        experts, weights = route(mixture, x @ self._weights[mixture.router].T)
+        experts, shares = route(mixture, self._weights, router_input @ self._weights[mixture.router].T)
         if mixture.is_sharded:
             assert self._exchange is not None
             outputs = self._exchange.run(batch.load.rows, number, x.cpu(), experts.cpu()).to(x)
         else:
             picks = x.repeat_interleave(mixture.top_k, 0)
             outputs = self._run_held(number, picks, experts.flatten()).unflatten(0, experts.shape)
-        return (weights[..., None] * outputs).sum(1)
-
-    def _heads(self, x: Tensor) -> list[Tensor]:
-        """Splits x into queries, keys and values, each [rows, heads, head_dim]."""
-        d = self.description
-        return list(x.unflatten(1, (-1, d.head_dim)).split([d.heads, d.kv_heads, d.kv_heads], 1))
-
-    def _attend(
-        self, attend: op.Attend, request: _Request, visible: Tensor, x: Tensor
-    ) -> tuple[Tensor, _Attended]:
-        d, settings = self.description, attend.settings
-        positions = visible.sum(1) - 1  # A row's own key is the last that it sees.
-        queries, keys, values = self._heads(x)
-        pool = self._pool[attend.layer]
-        if attend.rotates:
-            queries, keys = self._rotate(queries, positions), self._rotate(keys, positions)
-        pool[:, request.slots[-request.rows :]] = torch.stack([keys, values])
-        keys, values = pool[:, request.slots].repeat_interleave(d.heads // d.kv_heads, 2)
-        return _attention(queries, keys, values, visible, settings.scale, settings.window, settings.soft_cap)
-
-    def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
-        angles = (positions[:, None] * self._frequencies)[:, None]  # [rows, 1, head_dim / 2]
-        first, second = heads.chunk(2, -1)
-        cos, sin = angles.cos(), angles.sin()
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-
-
-def _attention(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    visible: Tensor,
-    scale: float,
-    window: int | None,
-    soft_cap: float | None,
-) -> tuple[Tensor, _Attended]:
-    """`queries` is [rows, heads, head_dim], `keys` and `values` are [kv_len, heads, head_dim]."""
-    if window is not None:
-        key_positions = visible.cumsum(1)  # [rows, kv_len]
-        visible = visible & (key_positions[:, -1:] - key_positions < window)
-    scores = torch.einsum("rhd,khd->hrk", queries, keys) * scale
-    if soft_cap:
-        scores = soft_cap * (scores / soft_cap).tanh()
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-    outputs = torch.einsum("hrk,khd->rhd", weights, values).flatten(1)
-    return outputs, _Attended(len(queries), len(keys), AttentionSettings(scale, window, soft_cap))
+        return (shares[..., None] * outputs).sum(1)
