@@ -9,7 +9,7 @@ from phases.host.config import Config
 from phases.host.params import PureProcessor, SamplingParams
 from phases.host.results import Event, Result, Stats, TokenLogprob
 from phases.host.shapes import Chain, DynamicTree, StaticTree
-from phases.kv.ledger import PoolUse
+from phases.kv.pool import PoolUse
 from phases.loop import Loop, Step
 from phases.machine.expressions import Fact, Guard
 from phases.machine.facts import Facts
@@ -35,6 +35,7 @@ from phases.plans import (
     MixedPlan,
     Order,
     Proposal,
+    StateUse,
     VerifyPlan,
 )
 from phases.protocol import Capabilities, DrafterCapabilities, Executor
@@ -88,6 +89,7 @@ __all__ = [
     "RuleViolationError",
     "SamplingParams",
     "SeedKey",
+    "StateUse",
     "StaticTree",
     "Stats",
     "Step",

@@ -32,7 +32,7 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
     drafter, shape, ledger = scheduler.capabilities.drafter, scheduler.shape, scheduler.ledger
     if drafter is None:
         return
-    spare_pages, share = ledger.available, _share_of_a_verify(scheduler)
+    spare, share, most_rows = ledger.spare(), _share_of_a_verify(scheduler), scheduler.config.draft_rows
     for request in scheduler.running:
         depth = min(shape.max_draft_len, max_depth)
         nodes = _most_nodes(shape, depth)
@@ -48,15 +48,15 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
                 nodes = shape.nodes_within(depth)
 
         # A draft uses only pages that nobody holds, and older requests have had their pick of those.
-        held_pages = len(ledger.pages(request.id))
-        free_slots = (held_pages + spare_pages) * ledger.page_size - len(request.tokens)
+        free_slots = min(spare.max_slots(request.id) - len(request.tokens), most_rows)
+        nodes = min(nodes, scheduler.rows_before_save(request, request.kv_len, ledger.target) - 1)
         nodes = min(nodes, scheduler.draft_room(request), free_slots - 1, share)
         if depth > 0 and nodes > 0:
             in_context = scheduler.draft_context - len(request.tokens)
             budget = DraftBudget(
                 request, nodes, depth, min(shape.scratch_slots(nodes), free_slots, in_context)
             )
-            spare_pages -= ledger.missing_pages(request.id, budget.slots)
+            spare.promise(request.id, budget.slots)
             yield budget
 
 
@@ -97,7 +97,8 @@ def prompt_chunk(scheduler: Scheduler, round_rows: int = 0) -> tuple[Entry, ...]
     target, most, entries = scheduler.costs.target, scheduler.config.chunk_tokens, []
     room = _row_budget(scheduler, lambda rows: target(round_rows + rows) - target(round_rows), most)
     for request in scheduler.prefilling:
-        if rows := min(room, len(request.tokens) - request.prefilled):
+        before_save = scheduler.rows_before_save(request, request.prefilled, scheduler.ledger.target)
+        if rows := min(room, len(request.tokens) - request.prefilled, before_save):
             entries.append(scheduler.entry(request, request.prefilled, rows))
             room -= rows
     return tuple(entries)
@@ -109,14 +110,16 @@ def catch_up_chunk(scheduler: Scheduler, requests: Iterable[Request]) -> tuple[E
     entries, room = [], max(2, scheduler.config.chunk_tokens)
     if len(scheduler.running) > 1:  # A request that is alone keeps only itself waiting.
         room = max(2, _row_budget(scheduler, scheduler.costs.drafter, room))
+    memory = scheduler.ledger.drafter
     for request in requests:
-        rows = len(request.tokens) - request.drafter_len
+        before_save = scheduler.rows_before_save(request, request.drafter_len, memory)
+        rows = min(len(request.tokens) - request.drafter_len, before_save)
         # A backlog no longer than the request's own verify is part of any round. Longer ones share the chunk.
-        if rows > 1 + scheduler.shape.max_total_draft_tokens:
+        if rows > min(1 + scheduler.shape.max_total_draft_tokens, scheduler.config.draft_rows):
             rows = min(rows, room)
             room -= rows
         if rows:
-            entries.append(scheduler.entry(request, request.drafter_len, rows))
+            entries.append(scheduler.entry(request, request.drafter_len, rows, memory))
     return tuple(entries)
 
 

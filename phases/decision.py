@@ -46,7 +46,7 @@ def derive_facts(scheduler: Scheduler, extra_facts: Mapping[str, Callable[[Sched
         proposed=any(proposed.get(request.id) for request in running),
         can_mix=scheduler.config.mixed and scheduler.capabilities.supports_mixed,
         can_overlap=scheduler.config.overlap and scheduler.capabilities.supports_overlap,
-        drafter_overlaps=drafter is not None and drafter.supports_overlap,
+        drafter_overlaps=drafter is not None and drafter.supports_overlap and not drafter.recurrent,
         features_needed=scheduler.feature_size > 0 and any(map(scheduler.draft_room, running)),
         tokens_needed=any(request.params.has_stateful_processor for request in running),
         out_of_room=_out_of_room(scheduler),
@@ -58,10 +58,10 @@ def derive_facts(scheduler: Scheduler, extra_facts: Mapping[str, Callable[[Sched
 
 def _out_of_room(scheduler: Scheduler) -> bool:
     """A decode that is planned ahead needs a slot that no preemption has to provide."""
-    missing_pages = 0
+    spare = scheduler.ledger.spare()
     for request in scheduler.running:
         length = scheduler.length(request) + 1
-        if length >= request.limit:
+        if length >= request.limit or length > spare.max_slots(request.id):
             return True
-        missing_pages += scheduler.ledger.missing_pages(request.id, length)
-    return missing_pages > scheduler.ledger.available
+        spare.promise(request.id, length)
+    return False

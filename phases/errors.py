@@ -25,6 +25,7 @@ class Rule(StrEnum):
     CAPABILITY = "capability"
     SEED_STREAM = "seed-stream"
     ONE_COMMIT = "one-commit"
+    STATE_COMMIT = "state-commit"
 
 
 class RuleViolationError(RuntimeError):

@@ -10,7 +10,7 @@ from phases.contract.lockstep import Load
 from phases.contract.noise import noise_key
 from phases.contract.reports import Forward, SeedKey, Shape
 from phases.errors import Rule, RuleViolationError
-from phases.kv.ledger import RESERVED_PAGE
+from phases.kv.pool import RESERVED_PAGE
 from phases.machine.rows import Phase, Table
 from phases.outcomes import DraftOutcome, Outcome, Pick, TargetOutcome
 from phases.plans import DraftExtendPlan, DraftPlan, Entry, Plan, Proposal, VerifyPlan
@@ -44,6 +44,7 @@ def check_type(phase: str, value: object, expected: type) -> None:
 
 def check_plan(plan: Plan, scheduler: Scheduler) -> None:
     _check_pages(plan, scheduler)
+    _check_windows_and_slots(plan, scheduler)
     if agreed := plan.padding:
         own = Load.of([entry.rows for entry in plan.entries])
         if (own | agreed) != agreed:
@@ -76,6 +77,7 @@ def check_outcome(plan: Plan, outcome: Outcome, capabilities: Capabilities) -> N
         # A draft's forwards cover its frontiers, which are the drafter's own business.
         if not isinstance(plan, DraftPlan):
             _check_covers(plan, forward)
+        _check_states(plan, forward)
     if isinstance(outcome, TargetOutcome) and plan.entries and len(report.forwards) != 1:
         detail = f"{len(report.forwards)} forwards were reported for one batch"
         raise RuleViolationError(Rule.PLAN_BEFORE_RUN, plan.phase, detail)
@@ -144,6 +146,16 @@ def _check_covers(plan: Plan, forward: Forward) -> None:
         raise RuleViolationError(Rule.PADDING, plan.phase, detail)
 
 
+def _check_states(plan: Plan, forward: Forward) -> None:
+    """Each state must cover the tokens before its entry. A draft's deeper levels leave some entries out."""
+    starts = [entry.start for entry in plan.entries if entry.state]
+    lengths, remaining = list(forward.state_lens), iter(starts)
+    is_a_level = isinstance(plan, DraftPlan) and len(lengths) > 0
+    if starts and not (all(length in remaining for length in lengths) if is_a_level else lengths == starts):
+        detail = f"the states cover {lengths} tokens, but the rows start at {starts}"
+        raise RuleViolationError(Rule.STATE_COMMIT, plan.phase, detail)
+
+
 def _slots(plan: Plan) -> tuple[int, ...]:
     shift = plan.shift if isinstance(plan, DraftExtendPlan) else 0
     return tuple(entry.end - shift for entry in plan.entries)
@@ -158,6 +170,25 @@ def _check_pages(plan: Plan, scheduler: Scheduler) -> None:
         if (entry.pages is not pages and entry.pages != pages) or slots > len(pages) * ledger.page_size:
             detail = f"request {entry.request} needs {slots} slots in {entry.pages}, and holds {pages}"
             raise RuleViolationError(Rule.PAGE_LEDGER, plan.phase, detail)
+
+
+def _check_windows_and_slots(plan: Plan, scheduler: Scheduler) -> None:
+    ledger, drafts = scheduler.ledger, isinstance(plan, DraftPlan | DraftExtendPlan)
+    memory, shift = (ledger.drafter, plan.shift) if drafts else (ledger.target, 0)
+    for pool in memory.pools:
+        if (use := pool.use).free + use.held + use.cached != pool.total:
+            raise RuleViolationError(Rule.PAGE_LEDGER, plan.phase, f"{use} is not a pool of {pool.total}")
+    for entry in plan.entries:
+        for window, group in memory.windows.items():
+            table, held = entry.window_pages.get(window, ()), group.held.get(entry.request)
+            first, end = max(0, entry.start - shift - window + 1), entry.end - shift
+            if table != held or end > len(table) * ledger.page_size or not table[first // ledger.page_size]:
+                detail = f"request {entry.request} needs slots {first} to {end} in {table}, and holds {held}"
+                raise RuleViolationError(Rule.PAGE_LEDGER, plan.phase, f"window {window}: {detail}")
+        own = memory.states and memory.states.held.get(entry.request)
+        if (entry.state and entry.state.slot) != (own and own.slot):
+            detail = f"request {entry.request} runs on {entry.state}, and owns {own}"
+            raise RuleViolationError(Rule.STATE_COMMIT, plan.phase, detail)
 
 
 def _check_draft_lens(plan: Plan, draft_lens: Sequence[int], scheduler: Scheduler) -> None:

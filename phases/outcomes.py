@@ -50,7 +50,7 @@ class DecodeOutcome(TargetOutcome):
 
 @attrs.frozen(kw_only=True)
 class VerifyOutcome(TargetOutcome):
-    """The accepted path's KV is in its final slots by the time the next step runs."""
+    """The accepted path's KV is in its final slots, and a state covers that path, when the next step runs."""
 
 
 @attrs.frozen(kw_only=True)

@@ -43,6 +43,15 @@ class Prefix(Sequence[int]):
 
 
 @attrs.frozen
+class StateUse:
+    """A recurrent model's forward continues the state in `slot`, which is empty at position 0."""
+
+    slot: int
+    load: int | None = None  # Before the forward, this saved state is copied into the slot.
+    save: int | None = None  # Before the forward, the slot is copied to this one. It never comes with `load`.
+
+
+@attrs.frozen
 class Entry:
     """An entry is one request's share of a step: `rows` rows, starting with the token at position `start`."""
 
@@ -54,6 +63,9 @@ class Entry:
     prompt_len: int
     params: SamplingParams
     seed: int
+    # These two are for the model that the plan runs. Pages behind a window are the reserved page.
+    window_pages: Mapping[int, tuple[int, ...]] = attrs.field(factory=dict, hash=False)
+    state: StateUse | None = None
 
     @property
     def end(self) -> int:

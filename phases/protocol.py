@@ -5,6 +5,7 @@ from typing import Protocol
 import attrs
 
 from phases.contract.kernels import GATE_UP, Kernel
+from phases.errors import InvalidInputError
 from phases.host.shapes import Chain, DraftShape
 from phases.outcomes import (
     DecodeOutcome,
@@ -26,6 +27,13 @@ class DrafterCapabilities:
     supports_overlap: bool = False  # It can catch up on tokens that the host has not read.
     cuts_by_confidence: bool = False  # It weighs each node against the planner's prices.
     max_context: int | None = None
+    # Only `DRAFT_EXTEND` advances a recurrent drafter's state, and never by tokens that are in flight.
+    recurrent: bool = False
+    windows: tuple[int, ...] = ()  # See `Capabilities`.
+
+    def __attrs_post_init__(self) -> None:
+        if self.recurrent and self.feature_size:
+            raise InvalidInputError("a drafter that takes the target's features cannot be recurrent")
 
     @property
     def needs_target_features(self) -> bool:
@@ -44,6 +52,8 @@ class Capabilities:
     # It can run a step on tokens that the host has not read, taking them from the plan's `carry`.
     supports_overlap: bool = False
     supports_mixed: bool = False  # It has a `mixed` method, from a `MixedPlan` to a `MixedOutcome`.
+    recurrent: bool = False  # The target has a state that cannot be truncated, so entries get state slots.
+    windows: tuple[int, ...] = ()  # The target's layers with each of these windows get a page group.
 
 
 class Executor(Protocol):

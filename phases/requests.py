@@ -64,6 +64,7 @@ class Request:
     page_keys: list[bytes] = attrs.field(factory=list)
     offered: int = 0  # The cache knows of this many of its pages.
     offered_drafts: int = 0  # The cache knows this many of them to hold drafter KV.
+    junction: int = 0  # Its tokens part from those of earlier requests after this many pages.
     drafter_failed: bool = False
     acceptance: Acceptance = NEW_REQUEST
     calibration: float = 1.0  # The drafter's probabilities are multiplied by this.

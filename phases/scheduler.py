@@ -12,11 +12,13 @@ from phases.host.config import Config
 from phases.host.results import Event
 from phases.host.shapes import MAX_DRAFT_TOKENS, DraftShape
 from phases.kv.ledger import Ledger
+from phases.kv.model_memory import ModelMemory
 from phases.planner import Choice
 from phases.plans import DecodePlan, Entry, Handle, Plan, Prefix, Proposal
-from phases.protocol import Capabilities
+from phases.protocol import Capabilities, DrafterCapabilities
 from phases.requests import Change, Request, State
 from phases.scheduling.commit import cut_short
+from phases.scheduling.resume_points import ResumePoints
 from phases.scheduling.reuse import Reuse
 
 
@@ -48,7 +50,9 @@ class Scheduler:
 
     @ledger.default
     def _empty_ledger(self) -> Ledger:
-        return Ledger(self.config.pages, self.config.page_size)
+        models = self.capabilities, self.capabilities.drafter or DrafterCapabilities()
+        target, drafter = (ModelMemory.of(self.config, m.windows, recurrent=m.recurrent) for m in models)
+        return Ledger(self.config.pages, self.config.page_size, target, drafter)
 
     @shape.default
     def _drafted_shape(self) -> DraftShape:
@@ -59,7 +63,8 @@ class Scheduler:
     def _configured_reuse(self) -> Reuse:
         drafter = self.capabilities.drafter
         in_pages = drafter is not None and drafter.state_in_pages
-        return Reuse(self.config.prefix_cache, in_pages, lookahead=1 if self.feature_size else 0)
+        lookahead = 1 if self.feature_size else 0
+        return Reuse(self.config.prefix_cache, in_pages, lookahead, ResumePoints(self.config))
 
     @property
     def running(self) -> list[Request]:
@@ -94,9 +99,24 @@ class Scheduler:
         """Count the request's tokens, with the one that a decode in flight is known to add."""
         return len(request.tokens) + (request.running and isinstance(self.in_flight, DecodePlan))
 
-    def entry(self, request: Request, start: int, rows: int) -> Entry:
+    def entry(self, request: Request, start: int, rows: int, memory: ModelMemory | None = None) -> Entry:
+        """Make an entry for the target, or for the model with this `memory`.
+
+        It takes the window pages and the slot for a save that the rows need. Asking again takes no more.
+        """
+        memory, (page, offset) = memory or self.ledger.target, divmod(start, self.ledger.page_size)
         pages, tokens = self.ledger.pages(request.id), Prefix(request.tokens, len(request.tokens))
-        return Entry(request.id, start, rows, pages, tokens, request.prompt_len, request.params, request.seed)
+        windows = memory.cover(request.id, min(len(pages), self.ledger.pages_for(start + rows)))
+        state = memory.states and memory.states.use_at(
+            request.id, None if offset else page, save=self.reuse.points.next_save(request, start) == start
+        )
+        fixed = request.prompt_len, request.params, request.seed
+        return Entry(request.id, start, rows, pages, tokens, *fixed, windows, state)
+
+    def rows_before_save(self, request: Request, start: int, memory: ModelMemory) -> int:
+        """A step ends where a state is to be saved, so that a save is a plain copy of the slot."""
+        save = self.reuse.points.next_save(request, start + 1) if memory.states else None
+        return request.limit if save is None else save - start
 
     def live(self, plan: Plan) -> Iterator[tuple[Request, Entry]]:
         """Yield the plan's requests that have not ended since it was made."""
@@ -196,7 +216,9 @@ class Scheduler:
         return owners
 
     def offer_pages(self, request: Request, kv_len: int) -> None:
+        """A step has brought the request to `kv_len`. Offer what it filled, and free what it passed."""
         self.reuse.offer_pages(self.ledger, request, kv_len)
+        self.reuse.move_on(self.ledger, request, kv_len)
 
     def _take_pages(self, request: Request) -> bool:
         # A head cannot catch up later, since the target's features are not kept.

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+import attrs
+
 from phases import budgets
 from phases.errors import Rule, RuleViolationError
 from phases.learning import learn_acceptance
@@ -31,6 +33,7 @@ from phases.plans import (
     MixedPlan,
     Plan,
     Proposal,
+    StateUse,
     VerifyPlan,
 )
 from phases.requests import Change
@@ -147,6 +150,8 @@ class Verify(Round[VerifyPlan]):
         self, scheduler: Scheduler, plan: VerifyPlan, outcome: TargetOutcome, picks: Sequence[Pick]
     ) -> None:
         proposal = plan.proposal
+        # A head's drafts ran on its own features, not the target's. A recurrent drafter's left no state.
+        keeps_drafts = not (plan.feature_size or scheduler.ledger.drafter.states)
         for entry, nodes, pick in zip(plan.entries, plan.draft_lens, picks, strict=True):
             if (request := scheduler.active.get(entry.request)) is None:
                 continue
@@ -154,8 +159,7 @@ class Verify(Round[VerifyPlan]):
                 request.drafts[len(request.runs)] = proposal.sources.get(request.id, "drafter"), nodes
             depth = min(nodes, plan.max_draft_len)
             learn_acceptance(scheduler, request, len(pick.path), depth, proposal.expected.get(request.id))
-            # A head's drafts ran on its own features, and must be rewritten from the target's.
-            cached = 0 if plan.feature_size else proposal.cached.get(request.id, 0)
+            cached = proposal.cached.get(request.id, 0) if keeps_drafts else 0
             request.drafter_len += sum(node == slot for slot, node in enumerate(pick.path[:cached]))
         super().commit(scheduler, plan, outcome, picks)
 
@@ -196,7 +200,7 @@ class Draft(DrafterStage[DraftPlan, DraftOutcome]):
         for budget in ready:
             scheduler.ledger.resize(budget.request.id, budget.slots)
         return self.plan_type(
-            entries=tuple(scheduler.entry(b.request, len(b.request.tokens), b.nodes) for b in ready),
+            entries=tuple(_draft_entry(scheduler, budget) for budget in ready),
             orders=tuple(budgets.draft_orders(scheduler, ready)),
             shape=scheduler.shape,
             **scheduler.sizes,
@@ -234,10 +238,18 @@ class DraftExtend(DrafterStage[DraftExtendPlan, DraftExtendOutcome]):
             scheduler.reuse.take_drafter_kv(scheduler.ledger, request)
 
 
+def _draft_entry(scheduler: Scheduler, budget: budgets.DraftBudget) -> Entry:
+    """The drafter's windows cover its scratch slots too. Its state is only read, so nothing is copied."""
+    start = len(budget.request.tokens)
+    entry = scheduler.entry(budget.request, start, budget.slots - start, scheduler.ledger.drafter)
+    return attrs.evolve(entry, rows=budget.nodes, state=entry.state and StateUse(entry.state.slot))
+
+
 def _longest_paths(scheduler: Scheduler, verify: VerifyPlan) -> tuple[Entry, ...]:
     """Plan rows for whatever the verify in flight accepts, from the lengths before it."""
+    memory = scheduler.ledger.drafter
     return tuple(
-        scheduler.entry(request, len(request.tokens), min(entry.rows, 1 + verify.max_draft_len))
+        scheduler.entry(request, len(request.tokens), min(entry.rows, 1 + verify.max_draft_len), memory)
         for request, entry in scheduler.live(verify)
         if entry.rows > 1 or (verify.feature_size and scheduler.draft_room(request))
     )
@@ -246,7 +258,8 @@ def _longest_paths(scheduler: Scheduler, verify: VerifyPlan) -> tuple[Entry, ...
 def _with_features(scheduler: Scheduler) -> tuple[Entry, ...]:
     """A head takes all the features of the last forward at once. The first token has none before it."""
     starts = ((request, max(request.drafter_len, 1)) for request in scheduler.with_features())
-    return tuple(scheduler.entry(request, start, request.kv_len + 1 - start) for request, start in starts)
+    memory = scheduler.ledger.drafter
+    return tuple(scheduler.entry(r, start, r.kv_len + 1 - start, memory) for r, start in starts)
 
 
 def _backlogs(scheduler: Scheduler) -> tuple[Entry, ...]:

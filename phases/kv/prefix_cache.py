@@ -1,6 +1,7 @@
 """The prefix cache records which full pages hold the KV of which tokens."""
 
 import hashlib
+from collections import OrderedDict
 from collections.abc import Sequence
 
 import attrs
@@ -26,7 +27,7 @@ class PrefixCache:
     keys: dict[int, bytes] = attrs.field(factory=dict)
     drafted: set[int] = attrs.field(factory=set)  # These pages hold the drafter's KV too.
     # No request holds these pages. The least recently used comes first.
-    idle: dict[int, None] = attrs.field(factory=dict)
+    idle: OrderedDict[int, None] = attrs.field(factory=OrderedDict)
 
     def match(self, keys: Sequence[bytes], *, drafted: bool) -> list[int]:
         """Return the pages of as many leading keys as are known. With `drafted`, they need drafter KV."""

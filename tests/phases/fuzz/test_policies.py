@@ -31,7 +31,7 @@ MISTAKES = {
     ),
     "chunks are one row": ("full-chunk", budgets.prompt_chunk, "min(room, ", "min(room, 1, "),
     "requests run singly": ("full-batch", Scheduler.admit, "self.config.max_batch", "1"),
-    "decodes never overlap": ("true-facts", decision._out_of_room, "missing_pages = 0", "return True"),
+    "decodes never overlap": ("true-facts", decision._out_of_room, "return False", "return True"),
     "a prompt may fill the pool": ("refusal", intake.check_request, ">= room", "> room"),
 }
 
