@@ -23,6 +23,7 @@ from phases.contract.reports import Forward
 from phases.errors import InvalidInputError, Rule, RuleViolationError
 from phases.host.shapes import DraftShape
 from phases.loop import Reading
+from phases.plans import Entry
 
 HOST_POOL_BYTES = 4 << 30  # A default pool on the host is larger only to hold one whole context.
 HOST_POOL_SHARE = 0.5  # The rest of the free memory is for activations and for other programs.
@@ -127,6 +128,13 @@ class Model(ABC, Generic[Metadata]):
     def copy_states(self, source: Sequence[int], destination: Sequence[int]) -> None:
         """Copy state slots with their lengths but without their kept columns, reading before writing."""
 
+    def load_and_save_states(self, entries: Sequence[Entry]) -> None:
+        """Make the copies that the entries ask for before their forward."""
+        uses = [entry.state for entry in entries if entry.state]
+        loads = [(use.load, use.slot) for use in uses if use.load]
+        if copies := loads + [(use.slot, use.save) for use in uses if use.save]:
+            self.copy_states([source for source, _ in copies], [destination for _, destination in copies])
+
     @abstractmethod
     def _allocate(self, pools: Pools) -> None: ...
 
@@ -220,10 +228,16 @@ class Backend(ABC):
         """Surrounds start-up and each step, on whichever thread takes them."""
         return torch.inference_mode()
 
-    def default_kv_tokens(self, bytes_per_token: int, max_context: int, max_batch: int) -> int:
-        """Sizes the pool from what the weights leave free, since the prefix cache fills it all in time."""
+    def default_kv_tokens(
+        self, bytes_per_token: int, max_context: int, max_batch: int, fixed_bytes: int = 0
+    ) -> int:
+        """Sizes the pool from what the weights leave free, since the prefix cache fills it all in time.
+
+        State slots and the windows' page groups take `fixed_bytes` of the same budget.
+        """
         free = self.free_bytes()
-        tokens = self._pool_bytes(free, max_context * bytes_per_token) // bytes_per_token
+        budget = self._pool_bytes(free, fixed_bytes + max_context * bytes_per_token)
+        tokens = (budget - fixed_bytes) // bytes_per_token
         if tokens >= max_context:
             return min(tokens, max_batch * max_context)
         if tokens < POOL_STEP:
@@ -237,6 +251,10 @@ class Backend(ABC):
             f"{self.device}; set kv_tokens to give it more"
         )
         return tokens
+
+    def pool_budget(self, needed_bytes: int = 0) -> int:
+        """Counts the bytes that all pools may take by default. A need can raise that, if memory allows."""
+        return self._pool_bytes(self.free_bytes(), needed_bytes)
 
     def _pool_bytes(self, free: int, context_bytes: int) -> int:
         return min(int(free * HOST_POOL_SHARE), max(context_bytes, HOST_POOL_BYTES))

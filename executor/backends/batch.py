@@ -6,7 +6,7 @@ from typing import NamedTuple
 import attrs
 
 from phases.contract.lockstep import Load
-from phases.plans import Plan
+from phases.plans import Entry, Plan, VerifyPlan
 
 PageTables = tuple[tuple[int, ...], ...]  # Each request has one.
 
@@ -70,14 +70,24 @@ class Batch:
 
     @classmethod
     def of(cls, plan: Plan, *, tree: bool = False) -> "Batch":
-        """Describes one forward over all of a plan's rows."""
-        entries = plan.entries
+        """Describes one forward over all of a plan's rows. Those that are verified leave states frozen."""
+        frozen = [isinstance(part, VerifyPlan) for part in plan.parts for _ in part.entries]
+        return cls.over(plan.mode, plan.entries, frozen, tree=tree)
+
+    @classmethod
+    def over(cls, phase: str, entries: Sequence[Entry], frozen: Sequence[bool], *, tree: bool) -> "Batch":
+        slots = tuple(entry.state.slot for entry in entries if entry.state)
+        frozen_at = (e.start if is_frozen else None for e, is_frozen in zip(entries, frozen, strict=True))
+        windows = entries[0].window_pages if entries else ()
         return cls(
-            phase=plan.mode,
+            phase=phase,
             rows=tuple(entry.rows for entry in entries),
             kv_lens=tuple(entry.end for entry in entries),
             pages=tuple(entry.pages for entry in entries),
             tree_starts=tuple(entry.start for entry in entries) if tree else None,
+            window_pages={window: tuple(e.window_pages[window] for e in entries) for window in windows},
+            state_slots=slots,
+            frozen_at=tuple(frozen_at) if slots and any(frozen) else (),
         )
 
 

@@ -1,5 +1,6 @@
 """An EAGLE-3 head drafts by continuing from the target's features."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ from phases.contract.reports import Forward
 class EagleDrafter(NeuralDrafter):
     name = "eagle3"
 
-    def __init__(self, model: Model[Any], token_ids: Tensor, sampler: Sampler) -> None:
+    def __init__(
+        self, model: Model[Any], token_ids: Tensor, sampler: Sampler, windows: Sequence[int] = ()
+    ) -> None:
         """`token_ids` has the target's id for each of the head's logits."""
-        super().__init__(sampler, model.description.max_context, model.description.state_size(level=0))
-        self._model, self._token_ids = model, token_ids.to(sampler.backend.device)
+        super().__init__(model, sampler, windows)
+        self._token_ids = token_ids.to(sampler.backend.device)
 
     def forward(
         self,

@@ -33,12 +33,12 @@ def level_batch(
     tree: bool,
 ) -> Batch:
     """Entry `members[i]` brings `rows[i]` rows, after which it has `used[i]` scratch slots."""
-    starts = tuple(plan.entries[index].start - plan.shift for index in members)
-    return Batch(
-        phase=plan.mode,
+    entries = [plan.entries[index] for index in members]
+    starts = tuple(entry.start - plan.shift for entry in entries)
+    return attrs.evolve(
+        Batch.over(plan.mode, entries, frozen=[True] * len(entries), tree=False),
         rows=tuple(rows),
         kv_lens=tuple(start + slots for start, slots in zip(starts, used, strict=True)),
-        pages=tuple(plan.entries[index].pages for index in members),
         tree_starts=starts if tree else None,
         level=depth,
     )

@@ -1,24 +1,16 @@
 """A separate, smaller model drafts with the target's tokenizer."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from executor.backends.base import Model
 from executor.backends.batch import Batch
 from executor.drafters.frontier import Frontier
 from executor.drafters.neural import NeuralDrafter
-from executor.sampling.sampler import Sampler
 from phases.contract.reports import Forward
 
 
 class ModelDrafter(NeuralDrafter):
     name = "model"
-
-    def __init__(self, model: Model[Any], sampler: Sampler) -> None:
-        super().__init__(sampler, model.description.max_context)
-        self._model = model
 
     def forward(
         self,

@@ -3,11 +3,13 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
+from executor.backends.base import Model
 from executor.backends.batch import Batch
 from executor.drafters import dynamic_tree, priced_tree, static_tree
 from executor.drafters.base import Backlog, Drafter, Drafts
@@ -20,19 +22,26 @@ from phases.protocol import DrafterCapabilities
 
 
 class NeuralDrafter(Drafter, ABC):
-    """A neural drafter shares the target's sampler and page tables, and has KV of its own."""
+    """A neural drafter shares the target's sampler and main page tables, and has KV of its own.
 
-    def __init__(self, sampler: Sampler, max_context: int, feature_size: int = 0) -> None:
+    A recurrent one drafts on its frozen state, which only `catch_up` advances.
+    """
+
+    def __init__(self, model: Model[Any], sampler: Sampler, windows: Sequence[int] = ()) -> None:
+        """The model's `windows` have page groups."""
+        description = model.description
         self.capabilities = DrafterCapabilities(
             supports_trees=True,
             keeps_state=True,
             state_in_pages=True,
-            supports_overlap=True,
+            supports_overlap=not description.recurrences,
             cuts_by_confidence=not sampler.backend.is_asynchronous,
-            feature_size=feature_size,
-            max_context=max_context,
+            feature_size=description.state_size(level=0),
+            max_context=description.max_context,
+            recurrent=bool(description.recurrences),
+            windows=tuple(windows),
         )
-        self._sampler = sampler
+        self._model, self._sampler = model, sampler
         # Each request has its root's logits and state here.
         self._roots: dict[int, tuple[Tensor, Tensor | None]] = {}
         # Budgets repeat from round to round.
@@ -55,6 +64,7 @@ class NeuralDrafter(Drafter, ABC):
         """
 
     def catch_up(self, plan: DraftExtendPlan, backlog: Backlog) -> Sequence[Forward]:
+        self._model.load_and_save_states(plan.entries)
         batch = Batch.of(plan)
         if plan.shift:
             batch = attrs.evolve(batch, kv_lens=tuple(kv_len - plan.shift for kv_len in batch.kv_lens))

@@ -1,4 +1,4 @@
-"""An executor is put together in order: checks, weights, the KV pool, the drafter and warm-up."""
+"""An executor is put together in order: checks, weights, the drafter, the pools and warm-up."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,6 @@ from executor.backends.base import Backend, Model
 from executor.backends.kernel_table import DRAFTER_PHASES, TARGET_PHASES, Choice
 from executor.engine.drafters import Draft, Member, build_drafter, members_of
 from executor.engine.options import (
-    MAX_PAGES,
     Options,
     Progress,
     check_candidates,
@@ -17,6 +16,7 @@ from executor.engine.options import (
     largest_shape,
     quantization,
 )
+from executor.engine.pools import allocate_pools, grouped_windows, size_pools
 from executor.engine.warm_up import warm_up
 from executor.models.checkpoint import Checkpoint
 from executor.models.head import Head
@@ -73,19 +73,19 @@ def assemble(
     models = [
         _load(spec, own, backend, options.get("progress")) for spec, own in zip(specs, weights, strict=True)
     ]
-    if options.get("kv_tokens") is None:
-        config = attrs.evolve(config, pages=_default_pages(models, backend, config, peers))
-    with backend.allocating(f"a KV pool of {config.kv_tokens} tokens"):
-        for model in models:
-            model.allocate(1 + config.pages, config.page_size, config.max_context)
-
+    windows = [grouped_windows(description, config, options) for description in descriptions]
     sampler = _sampler(backend, target.description.vocab_size, config, tokenizer)
-    drafter = build_drafter(members, (models[1], weights[1]) if models[1:] else None, sampler)
+    drafter = build_drafter(members, (models[1], weights[1]) if models[1:] else None, sampler, windows[-1])
     if drafter is not None and config.adapt:
         config = attrs.evolve(config, shape=largest_shape(drafter.capabilities, backend))
+    config = size_pools(descriptions, config, backend, options, peers)
+    with backend.allocating(f"a KV pool of {config.kv_tokens} tokens"):
+        for model, own_windows in zip(models, windows, strict=True):
+            allocate_pools(model, config, own_windows)
+
     runner_type = ShardedRunner if own_share.description.is_sharded else Runner
     drafter_kernels = [kernel for spec in specs[1:] for kernel in spec.kernels.values()]
-    runner = runner_type(models[0], drafter, sampler, config.page_size, drafter_kernels)
+    runner = runner_type(models[0], drafter, sampler, config.page_size, drafter_kernels, windows[0])
 
     shape = None if drafter is None else drafter.capabilities.drafted_shape(config.shape)
     with backend.warming_up(shape, config.max_batch) as batch_sizes:
@@ -118,17 +118,6 @@ def _load(spec: _ModelSpec, weights: WeightSource, backend: Backend, progress: P
     source = weights if progress is None else _Counted(spec.checkpoint, weights, progress)
     with backend.allocating("the weights"):
         return backend.load(spec.checkpoint.description, source, spec.quantize, spec.kernels)
-
-
-def _default_pages(
-    models: Sequence[Model[Any]], backend: Backend, config: Config, peers: Peers | None
-) -> int:
-    values = sum(model.description.kv_values_per_token for model in models)
-    context = -(-config.max_context // config.page_size) * config.page_size
-    tokens = backend.default_kv_tokens(values * backend.kv_dtype.itemsize, context, config.max_batch)
-    pages = max(1, min(tokens // config.page_size, MAX_PAGES))
-    # Equal pools make every rank take the same prompts, and warm up alike.
-    return min(peers.share(pages)) if peers else pages
 
 
 def _sampler(backend: Backend, vocab_size: int, config: Config, tokenizer: Tokenizer | None) -> Sampler:

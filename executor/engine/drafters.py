@@ -29,9 +29,12 @@ def members_of(draft: Draft) -> list[Member]:
 
 
 def build_drafter(
-    members: Sequence[Member], loaded: tuple[Model[Any], WeightSource] | None, sampler: Sampler
+    members: Sequence[Member],
+    loaded: tuple[Model[Any], WeightSource] | None,
+    sampler: Sampler,
+    windows: Sequence[int],
 ) -> Drafter | None:
-    """At most one member has weights, and `loaded` is its model."""
+    """At most one member has weights, and `loaded` is its model. Its `windows` have page groups."""
 
     def build(member: Member) -> Drafter:
         if not isinstance(member, Checkpoint | Head):
@@ -39,8 +42,8 @@ def build_drafter(
         assert loaded is not None
         model, weights = loaded
         if isinstance(weights, HeadWeights):
-            return EagleDrafter(model, weights.token_ids, sampler)
-        return ModelDrafter(model, sampler)
+            return EagleDrafter(model, weights.token_ids, sampler, windows)
+        return ModelDrafter(model, sampler, windows)
 
     drafters = list(map(build, members))
     return Ensemble(drafters, sampler.backend) if len(drafters) > 1 else next(iter(drafters), None)

@@ -63,7 +63,9 @@ class Runner:
         sampler: Sampler,
         page_size: int,
         drafter_kernels: Iterable[Kernel] = (),
+        windows: Sequence[int] = (),
     ) -> None:
+        """The target's `windows` have page groups."""
         self._target, self._drafter, self._sampler = target, drafter, sampler
         self._backend, self.constraints = sampler.backend, sampler.constraints
         self._page_size = page_size
@@ -74,6 +76,8 @@ class Runner:
             weight_layout=target.kernels[Phase.EXTEND].layout,
             supports_overlap=True,
             supports_mixed=self._backend.supports_mixed,
+            recurrent=bool(target.description.recurrences),
+            windows=tuple(windows),
         )
 
     @property
@@ -136,6 +140,7 @@ class Runner:
         trees = inputs.trees
         mask = inputs.mask if trees and (trees.may_branch or self.always_masks) else None
         contents = Contents(inputs.tokens, mask, inputs.logit_rows, None)
+        self._target.load_and_save_states(plan.entries)
         (logits, features), forward = self._forward(Batch.of(plan, tree=mask is not None), contents)
         buffers = _shapes(tokens=inputs.tokens, logits=logits, features=features)
         if trees:
@@ -151,8 +156,12 @@ class Runner:
             trees.accept(samples.tokens) if trees else (None, None, samples.tokens[:, None])
         )
         wait = read_back(backend, picking, counts, logits, samples, lengths, paths)
-        if trees and trees.may_branch and paths is not None and (verified := plan.parts[0].entries):
-            self._compact(verified, paths[: len(verified)], features)
+        if trees and lengths is not None and paths is not None and (verified := plan.parts[0].entries):
+            if trees.may_branch:
+                self._compact(verified, paths[: len(verified)], features)
+            if slots := [entry.state.slot for entry in verified if entry.state]:
+                # The states were frozen. They take the root too, which `lengths` leaves out.
+                self._target.commit(slots, paths[: len(slots)], lengths[: len(slots)] + 1)
         return outcome_type(
             report=Report(buffers, (forward,), samples.seed_keys),
             wait=wait,
@@ -166,10 +175,16 @@ class Runner:
     def _compact(self, entries: Sequence[Entry], paths: Tensor, features: Tensor | None) -> None:
         """Move the accepted nodes' KV to consecutive slots, and their features to consecutive rows."""
         width, depth = max(entry.rows for entry in entries), paths.shape[1] - 1
-        own_slots = (pool_slots(entry.pages, self._page_size, entry.start, entry.end) for entry in entries)
-        # An empty cell stands for a slot of the reserved page.
-        slots = self._backend.upload([row + [0] * (width - len(row)) for row in own_slots])
-        self._target.move(slots.gather(1, paths[:, 1:]).flatten(), slots[:, 1 : 1 + depth].flatten())
+        for group in (None, *self.capabilities.windows):
+            own_slots = (
+                pool_slots(e.window_pages[group] if group else e.pages, self._page_size, e.start, e.end)
+                for e in entries
+            )
+            # An empty cell stands for a slot of the reserved page.
+            slots = self._backend.upload([row + [0] * (width - len(row)) for row in own_slots])
+            self._target.move(
+                slots.gather(1, paths[:, 1:]).flatten(), slots[:, 1 : 1 + depth].flatten(), group
+            )
         if features is not None:
             levels = [
                 (index, first_row, level)

@@ -13,6 +13,7 @@ class Holding:
     """Saved states are listed by the number of pages that they cover."""
 
     slot: int
+    decided: int  # Whether to save is settled up to this many pages, since those steps may be under way.
     loading: dict[int, int] = attrs.field(factory=dict)  # The request's first forward starts from this one.
     saving: dict[int, int] = attrs.field(factory=dict)  # A step that is not yet committed fills these.
     passing_key: bytes | None = None  # The request's next save makes the one with this key needless.
@@ -53,15 +54,17 @@ class StateSlots(Pool):
     def start(self, request: int, keys: Sequence[bytes]) -> None:
         """Let a request resume after the pages with these keys."""
         loading = {len(keys): self._share(self.cache.pages[keys[-1]])} if keys else {}
-        self.held[request] = Holding(self.unowned.pop(), loading)
+        self.held[request] = Holding(self.unowned.pop(), len(keys), loading)
 
     def use_at(self, request: int, pages: int | None, *, save: bool) -> StateUse:
         """Give the slots for a forward that starts after so many pages, or else inside a page."""
         own = self.held[request]
         if pages is None:
             return StateUse(own.slot)
-        if save and self.available and pages not in own.loading and pages not in own.saving:
-            own.saving[pages] = self._take()
+        if save and pages > own.decided:
+            own.decided = pages
+            if self.available:
+                own.saving[pages] = self._take()
         return StateUse(own.slot, own.loading.get(pages), own.saving.get(pages))
 
     def settle(self, request: int, begun: int, keys: Sequence[bytes], kept: Sequence[int]) -> None:
