@@ -10,6 +10,7 @@ import attrs
 from executor.models import eagle, quantization
 from executor.models.description import Description
 from executor.models.families import decoder_of
+from executor.models.families.config import text_settings
 from executor.models.files import ModelFiles
 from executor.models.gguf.config import describe, family_of
 from executor.models.gguf.container import GgufFile
@@ -58,8 +59,8 @@ class Checkpoint:
 
 
 def _of_gguf(file: GgufFile) -> Checkpoint:
-    (family, layout), description = family_of(file), describe(file)
-    weights = GgufWeights(file, layout, description)
+    (family, layout), (decoder, description) = family_of(file), describe(file)
+    weights = GgufWeights(file, layout, description, decoder.idle_modules)
     eos = GgufVocabulary(file).eos_token_ids()
     origin = origin_of(file.metadata, description)
     return Checkpoint(file.name, description, lambda: weights, eos, family, origin)
@@ -71,13 +72,14 @@ def checkpoint_of(files: ModelFiles | GgufFile) -> Checkpoint:
     name, config = files.name, files.read_config()
     if eagle.is_head(config):
         raise InvalidInputError(f"{name!r} is a draft head, not a whole model: give its path as `draft`")
-    form = quantization.parse(config, files.read_json("hf_quant_config.json"))
-    description = decoder_of(config).whole_model()
+    text = text_settings(config)
+    form, decoder = quantization.parse(text, files.read_json("hf_quant_config.json")), decoder_of(config)
+    description = decoder.whole_model()
     if form:
         description = form.describe(description)
     generation = files.read_json("generation_config.json") or {}
-    eos = _eos_token_ids(generation, description) or _eos_token_ids(config, description)
-    weights = functools.partial(SafetensorsWeights, files, description.weights, form)
+    eos = _eos_token_ids(generation, description) or _eos_token_ids(text, description)
+    weights = functools.partial(SafetensorsWeights, files, description.weights, form, decoder.idle_modules)
     return Checkpoint(name, description, weights, eos, config["model_type"])
 
 

@@ -14,6 +14,8 @@ from executor.models.files import section
 from executor.models.formats.awq import AwqScheme
 from executor.models.formats.compressed_integers import PackedScheme, SignedScheme
 from executor.models.formats.fp8 import Fp8Scheme
+from executor.models.formats.mxfp4 import BLOCK as MX_BLOCK
+from executor.models.formats.mxfp4 import Mxfp4Scheme
 from executor.models.formats.nvfp4 import BLOCK, Nvfp4Scheme
 from executor.models.formats.scheme import Scaling, Scheme
 from phases.errors import InvalidInputError
@@ -57,6 +59,8 @@ def parse(config: Settings, hf_quant_config: Settings | None) -> Quantization | 
 def _precision(scheme: Scheme) -> Precision:
     if isinstance(scheme, Nvfp4Scheme):
         return Precision.NVFP4 if scheme.scaling.rounds_inputs else Precision.NVFP4_WEIGHTS
+    if isinstance(scheme, Mxfp4Scheme):
+        return Precision.MXFP4
     if isinstance(scheme, Fp8Scheme):
         return Precision.FP8
     return Precision.INT4 if scheme.bits == 4 else Precision.INT8
@@ -182,4 +186,5 @@ _METHODS: Mapping[str, Callable[[Settings], tuple[Scheme, ...]]] = {
     "fp8": _fp8,
     "awq": _awq,
     "modelopt": _modelopt,
+    "mxfp4": lambda settings: (Mxfp4Scheme(Scaling(1, MX_BLOCK), 4, "blocks"),),
 }

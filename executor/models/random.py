@@ -22,5 +22,7 @@ class RandomWeights:
         )
         values = torch.randn(weight.shape, generator=generator, device=self.device)
         # Norms scale by about 1, and a matrix keeps the size of its input.
-        values = 1 + values / 10 if values.dim() == 1 else values * weight.shape[1] ** -0.5
+        values = 1 + values / 10 if values.dim() == 1 else values * weight.shape[-1] ** -0.5
+        if weight.name.endswith(".A_log"):  # A recurrent state must not forget each token at once.
+            values -= 4
         return values.bfloat16()

@@ -1,6 +1,7 @@
 """This module reads weights from safetensors files: plain, stacked by expert, or quantised."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +20,13 @@ _INPUT_RANGES = (".input_zero_point", ".activation_scale")
 _ROWS = 256  # Two embedding tables are compared this many rows at a time, to keep memory small.
 # What is read from an open file stays mapped, as a second copy; but each opening parses the whole header.
 MAPPED_BYTES = 32 << 20
+# A multimodal model holds its text model's tensors under one of these prefixes.
+_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
 class _Header(NamedTuple):
     path: Path
+    name: str  # This is the file's own spelling.
     dtype: str
     shape: tuple[int, ...]
 
@@ -31,7 +35,11 @@ class SafetensorsWeights:
     """Every header is checked against `weights` first, so that a bad checkpoint fails before it loads."""
 
     def __init__(
-        self, files: ModelFiles, weights: Sequence[Weight], quantization: Quantization | None = None
+        self,
+        files: ModelFiles,
+        weights: Sequence[Weight],
+        quantization: Quantization | None = None,
+        idle_modules: Collection[str] = (),
     ) -> None:
         self._name, self._quantization = files.name, quantization
         self._schemes: dict[str, Scheme] = {}  # Each quantised weight has one, under its name.
@@ -48,23 +56,22 @@ class SafetensorsWeights:
         if OUTPUT_HEAD in self._headers and OUTPUT_HEAD not in self._expected:
             self._check_tied_head(files.name)
         unused = self._headers.keys() - {OUTPUT_HEAD, *self._expected}
+        unused = {name for name in unused if name.rpartition(".")[0] not in idle_modules}
         refuse_unused(files.name, (name for name in unused if not name.endswith(_INPUT_RANGES)))
 
     def read(self, weight: Weight) -> Stored:
         if scheme := self._schemes.get(weight.name):
             return self._read_quantized(weight, scheme)
         if (place := weight.stacked) and weight.name not in self._headers:
-            return self._read(
-                place.name, (place.expert, slice(place.first_row, place.first_row + weight.shape[0]))
-            )
+            return place.view(self._read(place.name, place.expert), weight.shape[0]).contiguous()
         tensor = self._read(weight.name)
         return tensor.float() + weight.plus if weight.plus else tensor
 
     def _check(self, weight: Weight) -> None:
         if scheme := self._scheme_of(weight):
-            self._schemes[weight.name], module = scheme, _module(weight)
-            for name, expected in scheme.expected(*weight.shape).items():
-                self._expect(f"{module}.{name}", expected)
+            self._schemes[weight.name] = scheme
+            for name, expected in _tensors_of(weight, scheme).items():
+                self._expect(name, expected)
         elif (place := weight.stacked) and weight.name not in self._headers and place.name in self._headers:
             self._expect(place.name, Expected(FLOATS, (place.shape,)))
         else:
@@ -78,13 +85,13 @@ class SafetensorsWeights:
         fits: dict[Scheme, tuple[int, int]] = {}
         refusal = None
         for scheme in self._quantization.schemes:
-            if f"{module}.{scheme.codes}" in self._headers:
+            if _prefix(weight, scheme) + scheme.codes in self._headers:
                 try:
-                    tensors = scheme.expected(*weight.shape)
+                    tensors = _tensors_of(weight, scheme)
                 except InvalidInputError as error:
                     refusal = InvalidInputError(f"{module} cannot be quantised as the config says: {error}")
                     continue
-                good = [self._fits(f"{module}.{name}", expected) for name, expected in tensors.items()]
+                good = [self._fits(name, expected) for name, expected in tensors.items()]
                 fits[scheme] = sum(good), -len(good)
         if refusal and not fits:
             raise refusal
@@ -116,15 +123,17 @@ class SafetensorsWeights:
             )
 
     def _read_quantized(self, weight: Weight, scheme: Scheme) -> Stored:
-        module = _module(weight)
-        tensors = {name: self._read(f"{module}.{name}") for name in scheme.expected(*weight.shape)}
+        prefix, place = _prefix(weight, scheme), weight.stacked
+        part = (place.expert, place.rows(weight.shape[0])) if place and scheme.is_stacked else None
+        tensors = {name: self._read(prefix + name, part) for name in scheme.expected(*weight.shape)}
         try:
             return scheme.assemble(tensors, *weight.shape)
         except InvalidInputError as error:
-            raise InvalidInputError(f"in {self._name}, {module}.{error}") from error
+            raise InvalidInputError(f"in {self._name}, {prefix}{error}") from error
 
     def _read(self, name: str, part: Any = None) -> Tensor:
-        if (path := self._headers[name].path) not in self._open:
+        path, name, *_ = self._headers[name]
+        if path not in self._open:
             self._open[path] = safetensors.safe_open(path, "pt")
         file = self._open[path]
         tensor: Tensor = file.get_tensor(name) if part is None else file.get_slice(name)[part]
@@ -138,10 +147,29 @@ def _module(weight: Weight) -> str:
     return weight.name.removesuffix(".weight")
 
 
+def _prefix(weight: Weight, scheme: Scheme) -> str:
+    """The names of a quantised weight's tensors begin with this."""
+    return f"{weight.stacked.name}_" if weight.stacked and scheme.is_stacked else f"{_module(weight)}."
+
+
+def _tensors_of(weight: Weight, scheme: Scheme) -> dict[str, Expected]:
+    prefix, (outputs, inputs) = _prefix(weight, scheme), weight.shape
+    experts: tuple[int, ...] = ()
+    if (place := weight.stacked) and scheme.is_stacked:  # A quantised stack is never transposed.
+        experts, outputs = place.shape[:1], place.shape[2 if place.transposed else 1]
+    return {
+        prefix + name: Expected(dtypes, tuple((*experts, *shape) for shape in shapes))
+        for name, (dtypes, shapes) in scheme.expected(outputs, inputs).items()
+    }
+
+
 def _read_headers(path: Path) -> dict[str, _Header]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - It is no dict.
-            return {name: _Header(path, s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
+            return {
+                _WRAPPER.sub("", name): _Header(path, name, part.get_dtype(), tuple(part.get_shape()))
+                for name, part in slices.items()
+            }
     except (safetensors.SafetensorError, OSError) as error:
         raise InvalidInputError(f"{path} is truncated or damaged: {error}") from error

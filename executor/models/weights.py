@@ -14,6 +14,8 @@ _HARMLESS = re.compile(
     r"""
     .*rotary_emb\.(inv_freq|cos_cached|sin_cached)  # These follow from the config.
     | (model\.)?mtp[._].*                           # Multi-token prediction adds nothing to the logits.
+    # The towers of a multimodal model, and their projections, see no text.
+    | (model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector)\..*
     | .*\.[qkv]_(scale|zero_point) | .*\.kv_scale   # KV is never quantised.
     | .*\.input_(global_)?scale                     # Only 4-bit inputs need these.
     """,
@@ -26,9 +28,18 @@ class Stacked:
     """This is a place in a tensor that holds all of a layer's experts."""
 
     name: str
-    shape: tuple[int, int, int]  # [experts, rows, inputs]
+    shape: tuple[int, ...]  # [experts, rows, inputs], or [experts, rows] for biases
     expert: int
     first_row: int = 0
+    step: int = 1  # The weight has one in each this many rows.
+    transposed: bool = False  # The shape is [experts, inputs, rows].
+
+    def rows(self, count: int) -> slice:
+        return slice(self.first_row, self.first_row + count * self.step, self.step)
+
+    def view(self, of_expert: Tensor, count: int) -> Tensor:
+        """Return the weight's `count` rows, from its expert's part of the tensor."""
+        return (of_expert.T if self.transposed else of_expert)[self.rows(count)]
 
 
 @attrs.frozen

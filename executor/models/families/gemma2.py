@@ -1,16 +1,15 @@
 """Gemma 2 has alternating windows, soft caps, GELU and a norm after each branch."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from executor.models.decoder import Decoder
 from executor.models.families import llama
-from executor.models.families.base import Family, GgufLayout
-from executor.models.families.config import ATTENTION, factor, windows
+from executor.models.families.base import Family, GgufHeader, GgufLayout
+from executor.models.families.config import ATTENTION, factor, optional_factor, windows
 from executor.models.operations import GeluGate
 from phases.errors import InvalidInputError
 
-_DEFAULTS = llama.DEFAULTS | {
+DEFAULTS = llama.DEFAULTS | {
     "vocab_size": 256000,
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -32,44 +31,46 @@ _KEYS = llama.KEYS | {
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
 }
-_TENSORS = llama.TENSORS | {
+TENSORS = llama.TENSORS | {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
-_LAYERS_OF_27B = 46
+
+
+def base_fields(config: Any) -> dict[str, Any]:
+    """Every Gemma's decoder has these."""
+    # Gemma 4 may name "vision" here, which leaves text causal.
+    if config.use_bidirectional_attention not in (None, False, "vision"):
+        raise InvalidInputError("use_bidirectional_attention is not supported")
+    return {
+        "config": config,
+        "biased": ATTENTION * config.attention_bias,
+        "gate": GeluGate(),
+        "output_norms": True,
+        "embedding_scale": config.hidden_size**0.5,
+        "logit_cap": optional_factor(config, "final_logit_softcapping"),
+    }
 
 
 def _decoder(config: Any) -> Decoder:
-    if config.use_bidirectional_attention:
-        raise InvalidInputError("use_bidirectional_attention is not supported")
     return Decoder(
-        config=config,
-        biased=ATTENTION * config.attention_bias,
+        **base_fields(config),
         windows=windows(config, lambda layer: layer % 2 == 0),
         attention_scale=factor(config, "query_pre_attn_scalar") ** -0.5,
-        attention_cap=_cap(config, "attn_logit_softcapping"),
-        gate=GeluGate(),
+        attention_cap=optional_factor(config, "attn_logit_softcapping"),
         norm_offset=1.0,
-        output_norms=True,
-        embedding_scale=config.hidden_size**0.5,
-        logit_cap=_cap(config, "final_logit_softcapping"),
     )
 
 
-def _cap(config: Any, name: str) -> float | None:
-    return None if getattr(config, name) is None else factor(config, name)
-
-
-def _implied(settings: Mapping[str, Any]) -> dict[str, Any]:
+def implied_scale(header: GgufHeader, layers_of_27b: int = 46) -> dict[str, Any]:
     """GGUF has no key for the scale of attention. Only the 27B model's does not follow from its heads."""
-    width = settings["hidden_size"] // settings["num_attention_heads"]
-    is_27b = settings["num_hidden_layers"] == _LAYERS_OF_27B
-    return {"query_pre_attn_scalar": width if is_27b else settings["head_dim"]}
+    width = header.settings["hidden_size"] // header.settings["num_attention_heads"]
+    return {"query_pre_attn_scalar": width if header.layers == layers_of_27b else header.settings["head_dim"]}
 
 
 FAMILY = Family(
     decoder=_decoder,
-    defaults=_DEFAULTS,
-    gguf=GgufLayout(architecture="gemma2", keys=_KEYS, tensors=_TENSORS, implied=_implied),
+    defaults=DEFAULTS,
+    gguf=GgufLayout(architecture="gemma2", keys=_KEYS, tensors=TENSORS, implied=implied_scale),
 )

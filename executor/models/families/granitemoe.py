@@ -15,20 +15,16 @@ _DEFAULTS = llama.DEFAULTS | {
     "residual_multiplier": 1.0,
     "logits_scaling": 1.0,
 }
-_KEYS = llama.KEYS | {
-    "num_local_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
+_KEYS = {
+    **llama.KEYS,
+    **llama.EXPERT_KEYS,
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
-_TENSORS = llama.TENSORS | {
-    "block_sparse_moe.router.layer": "ffn_gate_inp",
-    "block_sparse_moe.experts.gate_proj": "ffn_gate_exps",
-    "block_sparse_moe.experts.up_proj": "ffn_up_exps",
-    "block_sparse_moe.experts.down_proj": "ffn_down_exps",
-}
+_EXPERTS, _ROUTER = "block_sparse_moe.experts", "block_sparse_moe.router.layer"
+_TENSORS = llama.TENSORS | llama.expert_tensors(_EXPERTS, _ROUTER)
 
 
 def _decoder(config: Any) -> Decoder:
@@ -42,11 +38,10 @@ def _decoder(config: Any) -> Decoder:
         experts=Experts(
             **expert_counts(config, "num_local_experts"),
             inner=config.intermediate_size,
-            normalized=True,
             layers=range(config.num_hidden_layers),
-            module="block_sparse_moe",
-            router="router.layer",
-            stacks=("input_linear.weight", "output_linear.weight"),
+            module=_EXPERTS,
+            router=_ROUTER,
+            stacks=("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
         ),
     )
 

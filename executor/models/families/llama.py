@@ -28,6 +28,9 @@ KEYS = {
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
 }
 TENSORS = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
@@ -38,6 +41,12 @@ TENSORS = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
+EXPERT_KEYS = {"num_local_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
+
+
+def expert_tensors(module: str, router: str) -> dict[str, str]:
+    stacks = {f"{module}.{name}_proj": f"ffn_{name}_exps" for name in MLP}
+    return {router: "ffn_gate_inp", **stacks}
 
 
 def decoder(config: Any) -> Decoder:

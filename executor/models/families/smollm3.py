@@ -35,11 +35,11 @@ def _decoder(config: Any) -> Decoder:
         rotates = [(layer + 1) % interval for layer in layers]
     if len(rotates) < len(layers):
         raise InvalidInputError(f"no_rope_layers must have an entry for each of {len(layers)} layers")
-    without_rope = {layer for layer in layers if not rotates[layer]}
+    plain = llama.decoder(config)
     return attrs.evolve(
-        llama.decoder(config),
-        without_rope=without_rope,
-        windows=windows(config, lambda layer: config.use_sliding_window and layer in without_rope),
+        plain,
+        ropes=[plain.ropes[layer] if rotates[layer] else None for layer in layers],
+        windows=windows(config, lambda layer: config.use_sliding_window and not rotates[layer]),
     )
 
 

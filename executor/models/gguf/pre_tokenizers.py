@@ -27,7 +27,13 @@ def _words(digits: int) -> str:
     return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 
 
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+def _cased_words(digits: int, ending: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|\p{{N}}{{1,{digits}}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+
+
+# This is Qwen2's rule, with combining marks as letters.
+_QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer(),
@@ -35,8 +41,10 @@ PRE_TOKENIZERS = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer(_words(1))),
     **dict.fromkeys(("smaug-bpe", "dbrx"), PreTokenizer(_words(3))),
     **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3", "falcon3"),
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"),
         PreTokenizer(_words(3), ignores_merges=True, adds_bos=True),
     ),
-    "tekken": PreTokenizer(_TEKKEN, ignores_merges=True, adds_bos=True),
+    "qwen35": PreTokenizer(_QWEN35),
+    "gpt-4o": PreTokenizer(_cased_words(3, f"{_CONTRACTION}?")),
+    "tekken": PreTokenizer(_cased_words(1), ignores_merges=True, adds_bos=True),
 }

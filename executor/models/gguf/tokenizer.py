@@ -21,9 +21,12 @@ _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ADDED = (*_SPECIAL, TokenType.USER_DEFINED)
 # A file names one EOS, where a checkpoint may list several. llama.cpp knows the others by their spelling,
 # and makes them special whatever type the file gives them.
-_ENDINGS = frozenset(
-    ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
-)
+_HARMONY_ENDINGS = frozenset(("<|return|>", "<|call|>"))
+_ENDINGS = _HARMONY_ENDINGS | {
+    "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>",
+    "<eos>", "<turn|>", "<|tool_response>",
+}  # fmt: skip
+_MODELS = ("gpt2", "llama", "gemma4")
 
 
 class GgufVocabulary:
@@ -40,20 +43,22 @@ class GgufVocabulary:
 
     def eos_token_ids(self) -> frozenset[int]:
         named = (self._token_id(name) for name in ("eos", "eot", "eom"))
-        spelled = (index for index, token in enumerate(self._tokens) if token in _ENDINGS)
-        return frozenset(index for index in (*named, *spelled) if index is not None)
+        spelled = {token: index for index, token in enumerate(self._tokens) if token in _ENDINGS}
+        endings = frozenset(index for index in (*named, *spelled.values()) if index is not None)
+        # In gpt-oss's format, <|end|> closes one message of a reply, such as its reasoning.
+        return endings - {spelled.get("<|end|>")} if spelled.keys() >= _HARMONY_ENDINGS else endings
 
     def tokenizer(self) -> TokenizersBackend | None:
         if not self._tokens:
             return None
-        if (model := self._get("model")) not in ("gpt2", "llama"):
+        if (model := self._get("model")) not in _MODELS:
             raise InvalidInputError(
                 f"{self._file.name} has the tokenizer {model!r:.40}, which is not supported; "
-                "'gpt2' and 'llama' are"
+                f"these are: {', '.join(_MODELS)}"
             )
         if len(set(self._tokens)) < len(self._tokens):
             raise InvalidInputError(f"{self._file.name} lists a token twice")
-        tokenizer = self._byte_level() if model == "gpt2" else self._sentencepiece()
+        tokenizer = self._byte_level() if model == "gpt2" else self._sentencepiece(has_merges=model == "gemma4")
         tokenizer.name_or_path = self._file.name
         return tokenizer
 
@@ -69,22 +74,26 @@ class GgufVocabulary:
         for dropped in ((TokenType.UNUSED,), _ADDED):
             while count and self._types[count - 1] in dropped:
                 count -= 1
-        merges = [tuple(merge.split(" ", 1)) for merge in self._list("merges", str)]
         rule = PRE_TOKENIZERS[name]
-        tokenizer = self._build(count, merges, adds_bos=rule.adds_bos, ignore_merges=rule.ignores_merges)
+        tokenizer = self._build(count, self._merges(), adds_bos=rule.adds_bos, ignore_merges=rule.ignores_merges)
         backend = tokenizer.backend_tokenizer
         backend.pre_tokenizer, backend.decoder = rule.build(), decoders.ByteLevel()
         return tokenizer
 
-    def _sentencepiece(self) -> TokenizersBackend:
+    def _merges(self) -> list[Any]:
+        return [tuple(merge.split(" ", 1)) for merge in self._list("merges", str)]
+
+    def _merges_by_score(self) -> list[Any]:
         """SentencePiece joins the pair that makes the token with the best score. Merges can say the same."""
         scores = self._for_each_token("scores", float, 0.0)
         pieces = {self._tokens[i]: i for i, kind in enumerate(self._types) if kind not in _SPECIAL}
         ranks: Any = {token: (scores[index], -index) for token, index in pieces.items()}
-        tokenizer = self._build(
-            len(self._tokens), generate_merges(pieces, ranks), adds_bos=True, byte_fallback=True
-        )
-        backend, has_prefix = tokenizer.backend_tokenizer, bool(self._get("add_space_prefix", True))
+        return list(generate_merges(pieces, ranks))
+
+    def _sentencepiece(self, *, has_merges: bool) -> TokenizersBackend:
+        merges = self._merges() if has_merges else self._merges_by_score()
+        tokenizer = self._build(len(self._tokens), merges, adds_bos=True, byte_fallback=True)
+        backend, has_prefix = tokenizer.backend_tokenizer, bool(self._get("add_space_prefix", not has_merges))
         backend.model.unk_token = tokenizer.unk_token
         steps: list[Any] = [normalizers.Prepend("▁")] * has_prefix
         backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])

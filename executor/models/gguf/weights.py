@@ -1,10 +1,12 @@
 """This module reads a description's weights from a GGUF file, in transformers' order of rows."""
 
 import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from executor.models import decoder
 from executor.models.description import Description
 from executor.models.families.base import GgufLayout
 from executor.models.formats.ggml import GgmlBlocks
@@ -14,48 +16,93 @@ from phases.errors import InvalidInputError
 
 EMBEDDING, OUTPUT_HEAD, ROPE_DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 
-_OUTSIDE_LAYERS = {
-    decoder.EMBEDDING: EMBEDDING,
-    decoder.OUTPUT_HEAD: OUTPUT_HEAD,
-    "model.norm.weight": "output_norm.weight",
-}
 _ROTATED = re.compile(r".*\.attn_[qk]\.\w+")
+_IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)\.(\w+)")
+# The converter may join the rows of these tensors into one, in this order.
+_JOINED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
+
+
+class _Place(NamedTuple):
+    tensor: str
+    rows: int  # The tensor has this many, or this many for each expert.
+    first_row: int = 0
 
 
 class GgufWeights:
     """Every tensor is checked against the description first, so that a bad file fails before it loads."""
 
-    def __init__(self, file: GgufFile, layout: GgufLayout, description: Description) -> None:
-        self._tensors, self._layout, self._head_dim = file.tensors, layout, description.head_dim
-        shapes = {
-            self._name(weight): (weight.stacked.shape[0], *weight.shape) if weight.stacked else weight.shape
-            for weight in description.weights
-        }
-        if missing := [name for name in shapes if name not in file.tensors]:
+    def __init__(
+        self, file: GgufFile, layout: GgufLayout, description: Description, idle_modules: Iterable[str] = ()
+    ) -> None:
+        self._tensors, self._layout, self._description = file.tensors, layout, description
+        weights = {self._name(weight.name): weight for weight in description.weights}
+        self._places = {name: self._place(name, weights) for name in weights}
+        if missing := [name for name, place in self._places.items() if place.tensor not in file.tensors]:
             raise InvalidInputError(f"{file.name} lacks {len(missing)} tensor(s), such as {missing[0]}")
-        for name, shape in shapes.items():
-            if (found := file.tensors[name]).shape != shape:
+        for name, weight in weights.items():
+            place, experts = self._places[name], weight.stacked.shape[:1] if weight.stacked else ()
+            found, shape = file.tensors[place.tensor], (*experts, place.rows, *weight.shape[1:])
+            if _squeezed(found.shape) != _squeezed(shape):
                 raise InvalidInputError(
-                    f"{name} in {found.path} is {found.shape}; its metadata needs {shape}"
+                    f"{place.tensor} in {found.path} is {found.shape}; its metadata needs {shape}"
                 )
-        refuse_unused(file.name, file.tensors.keys() - {ROPE_DIVISORS, *shapes})
+        known = {ROPE_DIVISORS, *(place.tensor for place in self._places.values())}
+        known |= {self._name(f"{module}.weight") for module in idle_modules}
+        refuse_unused(file.name, (name for name in file.tensors.keys() - known if not self._drafts(name, file)))
 
     def read(self, weight: Weight) -> Stored:
         """`weight.plus` is left out, since the converter has added it."""
-        tensor = self._tensors[name := self._name(weight)]
-        rows = tensor.rows()[weight.stacked.expert] if weight.stacked else tensor.rows()
-        if tensor.kind not in FLOATS and len(weight.shape) == 1:
-            rows = GgmlBlocks(rows[None], tensor.kind).decode()[0]
+        place = self._places[name := self._name(weight.name)]
+        tensor = self._tensors[place.tensor]
+        rows = tensor.rows()
+        if weight.stacked:
+            rows = rows.view(weight.stacked.shape[0], -1)[weight.stacked.expert]
+        if tensor.kind not in FLOATS and len(weight.shape) != 2:
+            rows = GgmlBlocks(rows.view(1, -1), tensor.kind).decode()
+        rows = rows.view(place.rows, -1)[place.first_row : place.first_row + weight.shape[0]]
         if self._layout.interleaves_rope and _ROTATED.fullmatch(name):
-            # Whole rows move, so blocks stay as they are.
-            rows = rows.unflatten(0, (-1, self._head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            rows = self._in_halves(rows)
         if rows.dtype is torch.uint8:
             return GgmlBlocks(rows, tensor.kind)
+        if name.endswith(".ssm_a"):  # The converter stores -exp(A_log).
+            rows = rows.float().neg().log()
         # A back end may keep float32 as it is, and must not keep the file mapped.
-        return rows.clone() if rows.dtype is torch.float32 else rows
+        return (rows.clone() if rows.dtype is torch.float32 else rows).view(weight.shape)
 
-    def _name(self, weight: Weight) -> str:
-        if weight.name in _OUTSIDE_LAYERS:
-            return _OUTSIDE_LAYERS[weight.name]
-        _, _, layer, *module, suffix = weight.name.split(".")
-        return f"blk.{layer}.{self._layout.tensors['.'.join(w for w in module if not w.isdigit())]}.{suffix}"
+    def _in_halves(self, rows: Tensor) -> Tensor:
+        """Part the neighbours that turn together in each head. Whole rows move, so blocks stay as they are."""
+        attend = self._description.attentions[0]
+        turned = 2 * len(attend.rope.frequencies) if attend.rope else attend.head_dim
+        order = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, attend.head_dim)]
+        return rows.unflatten(0, (-1, attend.head_dim))[:, order].flatten(0, 1)
+
+    def _name(self, name: str) -> str:
+        words, layer = name.split("."), ""
+        if words[:2] == ["model", "layers"]:
+            words, layer = [word for word in words[3:] if not word.isdigit()], f"blk.{words[2]}."
+        own = self._layout.tensors
+        return layer + (own.get(".".join(words)) or f"{own['.'.join(words[:-1])]}.{words[-1]}")
+
+    def _place(self, name: str, weights: Mapping[str, Weight]) -> _Place:
+        if name not in self._tensors and (match := _IN_LAYER.fullmatch(name)):
+            for joined, parts in _JOINED.items():
+                whole, *names = (f"blk.{match[1]}.{part}.{match[3]}" for part in (joined, *parts))
+                if whole in self._tensors and name in names and all(part in weights for part in names):
+                    rows = [weights[part].shape[0] for part in names]
+                    return _Place(whole, sum(rows), sum(rows[: names.index(name)]))
+        return _Place(name, weights[name].shape[0])
+
+    def _drafts(self, name: str, file: GgufFile) -> bool:
+        """Layers for multi-token prediction follow the model's own, and add nothing to its logits."""
+        match, count = _IN_LAYER.fullmatch(name), file.metadata[f"{self._layout.architecture}.block_count"]
+        return match is not None and self._description.layers <= int(match[1]) < count
+
+
+def _squeezed(shape: Iterable[int]) -> list[int]:
+    """The converter drops most dimensions of size 1."""
+    return [size for size in shape if size != 1]

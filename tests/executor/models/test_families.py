@@ -33,7 +33,7 @@ def saved(tmp_path_factory):
 
 
 def test_no_family_is_left_out():
-    assert {settings["model_type"] for settings in FAMILIES.values()} == SUPPORTED.keys()
+    assert {own["model_type"].removesuffix("_text") for own in FAMILIES.values()} == SUPPORTED.keys()
 
 
 @pytest.mark.parametrize("family", SUPPORTED)
