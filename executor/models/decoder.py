@@ -65,7 +65,10 @@ class Decoder:
         body = self.embedding(table)
         for index in range(config.num_hidden_layers):
             prefix = f"model.layers.{index}"
-            body += [self.add_norm(f"{prefix}.input_layernorm", starts_layer=True), *self.layer(prefix, index)]
+            body += [
+                self.add_norm(f"{prefix}.input_layernorm", starts_layer=True),
+                *self.layer(prefix, index),
+            ]
         body += [self.add_norm("model.norm"), *_scale(self.logit_scale)]
         return self.around(body, table if config.tie_word_embeddings else Weight(OUTPUT_HEAD, table.shape))
 
@@ -104,7 +107,9 @@ class Decoder:
 
     def attend(self, prefix: str, index: int) -> op.Attend:
         config, window = self.config, self.windows[index] if self.windows else None
-        settings = AttentionSettings(self.attention_scale or config.head_dim**-0.5, window, self.attention_cap)
+        settings = AttentionSettings(
+            self.attention_scale or config.head_dim**-0.5, window, self.attention_cap
+        )
         sizes = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         return op.Attend(index, settings, *sizes, self.ropes[index])
 

@@ -41,7 +41,9 @@ def rope_of(config: Any, **changes: Any) -> Rope:
     except Exception as error:  # Its validators raise many types.
         raise _invalid(error) from error
     if kind != "default" and kind not in _SCALINGS:
-        raise InvalidInputError(f"rope scaling {kind!r:.40} is not supported; these are: {', '.join(_SCALINGS)}")
+        raise InvalidInputError(
+            f"rope scaling {kind!r:.40} is not supported; these are: {', '.join(_SCALINGS)}"
+        )
     theta = real_number("rope_theta", checked.rope_parameters.get("rope_theta"), 0, 1e30, above=True)
     share = checked.rope_parameters.get("partial_rotary_factor", 1)
     turned = int(checked.head_dim * real_number("partial_rotary_factor", share, 0, 1))

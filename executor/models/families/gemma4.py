@@ -76,8 +76,12 @@ class _Gemma4Decoder(Decoder):
         if not (width := self.layer_input_size):
             return super().embedding(table)
         config, layers = self.config, self.config.num_hidden_layers
-        rows = whole_number("vocab_size_per_layer_input", config.vocab_size_per_layer_input, config.vocab_size)
-        projection = self.weight("model.per_layer_model_projection.weight", layers * width, config.hidden_size)
+        rows = whole_number(
+            "vocab_size_per_layer_input", config.vocab_size_per_layer_input, config.vocab_size
+        )
+        projection = self.weight(
+            "model.per_layer_model_projection.weight", layers * width, config.hidden_size
+        )
         norm = self.norm_weight("model.per_layer_projection_norm", width)
         return [
             op.Embed(self.weight("model.embed_tokens_per_layer.weight", rows, layers * width)),
@@ -141,7 +145,9 @@ class _Gemma4Decoder(Decoder):
             op.Save(_ROUTER_INPUT),
             op.Restore(op.RESIDUAL),
             self.norm(f"{prefix}.pre_feedforward_layernorm_2"),
-            attrs.evolve(self.mixture(prefix, self.experts), router_input=_ROUTER_INPUT, expert_scales=scales),
+            attrs.evolve(
+                self.mixture(prefix, self.experts), router_input=_ROUTER_INPUT, expert_scales=scales
+            ),
             self.norm(f"{prefix}.post_feedforward_layernorm_2"),
             op.Add(_ASIDE),
         ]
@@ -197,7 +203,9 @@ def decoder(config: Any) -> Decoder:
         **gemma2.base_fields(config),
         attends=attends,
         ropes=[attend.rope for attend in attends],
-        layer_input_size=whole_number("hidden_size_per_layer_input", config.hidden_size_per_layer_input or 0, 0),
+        layer_input_size=whole_number(
+            "hidden_size_per_layer_input", config.hidden_size_per_layer_input or 0, 0
+        ),
         experts=_experts(config) if config.enable_moe_block else None,
         idle_modules=[f"{module}.{name}" for module in readers for name in ("k_proj", "v_proj", "k_norm")],
     )
@@ -206,7 +214,10 @@ def decoder(config: Any) -> Decoder:
 def _implied(header: GgufHeader) -> dict[str, Any]:
     """The global layers' rope is plain here, since the tensor `rope_freqs` makes it proportional."""
     types = header.layer_types("attention.sliding_window_pattern", SLIDING)
-    kv_heads, inner = header.for_each_layer("attention.head_count_kv"), header.for_each_layer("feed_forward_length")
+    kv_heads, inner = (
+        header.for_each_layer("attention.head_count_kv"),
+        header.for_each_layer("feed_forward_length"),
+    )
     head_dims = {SLIDING: header.keys.get("attention.key_length_swa"), FULL: header.settings["head_dim"]}
     first_global = f"blk.{types.index(FULL) if FULL in types else 0}"
     projections = {name for name in "kv" if f"{first_global}.attn_{name}.weight" in header.tensors}

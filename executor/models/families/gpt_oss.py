@@ -60,7 +60,9 @@ class _GptOssDecoder(Decoder):
 
         def projection(name: str, stack: str, shape: tuple[int, int], first: int, step: int) -> list[Weight]:
             (rows, inputs), module = shape, f"{prefix}.{own.module}.{number}.{name}_proj"
-            matrices = Stacked(f"{prefix}.{stack}", (own.count, inputs, step * rows), number, first, step, True)
+            matrices = Stacked(
+                f"{prefix}.{stack}", (own.count, inputs, step * rows), number, first, step, True
+            )
             biases = Stacked(f"{prefix}.{stack}_bias", (own.count, step * rows), number, first, step)
             return [
                 Weight(f"{module}.weight", shape, stacked=matrices),

@@ -71,7 +71,9 @@ class _ConvolvingDecoder(Decoder):
             return super().mixer(prefix, index, inputs)
         module, config, hidden = f"{prefix}.conv", self.config, self.config.hidden_size
         return [
-            *self.linear(module, inputs, **{"in": 3 * hidden}),  # [the input's gate | the output's | the input]
+            *self.linear(
+                module, inputs, **{"in": 3 * hidden}
+            ),  # [the input's gate | the output's | the input]
             op.Split(_INPUT, hidden),
             op.Split(_OUTPUT_GATE, hidden),
             op.Multiply(_INPUT),
@@ -101,7 +103,9 @@ def _decoder(config: Any) -> Decoder:
         renamed=_RENAMED,
         biased=("in", "out") * config.conv_bias,
         head_norms=True,
-        recurrent=layers_of_type(config, "conv", lambda layer: attending is not None and layer not in attending),
+        recurrent=layers_of_type(
+            config, "conv", lambda layer: attending is not None and layer not in attending
+        ),
     )
 
 

@@ -79,7 +79,9 @@ class GatedDecoder(Decoder):
 
     def in_projections(self, module: str, **outputs: int) -> op.Linear:
         names = {f"{module}.in_proj_{name}.weight": rows for name, rows in outputs.items()}
-        return op.Linear(tuple(self.weight(name, rows, self.config.hidden_size) for name, rows in names.items()))
+        return op.Linear(
+            tuple(self.weight(name, rows, self.config.hidden_size) for name, rows in names.items())
+        )
 
     def _delta_net(self, module: str, index: int) -> list[op.Operation]:
         config = self.config
@@ -88,9 +90,13 @@ class GatedDecoder(Decoder):
         if heads % key_heads:
             raise InvalidInputError("linear_num_key_heads must divide linear_num_value_heads")
         rates, biases = (self.weight(f"{module}.{name}", heads) for name in ("A_log", "dt_bias"))
-        rule = op.DeltaRule(index, key_heads, heads, key_dim, value_dim, rates, biases, config.tiled_value_heads)
+        rule = op.DeltaRule(
+            index, key_heads, heads, key_dim, value_dim, rates, biases, config.tiled_value_heads
+        )
         channels, taps = sum(rule.input_sizes[:3]), size(config, "linear_conv_kernel_dim")
-        norm = self.weight(f"{module}.norm.weight", value_dim)  # This norm alone does not add 1 to its weight.
+        norm = self.weight(
+            f"{module}.norm.weight", value_dim
+        )  # This norm alone does not add 1 to its weight.
         return [
             *self.delta_inputs(module, rule),
             op.Split(GATE, heads * value_dim),

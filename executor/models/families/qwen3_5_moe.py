@@ -19,7 +19,9 @@ DEFAULTS = qwen3_5.DEFAULTS | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
-KEYS = qwen3_5.KEYS | qwen3_moe.KEYS | {"shared_expert_intermediate_size": "expert_shared_feed_forward_length"}
+KEYS = (
+    qwen3_5.KEYS | qwen3_moe.KEYS | {"shared_expert_intermediate_size": "expert_shared_feed_forward_length"}
+)
 del KEYS["intermediate_size"]  # No layer of a GGUF file has a plain MLP.
 TENSORS = {
     **qwen3_moe.TENSORS,

@@ -61,7 +61,9 @@ class Scheme(ABC):
     bits: int  # A code has this many.
     codes: str  # A module that has no tensor of this name is not stored in this scheme.
     scale_bits: ClassVar[int] = 16
-    is_stacked: ClassVar[bool] = False  # Each tensor holds all of a layer's experts, and is named `STACK_part`.
+    is_stacked: ClassVar[bool] = (
+        False  # Each tensor holds all of a layer's experts, and is named `STACK_part`.
+    )
 
     @abstractmethod
     def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:

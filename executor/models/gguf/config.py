@@ -77,9 +77,12 @@ def _settings(file: GgufFile, layout: GgufLayout) -> dict[str, Any]:
     if EMBEDDING not in file.tensors:
         raise InvalidInputError(f"the tensor {EMBEDDING} is missing")
     hidden, heads, blocks = (
-        whole_number(prefix + k, own[k], 1) for k in ("embedding_length", "attention.head_count", "block_count")
+        whole_number(prefix + k, own[k], 1)
+        for k in ("embedding_length", "attention.head_count", "block_count")
     )
-    drafting = whole_number(f"{prefix}nextn_predict_layers", own.get("nextn_predict_layers", 0), 0, blocks - 1)
+    drafting = whole_number(
+        f"{prefix}nextn_predict_layers", own.get("nextn_predict_layers", 0), 0, blocks - 1
+    )
     head_dim = whole_number("head_dim", own.get("attention.key_length", hidden // heads), 1, MAX_HEAD_DIM)
 
     read = {**layout.keys, **layout.optional_keys}

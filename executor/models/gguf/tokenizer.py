@@ -58,7 +58,9 @@ class GgufVocabulary:
             )
         if len(set(self._tokens)) < len(self._tokens):
             raise InvalidInputError(f"{self._file.name} lists a token twice")
-        tokenizer = self._byte_level() if model == "gpt2" else self._sentencepiece(has_merges=model == "gemma4")
+        tokenizer = (
+            self._byte_level() if model == "gpt2" else self._sentencepiece(has_merges=model == "gemma4")
+        )
         tokenizer.name_or_path = self._file.name
         return tokenizer
 
@@ -75,7 +77,9 @@ class GgufVocabulary:
             while count and self._types[count - 1] in dropped:
                 count -= 1
         rule = PRE_TOKENIZERS[name]
-        tokenizer = self._build(count, self._merges(), adds_bos=rule.adds_bos, ignore_merges=rule.ignores_merges)
+        tokenizer = self._build(
+            count, self._merges(), adds_bos=rule.adds_bos, ignore_merges=rule.ignores_merges
+        )
         backend = tokenizer.backend_tokenizer
         backend.pre_tokenizer, backend.decoder = rule.build(), decoders.ByteLevel()
         return tokenizer

@@ -53,7 +53,9 @@ class GgufWeights:
                 )
         known = {ROPE_DIVISORS, *(place.tensor for place in self._places.values())}
         known |= {self._name(f"{module}.weight") for module in idle_modules}
-        refuse_unused(file.name, (name for name in file.tensors.keys() - known if not self._drafts(name, file)))
+        refuse_unused(
+            file.name, (name for name in file.tensors.keys() - known if not self._drafts(name, file))
+        )
 
     def read(self, weight: Weight) -> Stored:
         """`weight.plus` is left out, since the converter has added it."""
