@@ -77,7 +77,7 @@ class GgufWeights:
         return (rows.clone() if rows.dtype is torch.float32 else rows).view(weight.shape)
 
     def _in_halves(self, rows: Tensor) -> Tensor:
-        """Part the neighbours that turn together in each head. Whole rows move, so blocks stay as they are."""
+        """Part the neighbours that turn together in each head. Whole rows move, so blocks survive."""
         attend = self._description.attentions[0]
         turned = 2 * len(attend.rope.frequencies) if attend.rope else attend.head_dim
         order = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, attend.head_dim)]

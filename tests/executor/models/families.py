@@ -24,8 +24,8 @@ DELTA_NETS = {
 SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 64}
 YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 3.0, "original_max_position_embeddings": 32}
 GEMMA_4 = {
-    "model_type": "gemma4_text", "sliding_window": 5, "global_head_dim": 128, "hidden_size_per_layer_input": 0,
-    "layer_types": ["sliding_attention", "full_attention"],
+    "model_type": "gemma4_text", "sliding_window": 5, "global_head_dim": 128,
+    "layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0,
 }  # fmt: skip
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_key_value_heads": 2, "num_global_key_value_heads": 1}
 
@@ -80,8 +80,8 @@ FAMILIES = {
         "swiglu_alpha": 1.3,
     },
     "lfm2": {
-        "model_type": "lfm2", "num_hidden_layers": 3, "full_attn_idxs": [1], "conv_bias": True, "norm_eps": 1e-3,
-        "block_ff_dim": 160, "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.3,
+        "model_type": "lfm2", "num_hidden_layers": 3, "full_attn_idxs": [1], "conv_bias": True,
+        "norm_eps": 1e-3, "block_ff_dim": 160, "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.3,
     },
 }  # fmt: skip
 IDS = [(7 * n + 3) % 61 for n in range(40)]

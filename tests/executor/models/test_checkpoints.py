@@ -74,8 +74,8 @@ def test_any_of_several_eos_ids_ends_a_request(tmp_path):
         ({"hidden_act": "relu"}, "hidden_act='relu' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         (
-            {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}},
-            "'yarn' is not supported",
+            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+            "'dynamic' is not supported",
         ),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 3}, r"lacks 9 tensor\(s\), such as model.layers.2"),

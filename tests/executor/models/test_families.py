@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from executor import Checkpoint, SamplingParams
 from executor.backends.cpu import CpuBackend, instruction_sets
@@ -41,6 +41,7 @@ def test_no_family_is_left_out():
     "given", [{}, {"use_sliding_window": True, "sliding_window": 9}], ids=["bare", "window"]
 )
 def test_keys_that_are_left_out_have_transformers_values(family, given):
+    family += "_text" * (f"{family}_text" in CONFIG_MAPPING)
     completed = AutoConfig.for_model(family, **given).to_dict()
     ours, theirs = (
         decoder_of(config).whole_model() for config in ({"model_type": family, **given}, completed)
