@@ -6,6 +6,7 @@ import attrs
 
 from executor.backends.kept_weights import FP8_BLOCKS, FP8_CHANNELS, INT4, INT8_CHANNELS, NVFP4, Kept
 from executor.models.description import Description
+from executor.models.operations import Mixture, SiluGate
 from executor.models.weights import Weight
 from phases.contract.kernels import GATE_UP, UP_GATE, Kernel
 from phases.errors import InvalidInputError, Rule
@@ -59,10 +60,16 @@ class Entry:
             return f"needs a compute capability {self.gpus}"
         if self.keeps and not self.keeps.is_stored_in(description):
             return f"needs {self.keeps.words}"
+        if self.keeps and not all(map(_is_plain, description.mixtures)):
+            return "needs experts with SiLU and without biases"
         if self.keeps and not self.keeps.matrices(description):
             whose = "expert" if self.experts else "layer"
             return f"needs {whose} sizes that are multiples of {self.keeps.multiple}"
         return None
+
+
+def _is_plain(mixture: Mixture) -> bool:
+    return mixture.gate == SiluGate() and not mixture.experts[0].biases
 
 
 def _for_dense(name: str, gpus: GpuRange, keeps: Kept | None = None) -> Entry:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from executor.backends.batch import Batch
+from executor.backends.cuda.caches import AttentionGroup
 from executor.backends.cuda.kernels import DTYPE, FAMILY
 from executor.backends.cuda.layers import Layers
-from executor.backends.cuda.masks import PackedMask
+from executor.backends.cuda.masks import PackedMask, pages_behind
 from executor.backends.reporting import LayerAttention
 from phases.contract.reports import AttentionSettings
 
@@ -21,9 +22,9 @@ class PagedAttention:
     planned: LayerAttention  # This is what the wrapper holds after the last `plan`.
 
     def __init__(
-        self, layers: Layers, settings: AttentionSettings, mask: PackedMask | None = None, **buffers: Tensor
+        self, layers: Layers, group: AttentionGroup, mask: PackedMask | None = None, **buffers: Tensor
     ) -> None:
-        self._layers, self._settings, self.mask = layers, settings, mask
+        self._layers, self._settings, self.group, self.mask = layers, group.settings, group, mask
         self._indices = buffers.get("paged_kv_indices_buf")
         if mask:
             buffers |= {"custom_mask_buf": mask.bits, "mask_indptr_buf": mask.offsets}
@@ -32,11 +33,12 @@ class PagedAttention:
         )
 
     def plan(self, batch: Batch) -> None:
-        layers, d, page_size = self._layers, self._layers.description, self._layers.page_size
-        # A mask leaves out the pages of each request that lie before the window.
-        skipped = self.mask.plan(batch) if self.mask else [0] * len(batch.rows)
+        """The pages that lie before every row's window are left out, since they may have been freed."""
+        layers, group, page_size = self._layers, self.group, self._layers.pools.page_size
+        skipped = self.mask.plan(batch) if self.mask else self._pages_behind(batch)
         ends = [-(-kv_len // page_size) for kv_len in batch.kv_lens]
-        tables = [pages[skip:end] for pages, skip, end in zip(batch.pages, skipped, ends, strict=True)]
+        whole = batch.tables(self._settings.window)
+        tables = [pages[skip:end] for pages, skip, end in zip(whole, skipped, ends, strict=True)]
         host = layers.gpu.pinned(
             [
                 *itertools.accumulate(batch.rows, initial=0),
@@ -60,9 +62,9 @@ class PagedAttention:
             page_offsets,
             indices,
             last_page_lens,
-            d.heads,
-            d.kv_heads,
-            d.head_dim,
+            group.heads,
+            group.kv_heads,
+            group.head_dim,
             page_size,
             causal=batch.tree_starts is None,
             sm_scale=self._settings.scale,
@@ -75,15 +77,19 @@ class PagedAttention:
         kv_lens = tuple((skip + pages - 1) * page_size + last for skip, pages, last in lengths)
         self.planned = LayerAttention(tuple(row_offsets.diff().tolist()), kv_lens, self._settings_planned())
 
+    def _pages_behind(self, batch: Batch) -> list[int]:
+        starts = (kv_len - rows for rows, kv_len in zip(batch.rows, batch.kv_lens, strict=True))
+        return [pages_behind(start, self._settings.window, self._layers.pools.page_size) for start in starts]
+
     def _settings_planned(self) -> AttentionSettings:
         """Reads back the fields that the wrapper's `run` passes to the kernel. They have no accessors."""
         wrapper, window = self.wrapper, self.mask.window if self.mask else None
         return AttentionSettings(
-            scale=self._layers.description.head_dim**-0.5 if wrapper._sm_scale is None else wrapper._sm_scale,
+            scale=self.group.head_dim**-0.5 if wrapper._sm_scale is None else wrapper._sm_scale,
             window=window if wrapper._window_left < 0 else wrapper._window_left + 1,
             soft_cap=wrapper._logits_soft_cap or None,
         )
 
     def _last_page_lens(self, kv_lens: Sequence[int]) -> list[int]:
         """A full last page counts as the page size, never as 0."""
-        return [(kv_len - 1) % self._layers.page_size + 1 for kv_len in kv_lens]
+        return [(kv_len - 1) % self._layers.pools.page_size + 1 for kv_len in kv_lens]

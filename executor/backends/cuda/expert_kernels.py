@@ -13,8 +13,9 @@ from torch import Tensor
 
 from executor.backends.cuda.expert_weights import FloatExperts, Fp4Experts, Fp4Projection, Fp8Experts
 from executor.backends.cuda.kernels import DTYPE
+from executor.backends.reference.activations import gated
 from executor.models.formats.nvfp4 import BLOCK
-from executor.models.operations import Mixture
+from executor.models.operations import ClampedGate, Gate, GeluGate, Mixture
 from phases.contract.kernels import UP_GATE
 
 
@@ -93,34 +94,39 @@ def cutedsl(mixture: Mixture, held: Fp4Experts, x: Tensor, experts: Tensor, weig
     )
     if held.layout == UP_GATE:
         halves = halves.roll(halves.shape[2] // 2, 2)
-    gated = flashinfer.silu_and_mul_scaled_nvfp4_experts_quantize(halves, sizes, held.down.input_scales)
-    outputs = multiply(gated, held.down).flatten(0, 1).index_select(0, places.clamp(min=0).flatten())
+    inner = flashinfer.silu_and_mul_scaled_nvfp4_experts_quantize(halves, sizes, held.down.input_scales)
+    outputs = multiply(inner, held.down).flatten(0, 1).index_select(0, places.clamp(min=0).flatten())
     return _weighted_sum(outputs, weights, is_held)
 
 
 def grouped_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-    import flashinfer
-
     local, is_held = _local(mixture, experts)
     order = local.where(is_held, len(mixture.experts)).flatten().argsort()  # Other ranks' picks come last.
     ends = _routed(mixture, experts).sum((0, 1)).cumsum(0, dtype=torch.int32)
     # Torch wants a row beyond the last group.
     inputs = x.index_select(0, torch.nn.functional.pad(order // mixture.top_k, (0, 1)))
     halves = torch.nn.functional.grouped_mm(inputs, held.first.mT, offs=ends)
-    outputs = torch.nn.functional.grouped_mm(flashinfer.silu_and_mul(halves), held.down.mT, offs=ends)
-    return _weighted_sum(outputs.index_select(0, order.argsort()), weights, is_held)
+    if held.biases:
+        halves[:-1] += held.biases[0][local.flatten()[order]]
+    outputs = torch.nn.functional.grouped_mm(_gate(mixture.gate, halves), held.down.mT, offs=ends)
+    outputs = outputs.index_select(0, order.argsort())
+    if held.biases:
+        outputs += held.biases[1][local.flatten()]
+    return _weighted_sum(outputs, weights, is_held)
 
 
 def batched_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """Every expert takes every row. That is more work, but no size depends on the routing."""
-    import flashinfer
-
     (rows, _), count = x.shape, len(mixture.experts)
     local, is_held = _local(mixture, experts)
     halves = torch.bmm(x.expand(count, -1, -1), held.first.mT)
-    gated = flashinfer.silu_and_mul(halves.flatten(0, 1)).unflatten(0, (count, rows))
+    if held.biases:
+        halves += held.biases[0][:, None]
+    inner = _gate(mixture.gate, halves.flatten(0, 1)).unflatten(0, (count, rows))
     places = local * rows + torch.arange(rows, device=x.device)[:, None]
-    outputs = torch.bmm(gated, held.down.mT).flatten(0, 1).index_select(0, places.flatten())
+    outputs = torch.bmm(inner, held.down.mT).flatten(0, 1).index_select(0, places.flatten())
+    if held.biases:
+        outputs += held.biases[1][local.flatten()]
     return _weighted_sum(outputs, weights, is_held)
 
 
@@ -136,6 +142,16 @@ EXPERT_KERNELS: Mapping[str, ExpertKernel] = {
         ExpertKernel("batched-mm", batched_mm, FloatExperts),
     )
 }
+
+
+def _gate(kind: Gate, halves: Tensor) -> Tensor:
+    import flashinfer
+
+    if isinstance(kind, ClampedGate):
+        return gated(kind, *halves.float().chunk(2, 1)).to(DTYPE)
+    kernel = flashinfer.gelu_tanh_and_mul if isinstance(kind, GeluGate) else flashinfer.silu_and_mul
+    inner: Tensor = kernel(halves)
+    return inner
 
 
 def _local(mixture: Mixture, experts: Tensor) -> tuple[Tensor, Tensor]:

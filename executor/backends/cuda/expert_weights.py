@@ -21,6 +21,7 @@ Projections = Sequence[tuple[Stored, Stored, Stored]]  # Each expert has a gate,
 class FloatExperts:
     first: Tensor  # [experts, 2 * inner, hidden]. The gate comes first.
     down: Tensor  # [experts, hidden, inner]
+    biases: tuple[Tensor, Tensor] | None = None  # Each of those two has [experts, outputs].
     layout: ClassVar[str] = GATE_UP
 
     @staticmethod

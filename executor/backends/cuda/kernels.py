@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from executor.models.description import Description
-from executor.models.operations import GeluGate
+from executor.models.operations import GeluGate, Mixture, SiluGate
 from phases.errors import InvalidInputError
 
 DTYPE = torch.bfloat16
 FAMILY = "fa2"  # Only this family takes tree masks, and one family means one build.
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 128, 256, 512)
 
 
 def missing_software() -> str | None:
@@ -39,10 +39,10 @@ def _nvcc() -> str:
 
 
 def check_head_sizes(descriptions: Sequence[Description]) -> None:
-    for description in descriptions:
-        if description.head_dim not in HEAD_SIZES:
+    for attend in (attend for description in descriptions for attend in description.attentions):
+        if attend.head_dim not in HEAD_SIZES:
             raise InvalidInputError(
-                f"the cuda back end needs a head size of 64, 128 or 256, not {description.head_dim}"
+                f"the cuda back end needs a head size of 64, 128, 256 or 512, not {attend.head_dim}"
             )
 
 
@@ -52,15 +52,16 @@ def compile_for(descriptions: Sequence[Description]) -> None:
 
     # Tree forwards plan no window.
     variants = {
-        (description.head_dim, windowed, bool(settings.soft_cap))
+        (attend.head_dim, windowed, bool(attend.settings.soft_cap))
         for description in descriptions
-        for settings in description.attention_groups
-        for windowed in (False, settings.window is not None)
+        for attend in description.attentions
+        for windowed in (False, attend.settings.window is not None)
     }
     attention = functools.partial(
         flashinfer.prefill.get_batch_prefill_module, FAMILY, DTYPE, DTYPE, DTYPE, torch.int32
     )
-    gates = {"gelu_tanh" if GeluGate() in d.operations else "silu" for d in descriptions}
+    used = {type(op.gate if isinstance(op, Mixture) else op) for d in descriptions for op in d.operations}
+    gates = [name for kind, name in ((SiluGate, "silu"), (GeluGate, "gelu_tanh")) if kind in used]
     builds = [
         *(functools.partial(attention, n, n, 0, window, cap, False, False) for n, window, cap in variants),
         flashinfer.norm.get_norm_module,

@@ -7,11 +7,15 @@ import attrs
 import torch
 from torch import Tensor
 
-from executor.backends.base import Outputs
+from executor.backends.base import Outputs, Pools
+from executor.backends.cuda.caches import AttentionGroup, Caches
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.cuda.kernels import DTYPE
 from executor.backends.cuda.linear_kernels import QuantizedLinear
 from executor.backends.cuda.mixture import MixtureLayer
+from executor.backends.cuda.spans import Branches, Spans
+from executor.backends.cuda.states import States
+from executor.backends.reference.activations import activate
 from executor.models import operations as op
 from executor.models.description import Description
 from executor.models.weights import Stored, Weight, WeightSource, as_floats
@@ -25,9 +29,12 @@ WORKSPACE_BYTES = 256 << 20  # This holds the partial results of split KV for `g
 class Inputs:
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows] int32. Rope turns by these.
-    slots: Tensor  # [rows] int32. Each row's KV goes to this place in the pool.
+    # Each window has [rows] int32. A row's KV goes to this place in the window's pool.
+    slots: Mapping[int | None, Tensor]
     logit_rows: Tensor | None  # These rows get logits; None stands for all.
-    wrappers: Sequence[Any]  # Each of the description's attention groups has one, planned for this batch.
+    wrappers: Mapping[AttentionGroup, Any]  # They are planned for this batch.
+    state_rows: Spans | Branches | None  # Only a recurrent model has these.
+    is_padded: bool
     states: Tensor | None  # [rows, state size]
     phase: str
     level: int
@@ -64,59 +71,67 @@ class Layers:
         self._mixtures = mixtures
         self._fused: dict[tuple[Weight, ...], Tensor] = {}
         self.quantized: dict[tuple[Weight, ...], QuantizedLinear[Any]] = {}
+        self._exact = {
+            weight: as_floats(weights.read(weight)).to(gpu.device, torch.float32)
+            for operation in description.operations
+            for weight in _in_float32(operation)
+        }
         groups = (group for operation in description.operations for group in op.weight_groups(operation))
-        for group in dict.fromkeys(groups):
+        for group in dict.fromkeys(group for group in groups if group[0] not in self._exact):
             parts = [weights.read(weight) for weight in group]
             if (kernel := kept.get(group)) and all(map(kernel.takes, parts)):
                 self.quantized[group] = kernel([part.to(gpu.device) for part in parts])
             else:
                 self._fused[group] = self._widen(parts)
 
-    def allocate(self, pages: int, page_size: int, max_context: int) -> None:
-        d, device = self.description, self.gpu.device
-        self.pages, self.page_size, self.max_context = pages, page_size, max_context
-        shape = (d.layers, 2, pages, page_size, d.kv_heads, d.head_dim)
-        self._pool = torch.zeros(shape, dtype=DTYPE, device=device)
-        self._caches = [(keys, values) for keys, values in self._pool]
-        # Appending sees the pool as one request that holds every page, so a position is a place in the pool.
-        self._whole_pool = (
-            torch.arange(pages, dtype=torch.int32, device=device),
-            torch.tensor([0, pages], dtype=torch.int32, device=device),
-            torch.tensor([page_size], dtype=torch.int32, device=device),
-        )
-        frequencies = torch.tensor(d.rope_frequencies, dtype=torch.float32, device=device)
-        angles = torch.arange(max_context, device=device)[:, None] * frequencies
-        self._rope = torch.cat([angles.cos(), angles.sin()], 1)  # [positions, head_dim]
-
-    def move(self, source: Tensor, destination: Tensor) -> None:
-        slots = self._pool.flatten(2, 3)
-        slots.index_copy_(2, destination, slots.index_select(2, source))
+    def allocate(self, pools: Pools) -> None:
+        self.pools = pools
+        self.caches = Caches(self.description, pools, self.gpu.device)
+        self.states = States(self.description, self._exact, pools, self.gpu)
 
     def serve(self, phase: str, capacity: int) -> None:
         """Runs the mixtures alone, with no rows of this rank's."""
         nothing = torch.empty(0, self.description.hidden_size, dtype=DTYPE, device=self.gpu.device)
         for mixture, layer in zip(self.description.mixtures, self._mixtures, strict=True):
-            layer.forward(nothing, self._fused[mixture.router,], phase, capacity)
+            layer.forward(nothing, nothing, self._fused[mixture.router,], self._exact, phase, capacity)
 
     def forward(self, inputs: Inputs, launches: Launches) -> Outputs:
-        only_request = torch.zeros_like(inputs.slots)
+        """Many kernels work in place, so x never shares memory with a buffer or a tap."""
+        only_request = torch.zeros_like(inputs.positions)
         operations, mixtures, taps = self.description.operations, iter(self._mixtures), []
+        buffers: dict[int, Tensor] = {}
         for operation in operations:
             match operation:
                 case op.Embed(table):
                     x = self._fused[table,].index_select(0, inputs.tokens)
-                    residual = torch.zeros_like(x)
+                    buffers[op.RESIDUAL] = torch.zeros_like(x)
                 case op.AddNorm(weight, eps):
-                    self.flashinfer.fused_add_rmsnorm(x, residual, self._fused[weight,], eps)
+                    self.flashinfer.fused_add_rmsnorm(x, buffers[op.RESIDUAL], self._fused[weight,], eps)
                 case op.Norm(weight, eps):
                     x = self._norm(x, weight, eps)
+                case op.HeadNorm():
+                    self._norm_heads(operation, x)
                 case op.Bias(group):
                     x.add_(self._fused[group])
                 case op.Scale(factor):
                     x.mul_(factor)
-                case op.HeadNorm(query_norm, key_norm, eps):
-                    for heads, weight in zip(self._heads(x), (query_norm, key_norm), strict=False):
-                        heads.copy_(self._norm(heads, weight, eps))
+                case op.ScaleStream(weight):
+                    x.mul_(self._exact[weight])
+                    buffers[op.RESIDUAL].mul_(self._exact[weight])
+                case op.Save(buffer):
+                    buffers[buffer] = x.clone()
+                case op.Restore(buffer, columns):
+                    runs = [buffers[buffer][:, run.start : run.stop] for run in columns]
+                    x = torch.cat(runs, 1) if runs else buffers[buffer].clone()
+                case op.Split(buffer, width):
+                    x, buffers[buffer] = x[:, :-width].contiguous(), x[:, -width:]
+                case op.Add(buffer):
+                    x.add_(buffers[buffer])
+                case op.Multiply(buffer, activation):
+                    x.mul_(activate(activation, buffers[buffer]))
+                case op.Convolve() | op.DeltaRule():
+                    assert inputs.state_rows is not None
+                    x = self.states.forward(operation, inputs.state_rows, x, inputs.is_padded)
                 case op.Linear(group) if group in self.quantized:
                     x = self.quantized[group].multiply(x)
                     launches.kernels[self.quantized[group].name, GATE_UP] = None
@@ -129,21 +144,22 @@ class Layers:
                     x = self.flashinfer.silu_and_mul(x)
                 case op.GeluGate():
                     x = self.flashinfer.gelu_tanh_and_mul(x)
-                case op.Mixture(router):
-                    x, kernel = next(mixtures).forward(x, self._fused[router,], inputs.phase, inputs.capacity)
+                case op.Mixture(router, router_input=buffer):
+                    routed = x if buffer is None else buffers[buffer]
+                    x, kernel = next(mixtures).forward(
+                        x, routed, self._fused[router,], self._exact, inputs.phase, inputs.capacity
+                    )
                     launches.kernels[kernel] = None
                 case op.KeepLogitRows():
-                    x = x if inputs.logit_rows is None else x.index_select(0, inputs.logit_rows)
-                case op.Tap(source):  # Norms work in place.
-                    taps.append((x if source is op.Register.X else residual).clone())
-                case op.Overwrite(op.Register.X):
-                    x = residual.clone()
-                case op.Overwrite():
-                    residual = x.clone()
+                    if (rows := inputs.logit_rows) is not None:
+                        x = x.index_select(0, rows)
+                        buffers = {number: own.index_select(0, rows) for number, own in buffers.items()}
+                case op.Tap(buffer):
+                    taps.append((x if buffer is None else buffers[buffer]).clone())
                 case op.TakeStates():
                     assert inputs.states is not None
                     x = inputs.states.clone() if inputs.level else self._project(operation, inputs.states)
-                    residual = torch.zeros_like(x)
+                    buffers[op.RESIDUAL] = torch.zeros_like(x)
                 case op.JoinEmbedding(table, norm, eps):
                     embedded = self._fused[table,].index_select(0, inputs.tokens)
                     x = torch.cat([self._norm(embedded, norm, eps), x], 1)
@@ -153,8 +169,14 @@ class Layers:
             x.div_(cap).tanh_().mul_(cap)
         return Outputs(x, torch.cat(taps, 1) if taps else None)
 
-    def _norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
-        return torch.nn.functional.rms_norm(x, weight.shape, self._fused[weight,], eps)
+    def _norm(self, x: Tensor, weight: Weight | None, eps: float) -> Tensor:
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], self._fused[weight,] if weight else None, eps)
+
+    def _norm_heads(self, norm: op.HeadNorm, x: Tensor) -> None:
+        for count, weight in norm.runs:
+            run, x = x.tensor_split([count * norm.head_dim], 1)
+            heads = run.unflatten(1, (count, -1))
+            heads.copy_(self._norm(heads, weight, norm.eps))
 
     def _project(self, take: op.TakeStates, features: Tensor) -> Tensor:
         if take.norms:
@@ -162,29 +184,15 @@ class Layers:
             features = torch.cat([self._norm(part, norm, take.eps) for part, norm in parts], 1)
         return torch.mm(features, self._fused[take.projection,].T)
 
-    def _heads(self, x: Tensor) -> list[Tensor]:
-        """Gives views of the queries, keys and values."""
-        d = self.description
-        return list(x.view(len(x), -1, d.head_dim).split([d.heads, d.kv_heads, d.kv_heads], 1))
-
     def _attend(
         self, attend: op.Attend, x: Tensor, inputs: Inputs, only_request: Tensor, launches: Launches
     ) -> Tensor:
-        d, cache = self.description, self._caches[attend.layer]
-        queries, keys, values = self._heads(x)
-        if attend.rotates:
-            self.flashinfer.apply_rope_with_cos_sin_cache_inplace(
-                inputs.positions, queries.flatten(1), keys.flatten(1), d.head_dim, self._rope
-            )
-        self.flashinfer.append_paged_kv_cache(
-            keys, values, only_request, inputs.slots, cache, *self._whole_pool
-        )
-        # Left to itself, FlashInfer would spend a kernel on zeroing its output.
-        output = x.new_empty(queries.shape)
-        wrapper = inputs.wrappers[d.attention_groups.index(attend.settings)]
-        wrapper.run(queries, cache, out=output)
+        slots, wrapper = inputs.slots[attend.settings.window], inputs.wrappers[AttentionGroup.of(attend)]
+        queries = self.caches.append(attend, x, inputs.positions, slots, only_request)
         launches.attentions[wrapper, attend.settings] = None
-        return output.flatten(1)
+        return self.caches.attend(
+            attend, wrapper, queries, self._exact[attend.sinks] if attend.sinks else None
+        )
 
     def _widen(self, parts: Sequence[Stored]) -> Tensor:
         rows = [part.shape[0] for part in parts]
@@ -192,3 +200,11 @@ class Layers:
         for part, place in zip(parts, fused.split(rows), strict=True):
             place.copy_(as_floats(part.to(self.gpu.device)))
         return fused
+
+
+def _in_float32(operation: op.Operation) -> list[Weight]:
+    """Lists the small weights that go into exponents, states or the routing, where rounding would tell."""
+    if not isinstance(operation, op.Attend | op.Recurrence | op.Mixture | op.ScaleStream):
+        return []
+    router = operation.router if isinstance(operation, op.Mixture) else None
+    return [weight for (weight,) in op.weight_groups(operation) if weight != router]

@@ -16,9 +16,14 @@ from executor.backends.cuda.layers import Layers
 from phases.contract.buckets import Bucket
 
 
+def pages_behind(position: int, window: int | None, page_size: int) -> int:
+    """Counts the pages that lie wholly before the window of a row at `position`."""
+    return 0 if window is None else max(0, position + 1 - window) // page_size
+
+
 class PackedMask:
     def __init__(self, layers: Layers, bucket: Bucket, max_slots: int, window: int | None) -> None:
-        self._gpu, self._page_size, self.window = layers.gpu, layers.page_size, window
+        self._gpu, self._page_size, self.window = layers.gpu, layers.pools.page_size, window
         size = bucket.width * max_slots // 8 + bucket.requests + 1
         self.bits = torch.empty(size, dtype=torch.uint8, device=layers.gpu.device)
         self._layout = torch.zeros(
@@ -37,7 +42,7 @@ class PackedMask:
         """
         assert batch.tree_starts is not None
         width, page_size = batch.rows[0], self._page_size
-        skipped = [max(0, start + 1 - (self.window or start + 1)) // page_size for start in batch.tree_starts]
+        skipped = [pages_behind(start, self.window, page_size) for start in batch.tree_starts]
         firsts = [pages * page_size for pages in skipped]
         lengths = [kv_len - first for kv_len, first in zip(batch.kv_lens, firsts, strict=True)]
         offsets = list(itertools.accumulate((-(-width * length // 8) for length in lengths), initial=0))

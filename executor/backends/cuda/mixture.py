@@ -1,14 +1,19 @@
 """Runs one layer's experts in shapes that do not depend on the routing, so that a graph can hold them."""
 
+from collections.abc import Mapping
+
+import attrs
 import torch
 from torch import Tensor
 
 from executor.backends.cuda.expert_kernels import EXPERT_KERNELS
+from executor.backends.cuda.expert_weights import FloatExperts
 from executor.backends.cuda.gpu import Gpu
+from executor.backends.cuda.kernels import DTYPE
 from executor.backends.kernel_table import Choice
 from executor.backends.reference.experts import route
 from executor.models.operations import Mixture
-from executor.models.weights import WeightSource
+from executor.models.weights import Weight, WeightSource, as_floats
 from executor.ranks.group import Group
 
 
@@ -30,16 +35,33 @@ class MixtureLayer:
         self.kernels = kernels if is_taken else for_floats
         forms = {EXPERT_KERNELS[kernel.name].form: kernel.layout for kernel in self.kernels.values()}
         self._held = {form: form.load(stored, layout, gpu.device) for form, layout in forms.items()}
+        if mixture.experts[0].biases:  # The kernel table then allows only kernels for floats.
+            gates, ups, downs = (
+                torch.stack([as_floats(source.read(bias)) for bias in biases]).to(gpu.device, DTYPE)
+                for biases in zip(*(expert.biases for expert in mixture.experts), strict=True)
+            )
+            floats = self._held[FloatExperts]
+            self._held[FloatExperts] = attrs.evolve(floats, biases=(torch.cat([gates, ups], 1), downs))
 
-    def forward(self, x: Tensor, router: Tensor, phase: str, capacity: int) -> tuple[Tensor, tuple[str, str]]:
+    def forward(
+        self,
+        x: Tensor,
+        router_input: Tensor,
+        router: Tensor,
+        vectors: Mapping[Weight, Tensor],
+        phase: str,
+        capacity: int,
+    ) -> tuple[Tensor, tuple[str, str]]:
         """Gives the outputs, with the name of the kernel that made them and the layout of its weights.
 
         Among several ranks, each brings `capacity` rows, of which the first `len(x)` are its own.
         """
         rows, group = len(x), self._group
         if group:
-            x = torch.nn.functional.pad(x, (0, 0, 0, capacity - rows))
-        experts, weights = route(self._mixture, self._gpu.matmul_to_float(x, router.T))
+            x, router_input = (
+                torch.nn.functional.pad(own, (0, 0, 0, capacity - rows)) for own in (x, router_input)
+            )
+        experts, weights = route(self._mixture, vectors, self._gpu.matmul_to_float(router_input, router.T))
         inputs = [x, experts.int(), weights]
         kernel = EXPERT_KERNELS[self.kernels[phase].name]
         held = self._held[kernel.form]

@@ -1,16 +1,18 @@
 """Routes each forward to the eager runner or to a graph runner, and reports what that launched."""
 
 import operator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from executor.backends.base import Contents, Model, Outputs
+from executor.backends.base import Contents, Model, Outputs, Pools
 from executor.backends.batch import Batch
 from executor.backends.cuda.eager_runner import EagerRunner
-from executor.backends.cuda.graph_runner import GraphRunner
+from executor.backends.cuda.graph_runner import GraphKey, GraphRunner
 from executor.backends.cuda.graphs import Graphs
 from executor.backends.cuda.layers import Launches, Layers
+from executor.backends.cuda.spans import freezes
 from executor.backends.kernel_table import Choice, entry_named
 from executor.backends.reporting import LayerAttention, merge_layers
 from phases.contract.buckets import Bucket
@@ -29,13 +31,19 @@ class CudaModel(Model[Runner]):
         super().__init__(layers.description, kernels)
         self._layers, self._graphs = layers, graphs
 
-    def allocate(self, pages: int, page_size: int, max_context: int) -> None:
-        self._layers.allocate(pages, page_size, max_context)
+    def _allocate(self, pools: Pools) -> None:
+        self._layers.allocate(pools)
         self._eager_runner = EagerRunner(self._layers, self._graphs)
-        self._graph_runners: dict[tuple[str, int, Bucket, int], GraphRunner] = {}
+        self._graph_runners: dict[GraphKey, GraphRunner] = {}
 
-    def move(self, source: Tensor, destination: Tensor) -> None:
-        self._layers.move(source, destination)
+    def move(self, source: Tensor, destination: Tensor, group: int | None = None) -> None:
+        self._layers.caches.move(source, destination, group)
+
+    def commit(self, slots: Sequence[int], paths: Tensor, lengths: Tensor) -> None:
+        self._layers.states.commit(slots, paths, lengths)
+
+    def copy_states(self, source: Sequence[int], destination: Sequence[int]) -> None:
+        self._layers.states.copy(source, destination)
 
     def serve(self, batch: Batch) -> None:
         if isinstance(runner := self._runner(batch), EagerRunner):
@@ -51,6 +59,8 @@ class CudaModel(Model[Runner]):
         return runner
 
     def _run(self, batch: Batch, runner: Runner, contents: Contents) -> tuple[Outputs, Forward]:
+        uses, states = batch.state_uses() if self.description.recurrences else [], self._layers.states
+        states.empty([use.slot for use in uses if use.start == 0])
         outputs, launches = runner.run(contents)
         plans, padded = {own.wrapper: own.planned for own in runner.attentions}, runner.pad(batch)
         planned, ran = merge_layers(
@@ -59,7 +69,9 @@ class CudaModel(Model[Runner]):
         )
         kernel, layout = self._kernel_to_report(batch.phase, launches)
         filler_rows = sum(padded.rows) - sum(batch.rows)
-        return outputs, Forward(kernel, planned, ran, filler_rows, runner.filler_pages, layout)
+        return outputs, Forward(
+            kernel, planned, ran, filler_rows, runner.filler_pages, layout, states.count(uses)
+        )
 
     def _kernel_to_report(self, phase: str, launches: Launches) -> tuple[str, str]:
         """A report names one kernel, but the layers that a checkpoint leaves as floats run another.
@@ -84,10 +96,13 @@ class CudaModel(Model[Runner]):
         elif bucket is None or any(kv_len < bucket.width for kv_len in batch.kv_lens):
             # A causal row needs a key of its own.
             return self._eager_runner
-        # A wrapper waits for its upload from two plans ago, so each level of a draft has its own.
-        key = (batch.phase, batch.level, bucket, columns)
+        # A rank with no rows freezes no state, but must take the graph that the others take.
+        is_frozen = freezes(batch) if batch.rows else batch.phase == Phase.VERIFY
+        key = GraphKey(
+            batch.phase, batch.level, bucket, columns, is_frozen and bool(self.description.recurrences)
+        )
         if key not in self._graph_runners:
-            self._graph_runners[key] = GraphRunner(self._layers, self._graphs, bucket, columns, batch.level)
+            self._graph_runners[key] = GraphRunner(self._layers, self._graphs, key)
         return self._graph_runners[key]
 
 

@@ -11,6 +11,7 @@ from executor.backends.cuda.attention import PagedAttention
 from executor.backends.cuda.graph_runner import GraphRunner
 from executor.backends.cuda.layers import Layers
 from executor.backends.cuda.mixture import MixtureLayer
+from executor.backends.reference.attention import Caches
 from executor.backends.reference.model import ReferenceModel
 from executor.models.operations import Scale
 from phases import InvalidInputError, Phase, Rule, RuleViolationError
@@ -38,7 +39,7 @@ def two_windows():
     model = windowed(Checkpoint.random(CONFIG | {"num_hidden_layers": 3}))
     settings = model.description.attention_groups[0]
     operations = tuple(
-        attrs.evolve(operation, settings=settings) if getattr(operation, "layer", None) == 2 else operation
+        attrs.evolve(operation, settings=settings) if getattr(operation, "cache", None) == 2 else operation
         for operation in model.description.operations
     )
     return attrs.evolve(model, description=attrs.evolve(model.description, operations=operations))
@@ -66,8 +67,8 @@ def test_an_honest_forward_reports_its_lengths_and_every_group(backend):
         ]
 
 
-ATTENTION_CODE = {"reference": ReferenceModel._attend, "cpu": loading.build_program}
-LAYER = {"reference": "attend.layer", "cpu": "layer"}
+ATTENTION_CODE = {"reference": Caches.attend, "cpu": loading.build_program}
+LAYER = {"reference": "attend.cache", "cpu": "layer"}
 
 
 @pytest.mark.parametrize("backend", ATTENTION_CODE)
@@ -107,8 +108,8 @@ def test_a_flashinfer_plan_made_without_a_setting(plant, argument, phase):
         ("reference", ReferenceModel._plan, "kv_lens, settings)", "kv_lens, layers[1])", Phase.EXTEND),
         ("cpu", CpuModel._plan, "batch.kv_lens", "[n + 1 for n in batch.kv_lens]", Phase.EXTEND),
         ("cuda", PagedAttention._last_page_lens, "(kv_len - 1)", "kv_len", Phase.EXTEND),
-        ("cuda", Layers._attend, "d.attention_groups.index(attend.settings)", "0", Phase.EXTEND),
-        ("cuda", GraphRunner.__init__, "settings.window", "None", Phase.VERIFY),
+        ("cuda", Layers._attend, "AttentionGroup.of(attend)", "self.caches.groups[0]", Phase.EXTEND),
+        ("cuda", GraphRunner.__init__, "page_size, window)", "page_size, None)", Phase.VERIFY),
     ],
     ids=[
         "short-slots",

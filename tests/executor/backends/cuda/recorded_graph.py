@@ -29,13 +29,22 @@ class NoHostReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def waits(func, args):
+    if func in (
+        torch.ops.aten.index.Tensor,
+        torch.ops.aten.index_put_.default,
+    ):  # Only a mask must be counted.
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.operations = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+        if waits(func, args):
             raise HostReadError(f"{func} waits for the device, which is not allowed during capture")
         result = func(*args, **(kwargs or {}))
         inputs = {t.untyped_storage().data_ptr() for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)}

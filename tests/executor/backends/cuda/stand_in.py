@@ -14,6 +14,7 @@ from executor.backends.cuda.gpu import Gpu
 from executor.ranks.group import Group
 from tests.executor.backends.cuda import (
     recorded_graph,
+    stand_in_delta,
     stand_in_experts,
     stand_in_kernels,
     stand_in_quantized,
@@ -123,6 +124,7 @@ def install():
         (flashinfer.fused_moe.core, "torch", TorchWithoutCuda()),
         (linear_kernels, "torch", stand_in_quantized.TorchOnCuda()),
         *stand_in_quantized.replacements(flashinfer),
+        *stand_in_delta.replacements(),
         *stand_in_experts.replacements(flashinfer),
     ):
         mock.patch.object(module, name, value).start()

@@ -3,6 +3,8 @@
 Each computes from exactly what the real kernel would receive, and refuses what that would silently misread.
 """
 
+import math
+
 import torch
 
 from tests.executor.backends.cuda.recorded_graph import kernel
@@ -98,7 +100,10 @@ class Attention:
             scores = torch.einsum("rhd,khd->hrk", q[rows[i] : rows[i + 1]].float(), k) * scale
             if self.has_cap:
                 scores = cap * (scores / cap).tanh()
-            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1).masked_fill(~visible, 0)
+            scores = scores.masked_fill(~visible, -torch.inf)
+            if lse is not None:
+                lse[rows[i] : rows[i + 1]] = scores.logsumexp(-1).T / math.log(2)
+            weights = scores.softmax(-1).masked_fill(~visible, 0)
             out[rows[i] : rows[i + 1]] = torch.einsum("hrk,khd->rhd", weights, v)
 
 
@@ -138,8 +143,8 @@ def apply_rope_pos_ids_cos_sin_cache(q, k, q_out, k_out, table, positions, inter
     require(positions.min() >= 0 and positions.max() < len(table), "positions past the rope table")
     cos, sin = table[positions][:, None].chunk(2, -1)
     for source, destination in ((q, q_out), (k, k_out)):
-        first, second = source.float().chunk(2, -1)
-        destination.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+        first, second, rest = source.float().tensor_split([cos.shape[-1], table.shape[1]], -1)
+        destination.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1))
 
 
 @kernel

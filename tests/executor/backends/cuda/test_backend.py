@@ -99,7 +99,7 @@ def test_an_unsupported_head_size_is_refused_before_weights_load():
     model = Checkpoint(
         "odd", Checkpoint.random(CONFIG | {"head_dim": 96}).description, open_weights=pytest.fail
     )
-    with pytest.raises(InvalidInputError, match="head size of 64, 128 or 256, not 96"):
+    with pytest.raises(InvalidInputError, match="head size of 64, 128, 256 or 512, not 96"):
         tiny_engine("cuda", model)
 
 

@@ -35,7 +35,7 @@ def error_of(name, checkpoint, rank=0, ranks=1, layout=None, rows=37):
     description, source = checkpoint.description.sharded(rank, ranks), checkpoint.open_weights()
     mixture, generator = description.mixtures[1], torch.Generator().manual_seed(0)
     x = torch.randn(rows, description.hidden_size, generator=generator).bfloat16()
-    experts, weights = route(mixture, torch.randn(rows, 6, generator=generator))
+    experts, weights = route(mixture, {}, torch.randn(rows, 6, generator=generator))
 
     floats = {weight: as_floats(source.read(weight)).float() for weight in description.weights}
     outputs = run_held(description, floats, 1, x.float().repeat_interleave(2, 0), experts.flatten())
