@@ -32,7 +32,7 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
     drafter, shape, ledger = scheduler.capabilities.drafter, scheduler.shape, scheduler.ledger
     if drafter is None:
         return
-    spare, share, most_rows = ledger.spare(), _share_of_a_verify(scheduler), scheduler.config.draft_rows
+    spare, share = ledger.spare(), _share_of_a_verify(scheduler)
     for request in scheduler.running:
         depth = min(shape.max_draft_len, max_depth)
         nodes = _most_nodes(shape, depth)
@@ -47,9 +47,11 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
                 depth = min(depth, chosen)
                 nodes = shape.nodes_within(depth)
 
-        # A draft uses only pages that nobody holds, and older requests have had their pick of those.
-        free_slots = min(spare.max_slots(request.id) - len(request.tokens), most_rows)
+        # Even if all of it is accepted, the state must not pass the point of its next save.
         nodes = min(nodes, scheduler.rows_before_save(request, request.kv_len, ledger.target) - 1)
+
+        # A draft uses only pages that nobody holds, and older requests have had their pick of those.
+        free_slots = spare.max_slots(request.id) - len(request.tokens)
         nodes = min(nodes, scheduler.draft_room(request), free_slots - 1, share)
         if depth > 0 and nodes > 0:
             in_context = scheduler.draft_context - len(request.tokens)
@@ -115,7 +117,7 @@ def catch_up_chunk(scheduler: Scheduler, requests: Iterable[Request]) -> tuple[E
         before_save = scheduler.rows_before_save(request, request.drafter_len, memory)
         rows = min(len(request.tokens) - request.drafter_len, before_save)
         # A backlog no longer than the request's own verify is part of any round. Longer ones share the chunk.
-        if rows > min(1 + scheduler.shape.max_total_draft_tokens, scheduler.config.draft_rows):
+        if rows > 1 + scheduler.shape.max_total_draft_tokens:
             rows = min(rows, room)
             room -= rows
         if rows:

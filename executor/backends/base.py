@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from executor.models.operations import Operation
 from executor.models.weights import WeightSource
 from executor.ranks.group import Group
 from executor.ranks.peers import Peers
-from phases.contract.reports import Forward
+from phases.contract.reports import Attention, Forward
 from phases.errors import InvalidInputError, Rule, RuleViolationError
 from phases.host.shapes import DraftShape
 from phases.loop import Reading
@@ -91,7 +92,11 @@ class Model(ABC, Generic[Metadata]):
         if held is None or held[0] != batch:
             detail = f"planned {held[0] if held else 'nothing'}, but ran {batch}"
             raise RuleViolationError(Rule.PLAN_BEFORE_RUN, batch.phase, detail)
-        return self._run(batch, held[1], contents)
+        outputs, forward = self._run(batch, held[1], contents)
+        if not self.description.attentions:  # Nothing is planned, and the states report their own lengths.
+            bare = Attention(batch.rows, batch.kv_lens, ())
+            forward = attrs.evolve(forward, planned=bare, ran=bare, filler_rows=0)
+        return outputs, forward
 
     @abstractmethod
     def serve(self, batch: Batch) -> None:

@@ -43,9 +43,11 @@ def size_pools(
 ) -> Config:
     """Settle the sizes that the options leave open, from the memory that the weights leave free."""
     groups = [(d, window) for d in descriptions for window in grouped_windows(d, config, options)]
-    if groups or any(description.recurrences for description in descriptions):
-        config = attrs.evolve(config, max_draft_rows=config.draft_rows)
     slot_bytes = sum(description.state_slot_bytes(config.draft_rows) for description in descriptions)
+    if (
+        slot_bytes or groups
+    ):  # A slot keeps the inputs of a draft's rows. A group has room for a chunk anyway.
+        config = attrs.evolve(config, max_draft_rows=config.draft_rows if slot_bytes else config.max_rows)
     if slot_bytes:
         config = _with_state_slots(config, slot_bytes, backend, options)
     if options.get("kv_tokens") is None:

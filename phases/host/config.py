@@ -15,6 +15,12 @@ def _token_set(ids: Iterable[int]) -> frozenset[int]:
     return frozenset(ids)
 
 
+def _draft_rows(shape: DraftShape) -> int:
+    """Return the most rows that a request's draft has in a verify, or in all the drafter's levels."""
+    nodes = max(shape.max_total_draft_tokens, shape.max_draft_len)
+    return max(1 + nodes, shape.scratch_slots(nodes))
+
+
 @attrs.frozen(kw_only=True)
 class Config:
     max_context: int
@@ -38,16 +44,14 @@ class Config:
     save_interval: int = 64  # A reply's state is saved after every so many tokens, rounded up to pages.
     resume_margin: int = 16  # A chat template may rewrite this many of a text's last tokens in the next turn.
     window_requests: int | None = None  # A group's pool has room for this many requests that fill the window.
-    max_draft_rows: int | None = None  # The executor has room for drafts of this size, whatever the shape.
+    max_draft_rows: int | None = None  # The executor has room for this many, and no shape may need more.
 
     def __attrs_post_init__(self) -> None:
         whole_number("max_context", self.max_context, 2)
         for name in ("page_size", "pages", "max_batch", "chunk_tokens", "resume_margin"):
             whole_number(name, getattr(self, name), 1)
         whole_number("saved_states", self.saved_states, 0)
-        for name in ("save_interval", "max_draft_rows"):  # A draft needs room for its root and a node.
-            if getattr(self, name) is not None:
-                whole_number(name, getattr(self, name), 2)
+        whole_number("save_interval", self.save_interval, 2)  # A draft needs room for its root and a node.
         if self.window_requests is not None:
             whole_number("window_requests", self.window_requests, 1)
         if self.max_slowdown is not None:
@@ -55,6 +59,11 @@ class Config:
         if not isinstance(self.shape, DraftShape):
             raise InvalidInputError(
                 f"shape must be a Chain, StaticTree or DynamicTree, not {self.shape!r:.40}"
+            )
+        if self.max_draft_rows is not None and self.max_draft_rows < _draft_rows(self.shape):
+            raise InvalidInputError(
+                f"the shape needs {_draft_rows(self.shape)} rows, but states and windows have room for "
+                f"{self.max_draft_rows}: start with the largest shape"
             )
         if not isinstance(self.draft_len_schedule, Mapping | None):
             raise InvalidInputError(
@@ -80,9 +89,7 @@ class Config:
 
     @property
     def draft_rows(self) -> int:
-        """Return the most rows that a request's draft has in a verify, or in all the drafter's levels."""
-        nodes = max(self.shape.max_total_draft_tokens, self.shape.max_draft_len)
-        return self.max_draft_rows or max(1 + nodes, self.shape.scratch_slots(nodes))
+        return self.max_draft_rows or _draft_rows(self.shape)
 
     @property
     def max_rows(self) -> int:

@@ -26,11 +26,9 @@ class Reuse:
         keys, matched = request.page_keys, len(self._cached_pages(ledger, request, needs_drafter_kv))
         resumed = self._resumable_pages(ledger, keys[:matched], needs_drafter_kv)
         for other in others:
-            # Beside the next page, that may be a state or a window at the end of pages that are cached.
-            ahead = (
-                point for point in self.points.kept(other) if point * ledger.page_size >= other.prefilled
-            )
-            for end in (matched + 1, *(point for point in ahead if resumed < point <= matched)):
+            # Beside the next page, that may be a resume point among the pages that are cached.
+            lacking = range(max(resumed + 1, ledger.pages_for(other.prefilled)), matched + 1)
+            for end in (matched + 1, *(point for point in self.points.kept(other) if point in lacking)):
                 if end <= len(keys) and other.page_keys[end - 1 : end] == keys[end - 1 : end]:
                     return True
         return False
@@ -73,13 +71,12 @@ class Reuse:
     def move_on(self, ledger: Ledger, request: Request, kv_len: int) -> None:
         """Publish the states that have been saved, and give back the pages that the windows have passed."""
         drafter_len = min(kv_len, max(0, request.drafter_len - self.lookahead))
+        kept = self.points.kept(request)
         for memory, length in ((ledger.target, kv_len), (ledger.drafter, drafter_len)):
             for group in memory.windows.values():
-                group.slide(request.id, self.points.before(length), self.points.kept(request))
+                group.slide(request.id, self.points.before(length), kept)
             if memory.states:
-                memory.states.settle(
-                    request.id, ledger.pages_for(length), request.page_keys, self.points.kept(request)
-                )
+                memory.states.settle(request.id, ledger.pages_for(length), request.page_keys, kept)
 
     def take_drafter_kv(self, ledger: Ledger, request: Request) -> None:
         """Skip the part of a backlog for which another request has filled the shared pages meanwhile."""
