@@ -3,6 +3,7 @@
 import gc
 
 import gguf
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -18,8 +19,8 @@ from executor.models.operations import attention_settings
 from executor.models.weights import as_floats
 from phases import Chain
 from tests.executor.backends.cuda.stand_in import stand_in_backend
-from tests.executor.models.families import IDS, build, row_errors, their_logits
-from tests.executor.models.gguf_files import write_gguf
+from tests.executor.models.families import IDS, YARN, build, row_errors, their_logits
+from tests.executor.models.gguf_files import setting, write_gguf
 from tests.executor.models.logits import logits_of
 from tests.executor.models.test_checkpoints import LLAMA_3
 from tests.executor.test_conformance import SAMPLED, assert_same_output
@@ -33,12 +34,21 @@ IN_GGUF = {
         "sliding_window": None,
         "rope_parameters": {"rope_type": "linear", "rope_theta": 300.0, "factor": 4.0},
     },
-    "qwen2": _NO_WINDOW,
+    "qwen2": _NO_WINDOW | {"rope_parameters": YARN},
     "qwen3": _NO_WINDOW | {"rms_norm_eps": 0.01},
     "gemma2": {"query_pre_attn_scalar": 64},
     "granitemoe": {},
     "qwen3_moe": {"moe_intermediate_size": 64},
     "smollm3": _NO_WINDOW | {"no_rope_layers": None, "num_hidden_layers": 4},
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
+    "qwen3_next": {"norm_topk_prob": True, "mlp_only_layers": []},
+    "gemma3": {"query_pre_attn_scalar": 64, "sliding_window_pattern": 6, "num_hidden_layers": 6},
+    "gemma4-small": {},
+    "gemma4-experts": {},
+    "gemma4_unified": {},
+    "gpt_oss": {"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
+    "lfm2": {"conv_bias": False, "block_auto_adjust_ff_dim": False},
 }
 BLOCK_TYPES = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S MXFP4"
 WIDE = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 256, "num_hidden_layers": 1}
@@ -49,7 +59,7 @@ def mixed(name):
 
 
 def test_no_family_is_left_out():
-    assert {name.removesuffix("-biased") for name in IN_GGUF} == SUPPORTED.keys()
+    assert {name.partition("-")[0] for name in IN_GGUF} == SUPPORTED.keys()
 
 
 @pytest.mark.parametrize("family", IN_GGUF)
@@ -60,6 +70,47 @@ def test_logits_match_transformers(tmp_path, family):
     assert (logits_of(ReferenceBackend(), checkpoint, IDS) - expected).abs().max() < 1e-3
     for backend in (CpuBackend(threads=1), stand_in_backend()):
         assert row_errors(logits_of(backend, checkpoint, IDS), expected).median() < 0.04
+
+
+def joined(whole, *parts, axis=0):
+    """Return a `change` that joins these tensors in each layer that has them, as the converter may."""
+
+    def change(keys, tensors):
+        for name in [name for name in tensors if f".{parts[0]}." in name]:
+            arrays, kinds = zip(*(tensors.pop(name.replace(parts[0], part)) for part in parts), strict=True)
+            tensors[name.replace(parts[0], whole)] = np.concatenate(arrays, axis), kinds[0]
+
+    return change
+
+
+def with_drafting_layer(keys, tensors):
+    marks = [True, False, True, False]
+    setting(qwen35__block_count=4, qwen35__nextn_predict_layers=1)(keys, tensors)
+    setting(qwen35__attention__recurrent_layers=marks, qwen35__full_attention_interval=4)(keys, tensors)
+    tensors |= {
+        f"blk.3.{name}.weight": tensors["blk.1.attn_k.weight"] for name in ("attn_k", "nextn.eh_proj")
+    }
+
+
+def with_idle_keys(keys, tensors):
+    tensors["blk.4.attn_k.weight"] = tensors["blk.2.attn_k.weight"]
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("llama-biased", joined("attn_qkv", "attn_q", "attn_k", "attn_v")),
+        ("qwen3_5", joined("attn_qkv_gate", "attn_qkv", "attn_gate")),
+        ("qwen3_5", joined("ssm_beta_alpha", "ssm_beta", "ssm_alpha")),
+        ("qwen3_5_moe", joined("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", axis=1)),
+        ("qwen3_5", with_drafting_layer),
+        ("gemma4-small", with_idle_keys),
+    ],
+)
+def test_tensors_may_be_joined_or_idle(tmp_path, family, change):
+    model = build(family, **IN_GGUF[family])
+    checkpoint = Checkpoint.open(write_gguf(tmp_path / "model.gguf", model, Type.Q8_0, change=change))
+    assert (logits_of(ReferenceBackend(), checkpoint, IDS) - their_logits(model)).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *BLOCK_TYPES.split()])

@@ -50,9 +50,11 @@ def tensor(name, *shape, dtype=np.float32):
         (setting(llama__attention__head_count=[2, 2]), "llama.attention.head_count must be a whole number"),
         (setting(llama__feed_forward_length=64), r"blk.0.ffn_gate.weight .* needs \(64, 32\)"),
         (setting(llama__expert_count=8), "llama.expert_count=8 is not supported"),
-        (setting(llama__rope__dimension_count=8), "rope.dimension_count=8 is not supported"),
+        (setting(llama__rope__dimension_count=18), "rope.dimension_count .* from 1 to 16"),
+        (setting(llama__nextn_predict_layers=1), "nextn_predict_layers .* from 0 to 0"),
+        (tensor("blk.1.attn_norm.weight", 32), "such as blk.1.attn_norm.weight, which its config has no use"),
         (setting(llama__attention__causal=False), "causal=False is not supported"),
-        (setting(llama__rope__scaling__type="yarn"), "'yarn' is not supported"),
+        (setting(llama__rope__scaling__type="longrope"), "'longrope' is not supported"),
         (setting(llama__rope__freq_base=float("nan")), "rope_theta"),
         (setting(split__count=2), "makes it part 1 of 1"),
         (setting(tokenizer__ggml__model="bert"), "the tokenizer 'bert'"),
@@ -76,6 +78,19 @@ def tensor(name, *shape, dtype=np.float32):
 def test_metadata_that_does_not_fit_is_named(write, change, message):
     with pytest.raises(InvalidInputError, match=message):
         open_pretrained(write(change), None)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "message"),
+    [
+        ("lfm2", setting(lfm2__attention__head_count_kv=[0, 1]), "head_count_kv must have .* for each layer"),
+        ("qwen3_5", setting(qwen35__ssm__inner_size=None), "ssm.inner_size must be a whole number"),
+        ("gemma4-small", setting(gemma4__attention__key_length_swa="wide"), "head_dim"),
+    ],
+)
+def test_a_familys_own_key_that_does_not_fit_is_named(tmp_path, family, change, message):
+    with pytest.raises(InvalidInputError, match=message):
+        Checkpoint.open(write_gguf(tmp_path / "m.gguf", build(family), change=change))
 
 
 EMBEDDING, TOKENS = b"token_embd.weight", b"tokenizer.ggml.tokens"

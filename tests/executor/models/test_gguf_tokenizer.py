@@ -1,29 +1,35 @@
 """A GGUF file's tokenizer, against the `tokenizer.json` that it was made from."""
 
+import json
+
 import pytest
 from tokenizers import Regex, pre_tokenizers
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
+from executor import Checkpoint
 from executor.engine.pretrained import open_pretrained
 from executor.models.gguf.pre_tokenizers import PRE_TOKENIZERS
 from executor.models.tokenization import encode
 from executor.models.vocabulary import TokenizerVocabulary
 from tests.executor.models.families import build
 from tests.executor.models.gguf_files import setting, write_gguf
-from tests.executor.models.small_tokenizers import save_tokenizer
+from tests.executor.models.small_tokenizers import save_tokenizer, tokenizer_json
 
 TEXTS = [
     "the user and the assistant",
     " count 12345 of 2024  things,\r\n\n  x",
     "def camelCase(x):\n\treturn x//2  # I'LL say it's so\n/",
-    "🦙 café 中文 ½",
+    "🦙 café 中文 ½ नमस्ते e\u0301!",
     "<|im_start|>user<think> the <|im_end|>",
 ]
 
 
+def small():
+    return build("qwen2", vocab_size=340, num_hidden_layers=1)
+
+
 def opened(directory, kind="byte-level", change=None):
-    model = build("qwen2", vocab_size=340, num_hidden_layers=1)
-    path = write_gguf(directory / "model.gguf", model, vocabulary=kind, change=change)
+    path = write_gguf(directory / "model.gguf", small(), vocabulary=kind, change=change)
     target, _, tokenizer = open_pretrained(path, None)
     return target, tokenizer
 
@@ -66,6 +72,37 @@ def test_the_file_or_its_rule_says_whether_text_begins_with_bos(tmp_path, kind, 
 def test_every_kind_of_ending_is_an_eos(tmp_path):
     change = setting(tokenizer__ggml__eos_token_id=0, tokenizer__ggml__eot_token_id=4)
     assert opened(tmp_path, change=change)[0].eos_token_ids == {0, 3, 4}  # Token 3 is <|im_end|>.
+
+
+@pytest.mark.parametrize(
+    ("spellings", "expected"),
+    [
+        (["<|end|>", "<turn|>", "<|tool_response>"], {3, 337, 338, 339}),
+        (["<|end|>", "<|return|>", "<|call|>"], {3, 338, 339}),  # gpt-oss goes on after its reasoning.
+    ],
+)
+def test_endings_are_known_by_their_spelling(tmp_path, spellings, expected):
+    def respell(keys, tensors):
+        keys["tokenizer.ggml.tokens"].value[-3:] = spellings
+
+    path = write_gguf(tmp_path / "m.gguf", small(), vocabulary="byte-level", change=respell)
+    assert Checkpoint.open(path).eos_token_ids == expected
+
+
+def test_gemma_4_lists_its_merges_and_puts_no_space_first(tmp_path):
+    def without_prefix(settings):
+        del settings["normalizer"]["normalizers"][0]
+
+    merges = [" ".join(pair) for pair in json.loads(tokenizer_json("prepend"))["model"]["merges"]]
+    change = setting(
+        tokenizer__ggml__model="gemma4", tokenizer__ggml__merges=merges, tokenizer__ggml__scores=None
+    )
+    original, (_, tokenizer) = (
+        save_tokenizer(tmp_path, "prepend", without_prefix),
+        opened(tmp_path, "prepend", change),
+    )
+    assert [encode(text, tokenizer, 96) for text in TEXTS] == [original.encode(text).ids for text in TEXTS]
+    assert tokenizer.decode(tokenizer.encode(TEXTS[1]), skip_special_tokens=True) == TEXTS[1]
 
 
 def test_added_tokens_are_plain_text_and_padding_is_nothing(tmp_path):
