@@ -13,7 +13,7 @@ from torch import Tensor
 from executor.models.checkpoint import Checkpoint
 from executor.models.eagle import EMBEDDING, OUTPUT_HEAD, HeadConfig, is_head
 from executor.models.files import CONFIG, PICKLED_WEIGHTS, ModelFiles
-from executor.models.operations import weight_groups
+from executor.models.operations import Embed, weight_groups
 from executor.models.random import RandomWeights
 from executor.models.weights import Stored, Weight, refuse_unused
 from phases.errors import InvalidInputError
@@ -80,8 +80,9 @@ class HeadWeights:
 
     def __init__(self, head: Head, target: Checkpoint) -> None:
         self._name, self._tensors, self._target = head.name, head.open_tensors(), target
-        first, *_, last = target.description.operations
-        self._lent = {EMBEDDING: weight_groups(first)[0][0], OUTPUT_HEAD: weight_groups(last)[0][0]}
+        operations = target.description.operations
+        *_, table = (operation.table for operation in operations if isinstance(operation, Embed))
+        self._lent = {EMBEDDING: table, OUTPUT_HEAD: weight_groups(operations[-1])[0][0]}
         weights = head.config.describe().weights
         for weight in weights:
             self._check(weight)

@@ -11,9 +11,9 @@ from executor.models.files import section
 from phases.errors import InvalidInputError
 from phases.host.validation import real_number, whole_number
 
-MAX_LAYERS = 1024
+MAX_LAYERS = MAX_HEADS = 1024
 MAX_EXPERTS = 1 << 16  # This counts all layers together.
-MAX_HEAD_DIM = MAX_HEADS = 1 << 16
+MAX_HEAD_DIM = 1 << 16
 
 ATTENTION, MLP = ("q", "k", "v", "o"), ("gate", "up", "down")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings")

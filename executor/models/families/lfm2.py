@@ -88,8 +88,6 @@ def _mlp_size(config: Any) -> int:
     inner: int = config.intermediate_size
     if not config.block_auto_adjust_ff_dim:
         return inner
-    if config.block_ffn_dim_multiplier is None:
-        return 2 * inner // 3
     multiple = size(config, "block_multiple_of")
     return -(-int(factor(config, "block_ffn_dim_multiplier") * (2 * inner // 3)) // multiple) * multiple
 

@@ -62,7 +62,7 @@ MULTIMODAL_ROPE = {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_in
         {"model_type": "qwen3_5_text", "full_attention_interval": 2, "rope_parameters": MULTIMODAL_ROPE},
         {"model_type": "gpt_oss", "rope_scaling": {"rope_type": "yarn", "factor": 4.0}, "rope_theta": 50.0},
         {"model_type": "qwen3", "rope_scaling": {"type": "yarn", "factor": 4.0}},
-        {"model_type": "lfm2", "tie_embedding": False, "block_ffn_dim_multiplier": None},
+        {"model_type": "lfm2", "tie_embedding": False, "block_auto_adjust_ff_dim": False},
     ],
     ids=lambda settings: settings["model_type"],
 )
