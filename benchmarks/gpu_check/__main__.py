@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check import models, timings
+from benchmarks.gpu_check import families, models, timings
 from benchmarks.gpu_check.checks import Figures, all_checks
 from executor.backends.cuda import CudaBackend
 from phases import InvalidInputError
@@ -20,7 +20,10 @@ from phases import InvalidInputError
 
 def _compile_kernels() -> Figures:
     needed = models.random_model(models.LARGE), models.random_model(models.SMALL), models.windowed_model()
-    others = map(models.random_model, models.FAMILIES.values())
+    others = (
+        *map(models.random_model, models.FAMILIES.values()),
+        *map(families.family_model, families.CONFIGS),
+    )
     CudaBackend().prepare([model.description for model in (*needed, *others)])
     return {}
 

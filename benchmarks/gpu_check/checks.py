@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import torch
 
+from benchmarks.gpu_check.families import CONFIGS, family_model
 from benchmarks.gpu_check.models import (
     FAMILIES,
     LARGE,
@@ -86,6 +87,15 @@ def shadowed(
     }
 
 
+def family_checks(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], Figures]]:
+    """Each model drafts for itself, so that paths are accepted and a drafter's states are checked too."""
+    return {
+        f"{name}, {kind}, against reference": functools.partial(shadowed, model, model, shape, oracle)
+        for name, model in zip(CONFIGS, map(family_model, CONFIGS), strict=True)
+        for kind, shape in (("chain", Chain(3)), ("tree", TREE))
+    }
+
+
 def expert_kernels(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], Figures]]:
     """Check each kernel that this GPU can decode with, beside a prefill kernel of the same weight layout."""
     model, drafter, checks = nvfp4_mixture(), random_model(FAMILIES["Qwen3"]), {}
@@ -161,9 +171,9 @@ class _CountingGpu(Gpu):
         return super().download(tensors)
 
 
-def one_wait_per_round(draft: Draft, shape: DraftShape | None) -> Figures:
+def one_wait_per_round(draft: Draft, shape: DraftShape | None, target: Checkpoint | None = None) -> Figures:
     """Torch raises on any implicit wait, and the explicit ones are counted."""
-    model, gpu = random_model(SMALL), _CountingGpu()
+    model, gpu = target or random_model(SMALL), _CountingGpu()
     with _small_engine(model, draft, CudaBackend(gpu=gpu), shape) as engine:
         phases: list[str] = []
         engine.loop.observers.append(lambda step: phases.append(step.error or step.row.target))
@@ -175,8 +185,10 @@ def one_wait_per_round(draft: Draft, shape: DraftShape | None) -> Figures:
             torch.cuda.set_sync_debug_mode("default")
     rounds = sum(phase in (Phase.EXTEND, Phase.DECODE, Phase.VERIFY) for phase in phases)
     errors = sorted(set(phases) - set(Phase))
+    # A commit downloads its lengths too, but they have arrived by the time that the host reads them.
+    commits = phases.count(Phase.VERIFY) if model.description.recurrences else 0
     return {
-        "passed": gpu.waits <= rounds and not errors,
+        "passed": gpu.waits <= rounds + commits and not errors,
         "waits": gpu.waits,
         "rounds": rounds,
         "errors": errors,
@@ -205,6 +217,7 @@ def memory() -> Figures:
 
 def all_checks() -> Mapping[str, Callable[[], Figures]]:
     large, small, windowed = random_model(LARGE), random_model(SMALL), windowed_model()
+    hybrid = family_model("Qwen3.5")
     reference, eager = (
         functools.partial(ReferenceBackend, "cuda"),
         functools.partial(CudaBackend, graphs=False),
@@ -222,6 +235,7 @@ def all_checks() -> Mapping[str, Callable[[], Figures]]:
             )
             for name, own in FAMILIES.items()
         },
+        **family_checks(reference),
         **expert_kernels(reference),
         **quantized_kernels(reference, Gpu().capability),
         "graphs against eager, chain": lambda: shadowed(small, small, Chain(5), eager),
@@ -232,5 +246,6 @@ def all_checks() -> Mapping[str, Callable[[], Figures]]:
         "one wait per round, tree": lambda: one_wait_per_round(small, TREE),
         "one wait per round, head, dynamic tree": lambda: one_wait_per_round(random_head(), DYNAMIC),
         "one wait per round, two drafters, planner": lambda: one_wait_per_round([small, "lookup"], None),
+        "one wait per round, recurrent, tree": lambda: one_wait_per_round(hybrid, TREE, hybrid),
         "memory": memory,
     }

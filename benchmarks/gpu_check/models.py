@@ -66,7 +66,7 @@ def windowed_model() -> Checkpoint:
     model = random_model({**SMALL, "num_hidden_layers": 4})
     groups = AttentionSettings(0.125, window=7), AttentionSettings(0.3, soft_cap=2.0)
     operations = tuple(
-        Attend(op.layer, groups[op.layer % 2]) if isinstance(op, Attend) else op
+        attrs.evolve(op, settings=groups[op.cache % 2]) if isinstance(op, Attend) else op
         for op in model.description.operations
     )
     return attrs.evolve(model, description=attrs.evolve(model.description, operations=operations))

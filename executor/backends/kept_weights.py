@@ -1,5 +1,6 @@
 """Says which quantised weights a GPU's kernel takes as they are. All others are widened to bfloat16."""
 
+import itertools
 from collections.abc import Callable
 
 import attrs
@@ -34,7 +35,8 @@ class Kept:
             experts = [(e.gate, e.up, e.down) for mixture in description.mixtures for e in mixture.experts]
             return list(experts) if all(map(self._fits, experts)) else []
         linears = (op.weights for op in description.operations[:-1] if isinstance(op, Linear))
-        return list(filter(self._fits, linears))
+        runs = (run for weights in linears for run in itertools.groupby(weights, lambda w: self._fits((w,))))
+        return [tuple(weights) for fits, weights in runs if fits]
 
     def _fits(self, weights: tuple[Weight, ...]) -> bool:
         return not any(size % self.multiple for weight in weights for size in weight.shape)

@@ -96,7 +96,7 @@ class CudaBackend(Backend):
         # A kernel for a model without experts serves every phase.
         kernel = next(iter(kernels.values()))
         linear = LINEAR_KERNELS.get(kernel.name)
-        kept = dict.fromkeys(kept_matrices(description, kernel), linear) if linear else {}
+        kept = {w: linear for matrix in kept_matrices(description, kernel) for w in matrix} if linear else {}
         layers = Layers(description, weights, self.gpu, mixtures, kept)
         if not layers.quantized and all(mixture.kernels is for_floats for mixture in mixtures):
             kernels = for_floats

@@ -1,6 +1,7 @@
 """Interprets a description with FlashInfer's kernels. It never reads the device, so it can be captured."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, assert_never
 
 import attrs
@@ -61,7 +62,7 @@ class Layers:
         weights: WeightSource,
         gpu: Gpu,
         mixtures: Sequence[MixtureLayer],
-        kept: Mapping[tuple[Weight, ...], type[QuantizedLinear[Any]]],
+        kept: Mapping[Weight, type[QuantizedLinear[Any]]],
     ) -> None:
         """`kept` has a kernel for each matrix that may stay quantised."""
         import flashinfer
@@ -71,6 +72,8 @@ class Layers:
         self._mixtures = mixtures
         self._fused: dict[tuple[Weight, ...], Tensor] = {}
         self.quantized: dict[tuple[Weight, ...], QuantizedLinear[Any]] = {}
+        # A fused matrix is cut into runs of parts that are all quantised, or all floats.
+        self._runs: dict[tuple[Weight, ...], list[tuple[Weight, ...]]] = {}
         self._exact = {
             weight: as_floats(weights.read(weight)).to(gpu.device, torch.float32)
             for operation in description.operations
@@ -78,11 +81,23 @@ class Layers:
         }
         groups = (group for operation in description.operations for group in op.weight_groups(operation))
         for group in dict.fromkeys(group for group in groups if group[0] not in self._exact):
-            parts = [weights.read(weight) for weight in group]
-            if (kernel := kept.get(group)) and all(map(kernel.takes, parts)):
-                self.quantized[group] = kernel([part.to(gpu.device) for part in parts])
+            self._runs[group] = list(self._load(group, weights, kept))
+
+    def _load(
+        self,
+        group: tuple[Weight, ...],
+        source: WeightSource,
+        kept: Mapping[Weight, type[QuantizedLinear[Any]]],
+    ) -> Iterator[tuple[Weight, ...]]:
+        stored = {weight: source.read(weight) for weight in group}
+        takers = {w: kept[w] for w in group if w in kept and kept[w].takes(stored[w])}
+        for kernel, members in itertools.groupby(group, takers.get):
+            run = tuple(members)
+            if kernel:
+                self.quantized[run] = kernel([stored[weight].to(self.gpu.device) for weight in run])
             else:
-                self._fused[group] = self._widen(parts)
+                self._fused[run] = self._widen([stored[weight] for weight in run])
+            yield run
 
     def allocate(self, pools: Pools) -> None:
         self.pools = pools
@@ -132,12 +147,10 @@ class Layers:
                 case op.Convolve() | op.DeltaRule():
                     assert inputs.state_rows is not None
                     x = self.states.forward(operation, inputs.state_rows, x, inputs.is_padded)
-                case op.Linear(group) if group in self.quantized:
-                    x = self.quantized[group].multiply(x)
-                    launches.kernels[self.quantized[group].name, GATE_UP] = None
                 case op.Linear(group):
-                    multiply = self.gpu.matmul_to_float if operation is operations[-1] else torch.mm
-                    x = multiply(x, self._fused[group].T)
+                    is_head = operation is operations[-1]
+                    products = [self._multiply(x, run, is_head, launches) for run in self._runs[group]]
+                    x = products[0] if len(products) == 1 else torch.cat(products, 1)
                 case op.Attend():
                     x = self._attend(operation, x, inputs, only_request, launches)
                 case op.SiluGate():
@@ -168,6 +181,13 @@ class Layers:
         if cap := self.description.logit_cap:
             x.div_(cap).tanh_().mul_(cap)
         return Outputs(x, torch.cat(taps, 1) if taps else None)
+
+    def _multiply(self, x: Tensor, run: tuple[Weight, ...], is_head: bool, launches: Launches) -> Tensor:
+        if run in self.quantized:
+            launches.kernels[self.quantized[run].name, GATE_UP] = None
+            return self.quantized[run].multiply(x)
+        multiply = self.gpu.matmul_to_float if is_head else torch.mm
+        return multiply(x, self._fused[run].T)
 
     def _norm(self, x: Tensor, weight: Weight | None, eps: float) -> Tensor:
         return torch.nn.functional.rms_norm(x, x.shape[-1:], self._fused[weight,] if weight else None, eps)

@@ -215,7 +215,8 @@ def scenario(driver):
     long = tuple(index * 7 % 61 for index in range(70))  # This is more than one chunk of the delta rule.
     driver.advance(Phase.EXTEND, {0: long[:2], 1: (5,), 2: (POISON,) * 9})
     driver.advance(Phase.EXTEND, {1: long[20:31], 0: long[2:]})
-    # The third request leaves NaN in its kept columns, and through its filler rows in the reserved page.
+    # The third request leaves NaN in its kept columns. Its filler rows could put NaN in the reserved page.
+    driver.model.move(torch.full((PAGE,), driver.table(2, WINDOW)[1] * PAGE), torch.arange(PAGE), WINDOW)
     chains = {2: [(1,) * n for n in range(1, 8)], 0: [(3,), (3, 4)], 1: [(9,), (9, 8), (9, 8, 7)]}
     driver.branch(Phase.VERIFY, chains, masked=False)
     driver.commit(chains, {0: (3, 4), 1: (9, 8), 2: ()})

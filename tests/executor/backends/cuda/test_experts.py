@@ -10,11 +10,13 @@ from executor.backends.cuda.expert_kernels import EXPERT_KERNELS
 from executor.backends.kept_weights import NVFP4
 from executor.backends.kernel_table import KERNELS
 from executor.backends.reference.experts import route, run_held
+from executor.models.description import Precision
 from executor.models.weights import as_floats
 from phases import Chain, Phase
 from phases.contract.kernels import GATE_UP, UP_GATE
 from tests.executor.backends.cuda import recorded_graph, stand_in_experts
 from tests.executor.backends.cuda.stand_in import install, stand_in_backend
+from tests.executor.models.families import FAMILIES, SIZES
 from tests.executor.models.nvfp4_checkpoints import USUAL, write_compressed_tensors
 from tests.executor.test_conformance import GREEDY
 from tests.executor.tiny import CONFIG, PROMPTS, tiny_engine, tokens
@@ -49,6 +51,15 @@ def error_of(name, checkpoint, rank=0, ranks=1, layout=None, rows=37):
         held = attrs.evolve(held, layout=ENTRIES[name].kernel.layout)
     error = (kernel.multiply(mixture, held, x, experts.int(), weights) - expected).norm() / expected.norm()
     return error.nan_to_num(torch.inf)
+
+
+@pytest.mark.parametrize("family", ["gemma4-experts", "gpt_oss"])
+def test_quantised_kernels_are_not_chosen_for_another_gate_or_for_biases(family):
+    sizes = {"intermediate_size": 128, "moe_intermediate_size": 128}
+    model = attrs.evolve(
+        Checkpoint.random(SIZES | FAMILIES[family] | sizes).description, precision=Precision.NVFP4
+    )
+    assert "SiLU" in ENTRIES["cutlass-nvfp4"].unfit(model, "cuda", (10, 0))
 
 
 def test_the_table_and_the_back_end_list_the_same_kernels():

@@ -18,6 +18,8 @@ from tests.executor.backends.cuda.stand_in import stand_in_backend
 from tests.executor.backends.cuda.stand_in_kernels import MisreadError
 from tests.executor.backends.cuda.stand_in_quantized import TorchOnCuda
 from tests.executor.backends.cuda.test_experts import error_of
+from tests.executor.models.families import IDS, row_errors
+from tests.executor.models.logits import logits_of
 from tests.executor.models.quantized_checkpoints import write, write_compressed, write_fp8
 from tests.executor.test_conformance import GREEDY
 from tests.executor.tiny import PROMPTS, tiny_engine, tokens
@@ -140,6 +142,14 @@ def test_every_phase_reports_the_kernel_and_graphs_change_nothing(checkpoint, ca
 def test_a_form_without_a_kernel_is_widened(checkpoint, case, gpu, name):
     choice = stand_in_backend(capability=gpu).choose_kernels(checkpoint(case).description)
     assert {kernel.name for kernel in choice.values()} == {name}
+
+
+def test_a_part_that_is_left_as_floats_widens_no_other(tmp_path):
+    write_compressed(tmp_path, "qwen3", {"W4A16": ["Linear"]}, ignore=["lm_head", r"re:.*k_proj"])
+    model, backend = Checkpoint.open(tmp_path), stand_in_backend()
+    held = backend.load(model.description, model.open_weights())._layers.quantized
+    assert {weight.name.split(".")[-2][0] for run in held for weight in run} == set("qvogud")
+    assert row_errors(logits_of(backend, model, IDS), logits_of(ReferenceBackend(), model, IDS)).max() < 0.04
 
 
 def test_naming_cublas_widens_and_so_does_quantising_the_head_alone(checkpoint, tmp_path):
