@@ -104,7 +104,7 @@ def test_a_flashinfer_plan_made_without_a_setting(plant, argument, phase):
 @pytest.mark.parametrize(
     ("backend", "function", "right", "wrong", "phase"),
     [
-        ("reference", ReferenceModel._plan, "0, kv_len)", "0, kv_len - (rows == 1))", Phase.DECODE),
+        ("reference", ReferenceModel._plan, "batch.kv_lens, starts", "[7], starts", Phase.DECODE),
         ("reference", ReferenceModel._plan, "kv_lens, settings)", "kv_lens, layers[1])", Phase.EXTEND),
         ("cpu", CpuModel._plan, "batch.kv_lens", "[n + 1 for n in batch.kv_lens]", Phase.EXTEND),
         ("cuda", PagedAttention._last_page_lens, "(kv_len - 1)", "kv_len", Phase.EXTEND),

@@ -46,7 +46,8 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if waits(func, args):
             raise HostReadError(f"{func} waits for the device, which is not allowed during capture")
-        result = func(*args, **(kwargs or {}))
+        # Capture computes nothing, so what it stores must not reach a recurrent state.
+        result = args[0] if func is torch.ops.aten.index_put_.default else func(*args, **(kwargs or {}))
         inputs = {t.untyped_storage().data_ptr() for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)}
         fresh = all(t.untyped_storage().data_ptr() not in inputs for t in tree_leaves(result))
         if fresh or func._schema.is_mutable:
