@@ -28,7 +28,9 @@ find_package(Threads REQUIRED)
 
 set(NATIVE executor/backends/cpu/native)
 nanobind_add_module(_native NOMINSIZE NB_DOMAIN specphase
+  ${NATIVE}/attention_layers.cpp
   ${NATIVE}/bindings.cpp
+  ${NATIVE}/builder.cpp
   ${NATIVE}/cheap_head.cpp
   ${NATIVE}/experts.cpp
   ${NATIVE}/forward.cpp
@@ -41,19 +43,26 @@ nanobind_add_module(_native NOMINSIZE NB_DOMAIN specphase
   ${NATIVE}/plan.cpp
   ${NATIVE}/probe.cpp
   ${NATIVE}/program.cpp
+  ${NATIVE}/recurrent_layers.cpp
+  ${NATIVE}/row_operations.cpp
   ${NATIVE}/sampler.cpp
+  ${NATIVE}/state_pool.cpp
   ${NATIVE}/stripes.cpp
   ${NATIVE}/thread_pool.cpp
+  ${NATIVE}/walk.cpp
   ${NATIVE}/simd/portable.cpp
+  ${NATIVE}/simd/portable_recurrent.cpp
 )
 target_link_libraries(_native PRIVATE Threads::Threads)
 # To keep the bits identical, the compiler must not fuse a multiply and an add in one loop and not in another.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-fast-math -Wall -Wextra)
 
 if(TARGET_IS_X86_64)
-  target_sources(_native PRIVATE ${NATIVE}/simd/avx2.cpp ${NATIVE}/simd/avx512.cpp)
-  set_source_files_properties(${NATIVE}/simd/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(${NATIVE}/simd/avx512.cpp PROPERTIES COMPILE_OPTIONS
+  set(AVX2 ${NATIVE}/simd/avx2.cpp ${NATIVE}/simd/avx2_recurrent.cpp)
+  set(AVX512 ${NATIVE}/simd/avx512.cpp ${NATIVE}/simd/avx512_recurrent.cpp)
+  target_sources(_native PRIVATE ${AVX2} ${AVX512})
+  set_source_files_properties(${AVX2} PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(${AVX512} PROPERTIES COMPILE_OPTIONS
     "-mfma;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512bf16;-mavx512vnni")
 endif()
 

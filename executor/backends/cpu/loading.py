@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, assert_never
 
 from executor.backends.cpu import formats
-from executor.backends.cpu._native import Context, Format, Program
+from executor.backends.cpu._native import Activation, Context, Format, Gate, Program
 from executor.backends.cpu.formats import Role
 from executor.backends.cpu.model import RowWork
 from executor.backends.sizes import count_values, format_bytes
@@ -27,10 +27,12 @@ def build_program(
 ) -> tuple[Program, RowWork]:
     """`quantize` applies to the weights that are stored as floats, or that have to be widened."""
     d = description
-    program = Program(context, d.layers, d.heads, d.kv_heads, d.rope_frequencies, d.logit_cap or 0)
+    program = Program(context, d.logit_cap or 0)
     loader = _Loader(program, source, float_formats(description, quantize))
     matrix, values = loader.matrix, loader.values
     has_cheap_head = d.only_drafts and quantize is not None and d.vocab_size >= CHEAP_HEAD_VOCABULARY
+    distinct_ropes = dict.fromkeys(attend.rope for attend in d.attentions if attend.rope)
+    ropes = {rope: program.new_rope(rope.frequencies, rope.factor) for rope in distinct_ropes}
     for operation in _dropping_rows_early(description):
         match operation:
             case op.Embed(table):
@@ -39,6 +41,8 @@ def build_program(
                 program.add_norm(values(weight), eps)
             case op.Norm(weight, eps):
                 program.norm(values(weight), eps)
+            case op.HeadNorm(head_dim, runs, eps):
+                program.head_norm([(count, values(own) or [1.0] * head_dim) for count, own in runs], eps)
             case op.Linear((head,)) if operation is d.operations[-1] and has_cheap_head:
                 program.cheap_head(matrix(head))
             case op.Linear(weights):
@@ -47,21 +51,37 @@ def build_program(
                 program.bias(values(*weights))
             case op.Scale(factor):
                 program.scale(factor)
-            case op.HeadNorm(queries, keys, eps):
-                program.head_norm(values(queries), values(keys), eps)
-            case op.Attend(layer, settings, rotates):
-                program.attend(layer, settings.scale, settings.window, settings.soft_cap, rotates)
+            case op.ScaleStream(weight):
+                program.scale(values(weight)[0], with_residual=True)
             case op.SiluGate() | op.GeluGate():
-                program.gate(isinstance(operation, op.GeluGate))
-            case op.Mixture(router, experts, top_k, normalized, first):
-                held = [(matrix(expert.gate), matrix(expert.up), matrix(expert.down)) for expert in experts]
-                program.mixture(matrix(router), held, first, top_k, normalized)
+                program.gate(_gate(operation))
+            case op.Save(buffer):
+                program.save(buffer)
+            case op.Restore(buffer, columns):
+                program.restore(buffer, [(run.start, run.stop) for run in columns])
+            case op.Split(buffer, width):
+                program.split(buffer, width)
+            case op.Add(buffer):
+                program.add(buffer)
+            case op.Multiply(buffer, activation):
+                program.multiply(buffer, Activation[activation.name])
+            case op.Attend(cache, settings, heads, kv_heads, head_dim, rope, sinks, writes):
+                scoring = settings.scale, settings.window, settings.soft_cap
+                turning = ropes[rope] if rope else None
+                program.attend(cache, heads, kv_heads, head_dim, *scoring, turning, values(sinks), writes)
+            case op.Convolve(_, weight, activation):
+                program.convolve(operation.input_size, loader.taps(weight), Activation[activation.name])
+            case op.DeltaRule(_, key_heads, value_heads, key_dim, value_dim, log_rates, time_biases, tiled):
+                sizes = key_heads, value_heads, key_dim, value_dim
+                program.delta_rule(*sizes, values(log_rates), values(time_biases), tiled)
+            case op.Mixture(router, experts, top_k, normalized, first, gate, bias, buffer, scales):
+                held = [(matrix(e.gate), matrix(e.up), matrix(e.down), values(*e.biases)) for e in experts]
+                options = _gate(gate), buffer, values(bias), values(scales)
+                program.mixture(matrix(router), held, first, top_k, normalized, *options)
             case op.KeepLogitRows():
                 program.keep_logit_rows()
-            case op.Tap(register):
-                program.tap(register is op.Register.X)
-            case op.Overwrite(register):
-                program.overwrite(register is op.Register.X)
+            case op.Tap(source_buffer):
+                program.tap(source_buffer)
             case op.TakeStates(projection, norms, eps):
                 program.take_states(matrix(projection), [values(norm) for norm in norms], eps)
             case op.JoinEmbedding(table, norm, eps):
@@ -70,6 +90,12 @@ def build_program(
                 assert_never(operation)
     loader.report_widening()
     return program, loader.row_work(context, _weights_of_one_row(description))
+
+
+def _gate(gate: op.Gate) -> Gate:
+    if isinstance(gate, op.ClampedGate):
+        return Gate(Activation.SILU, gate.alpha, gate.limit)
+    return Gate(Activation.GELU if isinstance(gate, op.GeluGate) else Activation.SILU)
 
 
 def float_formats(description: Description, quantize: str | None) -> dict[Weight, Format]:
@@ -91,8 +117,8 @@ def _roles(operations: Sequence[op.Operation]) -> Iterator[tuple[Weight, Role]]:
                 linear, is_down = operation, isinstance(previous, op.SiluGate | op.GeluGate)
                 role = Role.HEAD if operation is operations[-1] else Role.SENSITIVE if is_down else Role.LAYER
                 yield from ((weight, role) for weight in weights)
-            case op.Attend() if linear:
-                yield linear.weights[-1], Role.SENSITIVE
+            case op.Attend(writes=True) if linear:
+                yield linear.weights[:3][-1], Role.SENSITIVE  # A gate may follow the values.
             case op.Mixture(router, experts):
                 yield router, Role.ROUTER
                 for expert in experts:
@@ -105,10 +131,11 @@ def _dropping_rows_early(description: Description) -> list[op.Operation]:
     operations = list(description.operations)
     if op.KeepLogitRows() in operations:
         end = operations.index(op.KeepLogitRows())
+        kinds = op.Embed | op.TakeStates | op.JoinEmbedding | op.Attend | op.Recurrence | op.Tap
         readers = (
             index
             for index, operation in enumerate(operations[:end])
-            if isinstance(operation, op.Embed | op.TakeStates | op.JoinEmbedding | op.Attend | op.Tap)
+            if isinstance(operation, kinds)
             or (isinstance(operation, op.Mixture) and operation.is_sharded)  # The ranks agreed on its rows.
         )
         operations.insert(max(readers, default=-1) + 1, operations.pop(end))
@@ -120,8 +147,7 @@ def _weights_of_one_row(description: Description) -> Iterator[Weight]:
         if isinstance(operation, op.Linear):
             yield from operation.weights
         elif isinstance(operation, op.Mixture):
-            first = operation.experts[0]
-            yield from (operation.router, *(first.gate, first.up, first.down) * operation.top_k)
+            yield from (operation.router, *operation.experts[0].matrices * operation.top_k)
 
 
 class _Held(NamedTuple):
@@ -135,8 +161,13 @@ class _Loader:
         self._held: dict[Weight, _Held] = {}
         self._widened: Counter[str] = Counter()  # Each type that was widened takes this many more bytes.
 
-    def values(self, *weights: Weight) -> list[float]:
-        return [value for weight in weights for value in as_floats(self._read(weight)).tolist()]
+    def values(self, *weights: Weight | None) -> list[float]:
+        """Join vectors. One that is absent has no values."""
+        return [value for weight in weights if weight for value in as_floats(self._read(weight)).tolist()]
+
+    def taps(self, weight: Weight) -> list[float]:
+        """Give a convolution's weights as [taps, channels], flattened."""
+        return as_floats(self._read(weight)).flatten(1).T.flatten().tolist()
 
     def matrix(self, weight: Weight) -> int:
         if weight not in self._held:

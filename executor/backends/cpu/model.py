@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from executor.backends.base import Contents, Model, Outputs
+from executor.backends.base import Contents, Model, Outputs, Pools
 from executor.backends.batch import Batch
 from executor.backends.kernel_table import Choice
 from executor.backends.reporting import LayerAttention, merge_layers
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from executor.backends.cpu._native import Plan, Program, Report
 
 KERNEL = "cpu"  # This is the kernel table's name for the native products, which serve every forward.
+NO_WINDOW = 0  # The native side has this for None.
 
 
 class RowWork(NamedTuple):
@@ -50,6 +52,8 @@ class CpuModel(Model["Plan"]):
             (_float32(own.scale), own.window, own.soft_cap and _float32(own.soft_cap))
             for own in attention_settings(description.operations)
         ]
+        # This gives each window's page group.
+        self._groups: dict[int | None, int | None] = dict.fromkeys(description.kv_values_by_window)
         self._exchange = (
             Exchange(group, description, functools.partial(_run_held, program)) if group else None
         )
@@ -59,18 +63,33 @@ class CpuModel(Model["Plan"]):
         """Counts the bytes that its matrices take in memory."""
         return self._program.weight_bytes()
 
-    def allocate(self, pages: int, page_size: int, max_context: int) -> None:
-        self._program.allocate(pages, page_size, max_context)
+    def _allocate(self, pools: Pools) -> None:
+        pages = {window or NO_WINDOW: pools.pages_for(window) for window in self._groups}
+        self._program.allocate(
+            pages, pools.page_size, pools.max_context, pools.state_slots, pools.kept_columns
+        )
+        self._groups = {window: pools.group(window) for window in self._groups}
 
-    def move(self, source: Tensor, destination: Tensor) -> None:
-        self._program.move(source.numpy(), destination.numpy())
+    def move(self, source: Tensor, destination: Tensor, group: int | None = None) -> None:
+        windows = [window or NO_WINDOW for window, own in self._groups.items() if own == group]
+        self._program.move(source.numpy(), destination.numpy(), windows)
+
+    def commit(self, slots: Sequence[int], paths: Tensor, lengths: Tensor) -> None:
+        self._program.commit(slots, paths.numpy(), lengths.numpy())
+
+    def copy_states(self, source: Sequence[int], destination: Sequence[int]) -> None:
+        self._program.copy_states(source, destination)
 
     def serve(self, batch: Batch) -> None:
         assert self._exchange is not None
         self._exchange.serve(batch.load.rows)
 
     def _plan(self, batch: Batch) -> Plan:
-        return self._program.plan(batch.rows, batch.kv_lens, batch.pages, batch.tree_starts)
+        pages = {window or NO_WINDOW: batch.tables(window) for window in self._groups}
+        states = batch.state_slots, batch.frozen_at
+        return self._program.plan(
+            batch.rows, batch.kv_lens, pages, batch.tree_starts, *states, batch.positions
+        )
 
     def _run(self, batch: Batch, plan: Plan, contents: Contents) -> tuple[Outputs, Forward]:
         tokens, mask, logit_rows, states = contents
@@ -98,7 +117,7 @@ class CpuModel(Model["Plan"]):
             )
             for described, used in groups
         )
-        return Forward(KERNEL, planned, ran, layout=GATE_UP)
+        return Forward(KERNEL, planned, ran, layout=GATE_UP, state_lens=tuple(report.state_lens))
 
     def _dispatch(
         self, batch: Batch, number: int, x: NDArray[np.float32], experts: NDArray[np.int64]

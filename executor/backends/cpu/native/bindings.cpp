@@ -2,14 +2,17 @@
 // caller's.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
+#include "matrix.h"
 #include "packing.h"
 #include "probe.h"
 #include "program.h"
@@ -131,13 +134,21 @@ Exchange exchange_through(nb::handle exchange) {
 }
 
 void move_slots(Program& program, const Column<std::int64_t>& sources,
-                const Column<std::int64_t>& destinations) {
-  program.move(copy_of(sources), copy_of(destinations));
+                const Column<std::int64_t>& destinations, const std::vector<size_t>& windows) {
+  program.move(copy_of(sources), copy_of(destinations), windows);
 }
 
-Plan plan(const Program& program, Integers rows, Integers kv_lens, std::vector<Integers> pages,
-          std::optional<Integers> tree_starts) {
-  return program.plan({std::move(rows), std::move(kv_lens), std::move(pages), std::move(tree_starts)});
+void commit(Program& program, const Integers& slots, const Array<const std::int64_t, 2>& paths,
+            const Column<std::int64_t>& lengths) {
+  program.commit(slots, {paths.data(), paths.data() + paths.size()}, paths.shape(1), copy_of(lengths));
+}
+
+Plan plan(const Program& program, Integers rows, Integers kv_lens,
+          std::map<size_t, std::vector<Integers>> pages, std::optional<Integers> tree_starts,
+          Integers state_slots, std::vector<std::optional<std::int64_t>> frozen_at,
+          std::optional<Integers> positions) {
+  return program.plan({std::move(rows), std::move(kv_lens), std::move(pages), std::move(tree_starts),
+                       std::move(state_slots), std::move(frozen_at), std::move(positions)});
 }
 
 Report run(Program& program, const Plan& plan, const Column<std::int64_t>& tokens,
@@ -159,7 +170,7 @@ Report run(Program& program, const Plan& plan, const Column<std::int64_t>& token
 // Gives each layer's (scale, window, soft cap), with None for what is off.
 nb::list layers_of(const Report& report) {
   nb::list layers;
-  for (const auto& [scale, window, soft_cap] : report.layers) {
+  for (const auto& [scale, window, soft_cap] : report.attention.layers) {
     layers.append(nb::make_tuple(scale, window ? std::optional(window) : std::nullopt,
                                  soft_cap > 0 ? std::optional(soft_cap) : std::nullopt));
   }
@@ -214,15 +225,25 @@ void define(nb::module_& module) {
       });
   module.def("ggml_formats", ggml_formats);
 
+  nb::enum_<Activation>(module, "Activation")
+      .value("IDENTITY", Activation::kIdentity)
+      .value("SIGMOID", Activation::kSigmoid)
+      .value("SILU", Activation::kSilu)
+      .value("GELU", Activation::kGelu);
+
+  nb::class_<Gate>(module, "Gate")
+      .def(nb::init<Activation, float, float>(), "activation"_a, "alpha"_a = 0.f, "limit"_a = 0.f);
+
   nb::class_<Plan>(module, "Plan");
 
   nb::class_<Report>(module, "Report")
-      .def_ro("rows", &Report::rows)
-      .def_ro("kv_lens", &Report::kv_lens)
+      .def_prop_ro("rows", [](const Report& report) { return report.attention.rows; })
+      .def_prop_ro("kv_lens", [](const Report& report) { return report.attention.kv_lens; })
+      .def_ro("state_lens", &Report::state_lens)
       .def_prop_ro("layers", layers_of);
 
   nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Context>, size_t, size_t, size_t, std::vector<float>, float>())
+      .def(nb::init<std::shared_ptr<Context>, float>())
       .def("new_matrix", &Program::new_matrix)
       .def("pack_floats", fill_with_floats, "matrix"_a, "first"_a, "weights"_a.noconvert(), WithoutGil())
       .def("pack_ggml", fill_with_ggml, "matrix"_a, "first"_a, "type"_a, "blocks"_a.noconvert(), WithoutGil())
@@ -232,26 +253,37 @@ void define(nb::module_& module) {
       .def("matrix_bytes",
            [](const Program& program, size_t matrix) { return bytes_of(program.matrix_at(matrix)); })
       .def("weight_bytes", &Program::weight_bytes)
+      .def("new_rope", &Program::new_rope)
       .def("embed", &Program::embed)
+      .def("join_embedding", &Program::join_embedding)
       .def("add_norm", &Program::add_norm)
       .def("norm", &Program::norm)
-      .def("bias", &Program::bias)
-      .def("scale", &Program::scale)
       .def("head_norm", &Program::head_norm)
+      .def("bias", &Program::bias)
+      .def("scale", &Program::scale, "factor"_a, "with_residual"_a = false)
+      .def("gate", &Program::gate)
+      .def("save", &Program::save)
+      .def("split", &Program::split)
+      .def("restore", &Program::restore)
+      .def("add", &Program::add)
+      .def("multiply", &Program::multiply)
+      .def("tap", &Program::tap, "buffer"_a.none())
       .def("linear", &Program::linear)
       .def("cheap_head", &Program::cheap_head, WithoutGil())
-      .def("attend", &Program::attend, "layer"_a, "scale"_a, "window"_a.none(), "soft_cap"_a.none(),
-           "rotates"_a = true)
-      .def("gate", &Program::gate)
-      .def("mixture", &Program::mixture)
+      .def("attend", &Program::attend, "cache"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a,
+           "window"_a.none(), "soft_cap"_a.none(), "rope"_a.none(), "sinks"_a, "writes"_a)
+      .def("convolve", &Program::convolve)
+      .def("delta_rule", &Program::delta_rule)
+      .def("mixture", &Program::mixture, "router"_a, "experts"_a, "first"_a, "top_k"_a, "normalized"_a,
+           "gate"_a, "router_input"_a.none(), "router_bias"_a, "expert_scales"_a)
       .def("keep_logit_rows", &Program::keep_logit_rows)
-      .def("tap", &Program::tap)
-      .def("overwrite", &Program::overwrite)
       .def("take_states", &Program::take_states)
-      .def("join_embedding", &Program::join_embedding)
       .def("allocate", &Program::allocate, WithoutGil())
-      .def("move", move_slots, "sources"_a, "destinations"_a, WithoutGil())
-      .def("plan", plan, "rows"_a, "kv_lens"_a, "pages"_a, "tree_starts"_a.none(), WithoutGil())
+      .def("move", move_slots, "sources"_a, "destinations"_a, "windows"_a, WithoutGil())
+      .def("commit", commit, "slots"_a, "paths"_a, "lengths"_a, WithoutGil())
+      .def("copy_states", &Program::copy_states, WithoutGil())
+      .def("plan", plan, "rows"_a, "kv_lens"_a, "pages"_a, "tree_starts"_a.none(), "state_slots"_a,
+           "frozen_at"_a, "positions"_a.none(), WithoutGil())
       .def("run", run, "plan"_a, "tokens"_a, "mask"_a.none(), "logit_rows"_a, "logits"_a.noconvert(),
            "features"_a.noconvert() = nb::none(), "states"_a = nb::none(), "states_are_features"_a = false,
            "exchange"_a.none() = nb::none(), WithoutGil())

@@ -2,12 +2,15 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "instruction_sets.h"
 #include "memory.h"
 #include "thread_pool.h"
 
 namespace specphase {
+
+using Integers = std::vector<std::int64_t>;
 
 struct Context {
   Context(const std::string& instruction_set, size_t threads)

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "matrix.h"
+#include "row_operations.h"
 
 namespace specphase {
 
@@ -14,6 +15,7 @@ Routing route(Context& context, const Mixture& mixture, Rows scores, size_t rows
   std::vector<Integers> rankings(context.pool.threads(), Integers(all));
   context.pool.each(rows, [&](size_t row, size_t thread) {
     float* const score = row_of(scores, row);
+    add_to(score, mixture.router_bias);
     // NaN has no order. The row's weights become NaN either way.
     std::replace_if(score, score + all, [](float value) { return std::isnan(value); }, INFINITY);
     Integers& ranking = rankings[thread];
@@ -30,14 +32,17 @@ Routing route(Context& context, const Mixture& mixture, Rows scores, size_t rows
     }
     const double total = mixture.normalized ? std::accumulate(weights, weights + top_k, 0.0)
                                             : context.kernels.sum_exp(score, all, top);
-    for (size_t pick = 0; pick < top_k; ++pick) weights[pick] /= static_cast<float>(total);
+    for (size_t pick = 0; pick < top_k; ++pick) {
+      weights[pick] /= static_cast<float>(total);
+      if (!mixture.expert_scales.empty()) weights[pick] *= mixture.expert_scales[ranking[pick]];
+    }
   });
   return routing;
 }
 
 void apply_experts(Context& context, const Mixture& mixture, Rows x, const Integers& experts,
                    size_t picks_per_row, Rows outputs) {
-  const size_t picks = experts.size(), hidden = mixture.router.inputs, inner = mixture.experts[0].down.inputs;
+  const size_t picks = experts.size(), hidden = mixture.width(), inner = mixture.experts[0].down.inputs;
   std::vector<size_t> order(picks);  // This puts each expert's picks side by side.
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return experts[a] < experts[b]; });
@@ -70,12 +75,15 @@ void apply_experts(Context& context, const Mixture& mixture, Rows x, const Integ
   if (!ups_are_like_gates) encode_for(&Expert::up);
   multiply_rows(context, ups, operands, results);
   context.pool.each(picks, [&](size_t place, size_t) {
-    kernels.silu_gate(row_of(results, place), inner);
-    kernels.encode(row_of(results, place), inner, expert_at(place).down.format.codes,
-                   row_of(operands, place));
+    const Expert& expert = expert_at(place);
+    float* const result = row_of(results, place);
+    add_to(result, expert.gate_up_bias);
+    apply_gate(kernels, mixture.gate, result, inner);
+    kernels.encode(result, inner, expert.down.format.codes, row_of(operands, place));
   });
   multiply_rows(context, downs, operands, results);
   context.pool.each(picks, [&](size_t place, size_t) {
+    add_to(row_of(results, place), expert_at(place).down_bias);
     std::copy_n(row_of(results, place), hidden, row_of(outputs, order[place]));
   });
 }

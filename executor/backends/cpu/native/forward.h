@@ -3,9 +3,7 @@
 
 #include <functional>
 
-#include "context.h"
-#include "operations.h"
-#include "plan.h"
+#include "attention_layers.h"
 
 namespace specphase {
 
@@ -39,10 +37,9 @@ struct Inputs {
   const Exchange& exchange;
 };
 
-// This is what the attention kernel was really given. `plan-before-run` holds it against the plan.
 struct Report {
-  std::vector<size_t> rows, kv_lens;      // [requests]
-  std::vector<AttentionSettings> layers;  // They are in the order in which they ran.
+  AttentionReport attention;
+  std::vector<size_t> state_lens;  // A recurrent model gives what each request's slot covered beforehand.
 };
 
 // The caller has checked the inputs and holds the pool's lock.

@@ -13,6 +13,9 @@ struct Rows {
   size_t stride;
 };
 
+// GELU is the tanh approximation.
+enum class Activation { kIdentity, kSigmoid, kSilu, kGelu };
+
 struct AttentionSettings {
   float scale;
   size_t window;   // 0 is off.
@@ -41,8 +44,11 @@ struct AttentionTask {
   const KeyRun* runs;
   size_t run_count;
   const size_t* value_offsets;  // [slots]
+  const float* sinks;           // [group], or null
   AttentionSettings settings;
 };
+
+struct RecurrentKernels;
 
 struct Kernels {
   const char* name;
@@ -61,9 +67,11 @@ struct Kernels {
   void (*attend)(const AttentionTask& task, float* scratch);
 
   void (*add_norm)(float* x, float* residual, const float* weight, size_t count, float eps);
-  // These turn [2 * count] into [count], in place.
-  void (*silu_gate)(float* x, size_t count);
-  void (*gelu_gate)(float* x, size_t count);
+  void (*norm)(float* x, const float* weight, size_t count, float eps);
+  // output = activation(gates) * values. It may take the place of either.
+  void (*gate)(Activation activation, const float* gates, const float* values, size_t count, float* output);
+  // Turns [gates | values] into their [count] products, in place. See `ClampedGate` in operations.py.
+  void (*clamped_gate)(float* x, size_t count, float alpha, float limit);
   // Computes cap * tanh(x / cap), in place.
   void (*soft_cap)(float* x, size_t count, float cap);
 
@@ -83,8 +91,11 @@ struct Kernels {
   size_t operand_bits_beside_bytes;
   // Repeats the innermost step of a product, and counts its multiply-adds.
   size_t (*repeat_products)(size_t operand_bits, size_t rounds);
+
+  const RecurrentKernels* recurrent;
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;
+extern const RecurrentKernels kPortableRecurrent, kAvx2Recurrent, kAvx512Recurrent;
 
 }  // namespace specphase

@@ -40,8 +40,7 @@ void KvPool::write(size_t head, size_t slot, const float* key, const float* valu
   for (size_t i = 0; i < pairs_; ++i) row[i] = to_pair(value[i], value[i + pairs_]);
 }
 
-void KvPool::move(const std::vector<std::int64_t>& sources, const std::vector<std::int64_t>& destinations,
-                  ThreadPool& pool) {
+void KvPool::move(const Integers& sources, const Integers& destinations, ThreadPool& pool) {
   require(sources.size() == destinations.size(), "a move needs one destination for each source");
   std::vector<std::pair<size_t, size_t>> moves;
   for (size_t i = 0; i < sources.size(); ++i) {

@@ -7,12 +7,12 @@
 
 namespace specphase {
 
-// The layout is [chunk][layer, KV head][keys, values], whatever the page size. A head's slots are
+// The layout is [chunk][cache, KV head][keys, values], whatever the page size. A head's slots are
 // contiguous within a chunk, and only the chunks in use are ever committed. Keys are panels with one slot
 // per lane, so the matrix kernel scores them. A value's pair i holds dimensions i and i + head_dim / 2.
 class KvPool {
  public:
-  // `heads` is layers times KV heads.
+  // `heads` counts the KV heads of all its caches.
   KvPool(size_t heads, size_t head_dim, size_t pages, size_t page_size);
 
   size_t pages() const { return pages_; }
@@ -27,8 +27,7 @@ class KvPool {
 
   // `key` and `value` are [head_dim].
   void write(size_t head, size_t slot, const float* key, const float* value);
-  void move(const std::vector<std::int64_t>& sources, const std::vector<std::int64_t>& destinations,
-            ThreadPool& pool);
+  void move(const Integers& sources, const Integers& destinations, ThreadPool& pool);
 
  private:
   static constexpr size_t kChunk = 256;  // A chunk has this many slots.

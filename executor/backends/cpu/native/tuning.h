@@ -31,6 +31,12 @@ constexpr std::size_t kAttentionQueries = 24;
 // This many values stay in the first-level cache while every query takes them.
 constexpr std::size_t kValueBlockKeys = 32;
 
+// A task of a convolution takes this many channels.
+constexpr std::size_t kConvolutionChannels = 256;
+// The delta rule takes this many tokens of a prompt through one block of a state before the next block. Their
+// keys, queries and values should fit the second-level cache.
+constexpr std::size_t kDeltaTokens = 64;
+
 // A row-wise task smaller than this is not worth handing to another thread.
 constexpr std::size_t kTaskValues = 8192;
 // A thread claims 1 / (kClaimDivisor * threads) of the tasks that are left.

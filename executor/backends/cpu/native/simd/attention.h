@@ -65,8 +65,8 @@ void score_keys(const AttentionTask& task, size_t first_slot, Rows queries, floa
   }
 }
 
-// Turns dot products into unnormalised softmax weights and returns their sum.
-float exponentiate(float* scores, size_t count, const AttentionSettings& settings) {
+// Turns dot products into unnormalised softmax weights and returns their sum, with the sink's, if any.
+float exponentiate(float* scores, size_t count, const AttentionSettings& settings, const float* sink) {
   for (size_t i = 0; i < count; i += kLanes) {
     Floats score = load(scores + i) * settings.scale;
     if (settings.soft_cap > 0) score = capped(score, settings.soft_cap);
@@ -75,14 +75,15 @@ float exponentiate(float* scores, size_t count, const AttentionSettings& setting
   // The row has room for one more vector, and keys at -inf weigh nothing.
   store(scores + count, splat(-kInfinity));
   const size_t padded = padded_to(count, kLanes);
-  const float top = maximum(scores, padded);
+  float top = maximum(scores, padded);
+  if (sink && *sink > top) top = *sink;
   Floats totals{};
   for (size_t i = 0; i < padded; i += kLanes) {
     const Floats weight = exponential(load(scores + i) - top);
     store(scores + i, weight);
     totals += weight;
   }
-  return sum_lanes(totals);
+  return sum_lanes(totals) + (sink ? exponential(splat(*sink - top))[0] : 0);
 }
 
 struct Values {
@@ -197,7 +198,8 @@ void attend(const AttentionTask& task, float* scratch) {
     for (size_t position = greater(first, mask.prefix); position <= mask.position; ++position) {
       row[position] = row[mask.branch[position - mask.prefix]];
     }
-    totals[query] = exponentiate(row + first, mask.position + 1 - first, task.settings);
+    const float* const sink = task.sinks ? task.sinks + query % task.group : nullptr;
+    totals[query] = exponentiate(row + first, mask.position + 1 - first, task.settings, sink);
   }
   weigh_values(task, scores, sums);
 

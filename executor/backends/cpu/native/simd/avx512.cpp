@@ -1,22 +1,6 @@
 // This path has sixteen lanes. Operands are rounded to bfloat16 or to bytes, so one instruction takes a
 // panel's whole line.
-#include <immintrin.h>
-
-#include "../kernels.h"
-#include "../tuning.h"
-
-namespace specphase {
-namespace {
-
-using Floats = float __attribute__((vector_size(64)));
-constexpr tuning::Tile kTile = tuning::kAvx512Tile;
-
-inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-
-inline bool any_above(Floats values, Floats bar) { return _mm512_cmp_ps_mask(values, bar, _CMP_GT_OQ); }
-
-}  // namespace
-}  // namespace specphase
+#include "avx512.h"
 
 #include "vectors.h"
 
@@ -73,4 +57,4 @@ ALWAYS_INLINE Pairs total_of_products(Pairs sums) {
 
 #include "table.h"
 
-constexpr specphase::Kernels specphase::kAvx512Kernels = kernel_table("avx512");
+constexpr specphase::Kernels specphase::kAvx512Kernels = kernel_table("avx512", kAvx512Recurrent);

@@ -1,29 +1,5 @@
 // This path has four lanes, which the compiler maps to SSE2, NEON or scalars.
-#include "../kernels.h"
-#include "../tuning.h"
-
-namespace specphase {
-namespace {
-
-using Floats = float __attribute__((vector_size(16)));
-constexpr tuning::Tile kTile = tuning::kPortableTile;
-
-inline Floats multiply_add(Floats a, Floats b, Floats c) {
-#if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
-  for (int lane = 0; lane < 4; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
-  return c;
-#else
-  return a * b + c;
-#endif
-}
-
-inline bool any_above(Floats values, Floats bar) {
-  const auto above = values > bar;
-  return above[0] | above[1] | above[2] | above[3];
-}
-
-}  // namespace
-}  // namespace specphase
+#include "portable.h"
 
 #include "widening.h"
 
@@ -83,4 +59,4 @@ ALWAYS_INLINE Pairs total_of_products(Pairs sums) {
 
 #include "table.h"
 
-constexpr specphase::Kernels specphase::kPortableKernels = kernel_table("portable");
+constexpr specphase::Kernels specphase::kPortableKernels = kernel_table("portable", kPortableRecurrent);

@@ -6,6 +6,16 @@
 namespace specphase {
 namespace {
 
+// `squares` holds the sums of the source's squares.
+inline void scale_to_norm(const float* source, Floats squares, const float* weight, size_t count, float eps,
+                          float* x) {
+  const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(count) + eps);
+  for (size_t i = 0; i < count; i += kLanes) {
+    const Floats normal = load_up_to(source + i, count - i) * scale;
+    store_up_to(x + i, count - i, normal * load_up_to(weight + i, count - i));
+  }
+}
+
 void add_norm(float* x, float* residual, const float* weight, size_t count, float eps) {
   Floats squares{};
   for (size_t i = 0; i < count; i += kLanes) {
@@ -13,26 +23,27 @@ void add_norm(float* x, float* residual, const float* weight, size_t count, floa
     store_up_to(residual + i, count - i, sum);
     squares = multiply_add(sum, sum, squares);
   }
-  const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(count) + eps);
+  scale_to_norm(residual, squares, weight, count, eps, x);
+}
+
+void norm(float* x, const float* weight, size_t count, float eps) {
+  scale_to_norm(x, products_by_lane(x, x, count), weight, count, eps, x);
+}
+
+void gate(Activation activation, const float* gates, const float* values, size_t count, float* output) {
   for (size_t i = 0; i < count; i += kLanes) {
-    const Floats normal = load_up_to(residual + i, count - i) * scale;
-    store_up_to(x + i, count - i, normal * load_up_to(weight + i, count - i));
+    const Floats factor = activated(activation, load_up_to(gates + i, count - i));
+    store_up_to(output + i, count - i, factor * load_up_to(values + i, count - i));
   }
 }
 
-void silu_gate(float* x, size_t count) {
+// These comparisons let NaN through.
+void clamped_gate(float* x, size_t count, float alpha, float limit) {
   for (size_t i = 0; i < count; i += kLanes) {
-    const Floats gate = load_up_to(x + i, count - i);
-    store_up_to(x + i, count - i, gate / (1.f + exponential(-gate)) * load_up_to(x + count + i, count - i));
-  }
-}
-
-// (1 + tanh(u)) / 2 is the logistic function of 2u.
-void gelu_gate(float* x, size_t count) {
-  for (size_t i = 0; i < count; i += kLanes) {
-    const Floats gate = load_up_to(x + i, count - i);
-    const Floats twice = 1.59576912f * gate * multiply_add(0.044715f * gate, gate, splat(1));
-    store_up_to(x + i, count - i, gate / (1.f + exponential(-twice)) * load_up_to(x + count + i, count - i));
+    Floats gates = load_up_to(x + i, count - i), values = load_up_to(x + count + i, count - i);
+    gates = gates > limit ? splat(limit) : gates;
+    values = values > limit ? splat(limit) : values < -limit ? splat(-limit) : values;
+    store_up_to(x + i, count - i, times_sigmoid(gates, alpha * gates) * (values + 1.f));
   }
 }
 

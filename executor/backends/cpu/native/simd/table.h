@@ -20,11 +20,28 @@ namespace specphase {
 namespace {
 
 // The table is constant, so that loading the module runs no instruction that the processor may lack.
-constexpr Kernels kernel_table(const char* name) {
-  return {name,           quantize, decode,     encode,    multiply, attention_scratch_floats,
-          attend,         add_norm, silu_gate,  gelu_gate, soft_cap, maximum,
-          shift_and_top,  sum_exp,  find_above, temper,    draw,     kOperandBitsBesideBytes,
-          repeat_products};
+constexpr Kernels kernel_table(const char* name, const RecurrentKernels& recurrent) {
+  return {name,
+          quantize,
+          decode,
+          encode,
+          multiply,
+          attention_scratch_floats,
+          attend,
+          add_norm,
+          norm,
+          gate,
+          clamped_gate,
+          soft_cap,
+          maximum,
+          shift_and_top,
+          sum_exp,
+          find_above,
+          temper,
+          draw,
+          kOperandBitsBesideBytes,
+          repeat_products,
+          &recurrent};
 }
 
 }  // namespace

@@ -105,6 +105,15 @@ inline float sum_lanes(Floats values) {
   return sum;
 }
 
+// Element i of a dot product goes to lane i mod kLanes.
+inline Floats products_by_lane(const float* a, const float* b, size_t count) {
+  Floats sums{};
+  for (size_t i = 0; i < count; i += kLanes) {
+    sums = multiply_add(load_up_to(a + i, count - i), load_up_to(b + i, count - i), sums);
+  }
+  return sums;
+}
+
 // exp(x) = 2^n * exp(r), with |r| <= ln(2) / 2. Saturates above 88, is zero below -87 and keeps NaN.
 inline Floats exponential(Floats x) {
   x = x > 88.f ? splat(88.f) : x;
@@ -122,6 +131,22 @@ inline Floats exponential(Floats x) {
 
 // cap * tanh(x / cap)
 inline Floats capped(Floats x, float cap) { return (1.f - 2.f / (exponential(x * (2 / cap)) + 1.f)) * cap; }
+
+// factor * sigmoid(x)
+inline Floats times_sigmoid(Floats factor, Floats x) { return factor / (1.f + exponential(-x)); }
+
+ALWAYS_INLINE Floats activated(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::kSigmoid:
+      return times_sigmoid(splat(1), x);
+    case Activation::kSilu:
+      return times_sigmoid(x, x);
+    case Activation::kGelu:  // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+      return times_sigmoid(x, 1.59576912f * x * multiply_add(0.044715f * x, x, splat(1)));
+    default:
+      return x;
+  }
+}
 
 template <size_t kValue>
 struct Count {
