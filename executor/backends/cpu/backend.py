@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 import numpy as np
 import torch
@@ -17,8 +17,8 @@ from executor.backends.host import usable_cores
 from executor.backends.kernel_table import Choice
 from executor.backends.sizes import count_values
 from executor.models.description import Description, Precision
-from executor.models.operations import weight_groups
-from executor.models.weights import WeightSource
+from executor.models.operations import Embed, weight_groups
+from executor.models.weights import Weight, WeightSource
 from phases.errors import InvalidInputError
 
 ISA_VARIABLE = "SPECPHASE_CPU_ISA"
@@ -64,6 +64,20 @@ def _resolve_threads(threads: int | None) -> int:
     return threads
 
 
+def _stored_quantized(description: Description, matrices: Set[Weight]) -> Set[Weight]:
+    match description.precision:
+        case Precision.FLOAT:
+            return set()
+        case Precision.GGML:
+            return matrices
+        case Precision.MXFP4:
+            return {w for mixture in description.mixtures for e in mixture.experts for w in e.matrices}
+    # Only GGUF files quantise the embeddings and the head.
+    first, *_, last = operations = description.operations
+    ends = first, *(operation for operation in operations if isinstance(operation, Embed)), last
+    return matrices - {weight for end in ends for group in weight_groups(end) for weight in group}
+
+
 class CpuBackend(Backend):
     name = "cpu"
     kv_dtype = torch.bfloat16
@@ -90,12 +104,7 @@ class CpuBackend(Backend):
         from executor.backends.cpu.loading import float_formats
 
         bits = {weight: held_as.bits for weight, held_as in float_formats(description, quantize).items()}
-        if description.precision is not Precision.FLOAT:
-            # Only GGUF files quantise the embedding and the head, which the first and last operations hold.
-            first, *_, last = description.operations
-            ends = {weight for end in (first, last) for group in weight_groups(end) for weight in group}
-            quantized = bits.keys() - (() if description.precision is Precision.GGML else ends)
-            bits |= dict.fromkeys(quantized, description.stored_bits)
+        bits |= dict.fromkeys(_stored_quantized(description, bits.keys()), description.stored_bits)
         return int(sum(count_values([weight]) * each for weight, each in bits.items())) // 8
 
     @contextlib.contextmanager

@@ -34,7 +34,7 @@ class Role(enum.Enum):
     SENSITIVE = enum.auto()  # The errors of value and down projections matter most among the layers'.
     TABLE = enum.auto()
     HEAD = enum.auto()  # No later layer averages out its errors.
-    ROUTER = enum.auto()  # It is small, and its errors change which experts run.
+    ROUTER = enum.auto()  # It is small, and decides which experts run, or how far a gate or a state opens.
 
 
 _RECIPES: Mapping[str | None, Mapping[Role, Format]] = {

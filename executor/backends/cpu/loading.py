@@ -116,9 +116,11 @@ def _roles(operations: Sequence[op.Operation]) -> Iterator[tuple[Weight, Role]]:
             case op.Linear(weights):
                 linear, is_down = operation, isinstance(previous, op.SiluGate | op.GeluGate)
                 role = Role.HEAD if operation is operations[-1] else Role.SENSITIVE if is_down else Role.LAYER
-                yield from ((weight, role) for weight in weights)
+                yield from ((weight, Role.ROUTER if weight.shape[0] == 1 else role) for weight in weights)
             case op.Attend(writes=True) if linear:
                 yield linear.weights[:3][-1], Role.SENSITIVE  # A gate may follow the values.
+            case op.DeltaRule(value_heads=heads) if linear:
+                yield from ((weight, Role.ROUTER) for weight in linear.weights if weight.shape[0] == heads)
             case op.Mixture(router, experts):
                 yield router, Role.ROUTER
                 for expert in experts:

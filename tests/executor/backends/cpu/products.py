@@ -9,7 +9,7 @@ formats = pytest.importorskip("executor.backends.cpu.formats")
 
 
 def new_program(isa, threads=1):
-    return native.Program(native.Context(isa, threads), 1, 1, 1, [1.0], 0)
+    return native.Program(native.Context(isa, threads), 0)
 
 
 def random_matrix(*shape, seed=0):
@@ -22,8 +22,8 @@ def multiply(isa, rows, *parts, held_as=formats.BF16, threads=1):
     program.embed(formats.new_matrix(program, rows, formats.BF16))
     program.keep_logit_rows()
     program.linear([formats.new_matrix(program, part, held_as) for part in parts])
-    program.allocate(1, len(rows), len(rows))
-    plan = program.plan([len(rows)], [len(rows)], [[0]], None)
+    program.allocate({}, 1, len(rows), 0, 0)
+    plan = program.plan([len(rows)], [len(rows)], {}, None, [], [], None)
     every, products = np.arange(len(rows)), np.empty((len(rows), sum(p.shape[0] for p in parts)), np.float32)
     program.run(plan, every, None, every, products)
     return torch.from_numpy(products)

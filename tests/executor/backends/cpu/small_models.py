@@ -6,7 +6,7 @@ import torch
 
 from executor.backends.batch import Batch
 from executor.models.description import Description
-from executor.models.operations import AddNorm, Attend, Embed, KeepLogitRows, Linear, SiluGate
+from executor.models.operations import AddNorm, Attend, Embed, KeepLogitRows, Linear, Rope, SiluGate
 from executor.models.weights import Weight
 from phases.contract.reports import AttentionSettings
 from phases.machine.rows import Phase
@@ -18,13 +18,13 @@ def describe(vocab, hidden, inner, heads, kv_heads, head_dim, tied=False, window
     """Two layers; the window and soft cap apply to the first."""
     table = Weight("table", (vocab, hidden))
     operations = [Embed(table)]
-    scale = 1.5 * head_dim**-0.5
+    scale, rope = 1.5 * head_dim**-0.5, Rope(tuple(10_000 ** (-i / head_dim) for i in range(0, head_dim, 2)))
     for layer, settings in enumerate([AttentionSettings(scale, window, soft_cap), AttentionSettings(scale)]):
         widths = {"q": heads * head_dim, "k": kv_heads * head_dim, "v": kv_heads * head_dim}
         operations += [
-            AddNorm(Weight(f"{layer}.first_norm", (hidden,)), 1e-5),
+            AddNorm(Weight(f"{layer}.first_norm", (hidden,)), 1e-5, starts_layer=True),
             Linear(tuple(Weight(f"{layer}.{name}", (width, hidden)) for name, width in widths.items())),
-            Attend(layer, settings),
+            Attend(layer, settings, heads, kv_heads, head_dim, rope),
             Linear((Weight(f"{layer}.o", (hidden, heads * head_dim)),)),
             AddNorm(Weight(f"{layer}.second_norm", (hidden,)), 1e-5),
             Linear((Weight(f"{layer}.gate", (inner, hidden)), Weight(f"{layer}.up", (inner, hidden)))),
@@ -33,8 +33,7 @@ def describe(vocab, hidden, inner, heads, kv_heads, head_dim, tied=False, window
         ]
     head = table if tied else Weight("head", (vocab, hidden))
     operations += [AddNorm(Weight("norm", (hidden,)), 1e-5), KeepLogitRows(), Linear((head,))]
-    frequencies = tuple(10_000 ** (-i / head_dim) for i in range(0, head_dim, 2))
-    return Description(tuple(operations), vocab, MAX_CONTEXT, heads, kv_heads, head_dim, frequencies)
+    return Description(tuple(operations), vocab, MAX_CONTEXT)
 
 
 MODELS = {

@@ -36,7 +36,7 @@ def elaborate(hidden, inner, experts=5, top_k=3):
     ]
     operations = [
         *(embed, op.Scale(3.0), norm, qkv, op.Bias((Weight("bias", (224,)),))),
-        *(op.HeadNorm(Weight("q_norm", (56,)), Weight("k_norm", (56,)), 1e-5), attend, out),
+        *(op.HeadNorm(56, ((2, Weight("q_norm", (56,))), (1, Weight("k_norm", (56,)))), 1e-5), attend, out),
         *(op.Norm(Weight("after", (hidden,)), 1e-5), second_norm, gate_up, op.GeluGate(), down),
         *(*rest[:5], op.Mixture(Weight("router", (experts, hidden)), tuple(parts), top_k, False), *rest[-3:]),
     ]
