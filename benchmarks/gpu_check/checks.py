@@ -27,6 +27,7 @@ from executor.backends.kernel_table import KERNELS, Capability
 from executor.backends.reference import ReferenceBackend
 from executor.engine.drafters import Draft
 from executor.models.description import Precision
+from executor.models.operations import DeltaRule
 from executor.testing.shadow import ShadowedBackend
 from phases import Chain, DynamicTree, InvalidInputError, Phase, StaticTree
 from phases.contract.kernels import GATE_UP
@@ -35,6 +36,7 @@ from phases.host.shapes import DraftShape
 Figures = dict[str, Any]
 
 MAX_ERROR = 0.05  # This limits the error of a row of logits, relative to its norm.
+MAX_DELTA_ERROR = 0.1  # A delta net norms heads whose outputs are near 0, which gives up to 0.06.
 MAX_FP4_ERROR = 0.3  # Rounding inputs to four bits gives about 0.2.
 MAX_FP8_ERROR = 0.15  # Rounding inputs to FP8 gives about 0.07.
 NEAR_TIE = 0.25  # It is measured in logits, whose standard deviation is about 1.
@@ -89,11 +91,15 @@ def shadowed(
 
 def family_checks(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], Figures]]:
     """Each model drafts for itself, so that paths are accepted and a drafter's states are checked too."""
-    return {
-        f"{name}, {kind}, against reference": functools.partial(shadowed, model, model, shape, oracle)
-        for name, model in zip(CONFIGS, map(family_model, CONFIGS), strict=True)
-        for kind, shape in (("chain", Chain(3)), ("tree", TREE))
-    }
+    checks = {}
+    for name in CONFIGS:
+        model = family_model(name)
+        has_delta_nets = any(isinstance(own, DeltaRule) for own in model.description.recurrences)
+        for kind, shape in (("chain", Chain(3)), ("tree", TREE)):
+            checks[f"{name}, {kind}, against reference"] = functools.partial(
+                shadowed, model, model, shape, oracle, MAX_DELTA_ERROR if has_delta_nets else MAX_ERROR
+            )
+    return checks
 
 
 def expert_kernels(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], Figures]]:

@@ -11,7 +11,7 @@ from phases.plans import Entry, Plan, VerifyPlan
 PageTables = tuple[tuple[int, ...], ...]  # Each request has one.
 
 
-class StateUse(NamedTuple):
+class Continuation(NamedTuple):
     """A forward continues one request's recurrent state in this way."""
 
     slot: int
@@ -59,10 +59,10 @@ class Batch:
     def tables(self, window: int | None) -> PageTables:
         return self.pages if window is None else self.window_pages.get(window, self.pages)
 
-    def state_uses(self) -> list[StateUse]:
+    def state_uses(self) -> list[Continuation]:
         frozen_at = self.frozen_at or (None,) * len(self.rows)
         return [
-            StateUse(slot, kv_len - rows, rows) if frozen is None else StateUse(slot, frozen, 0)
+            Continuation(slot, kv_len - rows, rows) if frozen is None else Continuation(slot, frozen, 0)
             for slot, rows, kv_len, frozen in zip(
                 self.state_slots, self.rows, self.kv_lens, frozen_at, strict=True
             )

@@ -41,6 +41,7 @@ class MixtureLayer:
                 for biases in zip(*(expert.biases for expert in mixture.experts), strict=True)
             )
             floats = self._held[FloatExperts]
+            assert isinstance(floats, FloatExperts)
             self._held[FloatExperts] = attrs.evolve(floats, biases=(torch.cat([gates, ups], 1), downs))
 
     def forward(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Pools
-from executor.backends.batch import StateUse
+from executor.backends.batch import Continuation
 from executor.backends.cuda import convolution, delta_kernels, delta_rule
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.cuda.kernels import DTYPE
@@ -68,7 +68,7 @@ class States:
             for stack in self._stacks:
                 stack.states.index_fill_(1, on_device, 0)
 
-    def count(self, uses: Sequence[StateUse]) -> tuple[int, ...]:
+    def count(self, uses: Sequence[Continuation]) -> tuple[int, ...]:
         """Gives what the slots covered before a forward. It follows the launch, since it may have to wait."""
         self._count_commits()
         covered = tuple(self._lengths[use.slot] if use.start else 0 for use in uses)
