@@ -6,10 +6,12 @@ import itertools
 import pytest
 
 from executor import Checkpoint, Drafter, Drafts, SamplingParams
+from executor.backends.base import Model
 from executor.backends.cpu import loading
 from executor.backends.cuda.attention import PagedAttention
 from executor.backends.cuda.graph_runner import GraphRunner
 from executor.backends.cuda.mixture import MixtureLayer
+from executor.drafters.frontier import level_batch
 from executor.drafters.model import ModelDrafter
 from executor.runner.readback import read_back
 from executor.runner.runner import Runner
@@ -19,6 +21,7 @@ from executor.testing.targets import Cpu
 from phases import Chain, DrafterCapabilities, Loop, Rule, RuleViolationError, decision, stages
 from phases.fuzz import Case, DrafterKind, DrafterSetup, FuzzFailureError, Setup, Submit, replay
 from phases.kv.ledger import Ledger
+from phases.kv.windows import WindowGroup
 from phases.scheduler import Scheduler
 from tests.executor.backends.cuda.stand_in import stand_in_backend
 from tests.executor.models.families import FAMILIES, SIZES
@@ -75,6 +78,15 @@ on_cuda = generating("cuda", windowed(TARGET), draft=TARGET, shape=Chain(2))
 experts = generating(
     functools.partial(stand_in_backend, capability=(8, 0)), Checkpoint.random(SIZES | FAMILIES["qwen3_moe"])
 )
+hybrid = Checkpoint.random(SIZES | FAMILIES["qwen3_5"])
+recurrent = generating(target=hybrid, draft=hybrid, shape=Chain(2), chunk_tokens=4)
+
+
+def resuming():
+    engine = tiny_engine(target=hybrid, draft=hybrid, shape=Chain(2))
+    for _ in range(2):
+        tokens(engine.generate(PROMPTS[2:], PARAMS))
+
 
 # A name that starts with a digit is that failure of docs/failures.md.
 MISTAKES = {
@@ -203,6 +215,48 @@ MISTAKES = {
         stages.Draft.plan,
         " if not scheduler.is_behind(budget.request)",
         "",
+    ),
+    "the commit leaves out the root": (
+        Rule.STATE_COMMIT,
+        recurrent,
+        Runner._run_target,
+        "lengths[: len(slots)] + 1",
+        "lengths[: len(slots)]",
+    ),
+    "a round is not committed when a chunk rides in it": (
+        Rule.STATE_COMMIT,
+        recurrent,
+        Runner._run_target,
+        "if entry.state]",
+        "if entry.state and not plan.parts[1:]]",
+    ),
+    "the drafter takes a cache hit without its state": (
+        Rule.STATE_COMMIT,
+        resuming,
+        ModelDrafter.catch_up,
+        "self._model.load_and_save_states(plan.entries)",
+        "pass",
+    ),
+    "a draft advances the drafter's state": (
+        Rule.STATE_COMMIT,
+        recurrent,
+        level_batch,
+        "[True]",
+        "[False]",
+    ),
+    "a cache hit does not load its saved state": (
+        Rule.STATE_COMMIT,
+        resuming,
+        Model.load_and_save_states,
+        "if use.load]",
+        "if False]",
+    ),
+    "a page goes back while the window still sees it": (
+        Rule.PAGE_LEDGER,
+        generating(target=windowed(TARGET, 20), prompts=[[9, 8] * 20]),
+        WindowGroup.slide,
+        "first - self.reach",
+        "first",
     ),
     "the token after the accepted path is dropped": (
         Rule.ONE_COMMIT,
