@@ -107,9 +107,10 @@ class Scheduler:
         memory, (page, offset) = memory or self.ledger.target, divmod(start, self.ledger.page_size)
         pages, tokens = self.ledger.pages(request.id), Prefix(request.tokens, len(request.tokens))
         windows = memory.cover(request.id, min(len(pages), self.ledger.pages_for(start + rows)))
-        state = memory.states and memory.states.use_at(
-            request.id, None if offset else page, save=self.reuse.points.next_save(request, start) == start
-        )
+        state = None
+        if memory.states:
+            save = self.reuse.points.next_save(request, start) == start
+            state = memory.states.use_at(request.id, None if offset else page, save=save)
         fixed = request.prompt_len, request.params, request.seed
         return Entry(request.id, start, rows, pages, tokens, *fixed, windows, state)
 

@@ -1,7 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phases.kv.ledger import RESERVED_PAGE, Ledger
+from phases.kv.ledger import Ledger
+from phases.kv.pool import RESERVED_PAGE
 
 
 def test_a_reservation_that_does_not_fit_changes_nothing():

@@ -19,7 +19,7 @@ from executor.backends.cuda.layers import Inputs, Launches, Layers
 from executor.backends.cuda.masks import PackedMask, pages_behind
 from executor.backends.cuda.spans import Branches, Spans, branches_of, state_layout
 from phases.contract.buckets import Bucket
-from phases.kv.ledger import RESERVED_PAGE
+from phases.kv.pool import RESERVED_PAGE
 
 
 class GraphKey(NamedTuple):
