@@ -36,11 +36,13 @@ def test_no_family_is_left_out():
     assert {own["model_type"].removesuffix("_text") for own in FAMILIES.values()} == SUPPORTED.keys()
 
 
-@pytest.mark.parametrize("family", SUPPORTED)
 @pytest.mark.parametrize(
-    "given", [{}, {"use_sliding_window": True, "sliding_window": 9}], ids=["bare", "window"]
+    ("family", "window"),
+    [(name, None) for name in SUPPORTED]
+    + [(name, 9) for name, family in SUPPORTED.items() if "sliding_window" in family.defaults],
 )
-def test_keys_that_are_left_out_have_transformers_values(family, given):
+def test_keys_that_are_left_out_have_transformers_values(family, window):
+    given = {"use_sliding_window": True, "sliding_window": window} if window else {}
     family += "_text" * (f"{family}_text" in CONFIG_MAPPING)
     completed = AutoConfig.for_model(family, **given).to_dict()
     ours, theirs = (
@@ -66,19 +68,21 @@ def test_the_fast_back_ends_round_but_agree(saved, family, backend):
 
 
 @every_family
-@pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.slow
-def test_speculation_on_cpu_changes_no_bit(saved, family, params):
-    target, _ = saved(family)
-    plain = tiny_engine("cpu", target, max_batch=1).generate(PROMPTS, params)
+def test_speculation_on_cpu_changes_no_bit(saved, family):
+    """The last prompt is long enough for a hit, though a saved state lies some way before its end."""
+    (target, _), prompts, params = saved(family), [*PROMPTS[:2], IDS[:29]], [SAMPLED, GREEDY, SAMPLED]
+    plain = tiny_engine("cpu", target, max_batch=1, prefix_cache=False).generate(prompts, params)
     for options in (
-        {"draft": target, "shape": Chain(7), "overlap": True},
+        {"draft": target, "draft_quantize": "int4", "shape": DynamicTree(6, 3, 12), "kv_tokens": 56},
         {"draft": SecondBranch(plain), "shape": TREE, "chunk_tokens": 3},
-        {"draft": target, "draft_quantize": "int4", "shape": DynamicTree(6, 3, 12), "kv_tokens": 48},
+        {"draft": target, "shape": Chain(7), "overlap": True},
     ):
-        results = tiny_engine(CpuBackend(threads=2), target, **options).generate(PROMPTS, params)
-        assert_same_output("cpu", results, plain)
+        engine = tiny_engine(CpuBackend(threads=2), target, **options)
+        assert_same_output("cpu", results := engine.generate(prompts, params), plain)
         assert sum(result.stats.accepted for result in results) > 10
+    assert_same_output("cpu", again := engine.generate(prompts[-1:], params[-1]), plain[-1:])
+    assert again[0].stats.cached_tokens > 0
 
 
 @pytest.mark.parametrize("backend", ["reference", "cuda"])

@@ -6,8 +6,11 @@ import torch
 from safetensors.torch import save_file
 
 from executor import Checkpoint, Head
+from executor.models.head import HeadWeights
+from executor.models.weights import Weight
 from phases import Chain, DynamicTree, InvalidInputError
 from tests.executor.heads import HEAD, HEAD_CONFIG, HOT, TARGET, TARGET_CONFIG, record_guesses
+from tests.executor.models.families import FAMILIES, SIZES
 from tests.executor.tiny import tiny_engine
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -127,3 +130,10 @@ def test_what_a_head_leaves_out_is_the_targets(tmp_path, monkeypatch):
         runs.append(torch.stack([guess.logits for guess in guesses]))
         guesses.clear()
     assert torch.equal(*runs)
+
+
+def test_a_head_borrows_the_main_embedding_of_a_target_with_two(tmp_path):
+    target = Checkpoint.random(SIZES | FAMILIES["gemma4-small"] | {"hidden_size": 64})
+    head = Head.open(saved(tmp_path, {}, {"embed_tokens.weight": None}))
+    lent = HeadWeights(head, target).read(Weight("embed_tokens.weight", (61, 64)))
+    assert lent.equal(target.open_weights().read(Weight("model.embed_tokens.weight", (61, 64))))
