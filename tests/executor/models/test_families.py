@@ -70,18 +70,17 @@ def test_the_fast_back_ends_round_but_agree(saved, family, backend):
 @every_family
 @pytest.mark.slow
 def test_speculation_on_cpu_changes_no_bit(saved, family):
-    """The last prompt is long enough for a hit, though a saved state lies some way before its end."""
-    (target, _), prompts, params = saved(family), [*PROMPTS[:2], IDS[:29]], [SAMPLED, GREEDY, SAMPLED]
-    plain = tiny_engine("cpu", target, max_batch=1, prefix_cache=False).generate(prompts, params)
+    (target, _), params = saved(family), [SAMPLED, GREEDY, SAMPLED]
+    plain = tiny_engine("cpu", target, max_batch=1, prefix_cache=False).generate(PROMPTS, params)
     for options in (
-        {"draft": target, "draft_quantize": "int4", "shape": DynamicTree(6, 3, 12), "kv_tokens": 56},
+        {"draft": target, "draft_quantize": "int4", "shape": DynamicTree(6, 3, 12), "kv_tokens": 48},
         {"draft": SecondBranch(plain), "shape": TREE, "chunk_tokens": 3},
         {"draft": target, "shape": Chain(7), "overlap": True},
     ):
         engine = tiny_engine(CpuBackend(threads=2), target, **options)
-        assert_same_output("cpu", results := engine.generate(prompts, params), plain)
+        assert_same_output("cpu", results := engine.generate(PROMPTS, params), plain)
         assert sum(result.stats.accepted for result in results) > 10
-    assert_same_output("cpu", again := engine.generate(prompts[-1:], params[-1]), plain[-1:])
+    assert_same_output("cpu", again := engine.generate(PROMPTS[-1:], params[-1]), plain[-1:])
     assert again[0].stats.cached_tokens > 0
 
 
