@@ -71,9 +71,8 @@ class _ConvolvingDecoder(Decoder):
             return super().mixer(prefix, index, inputs)
         module, config, hidden = f"{prefix}.conv", self.config, self.config.hidden_size
         return [
-            *self.linear(
-                module, inputs, **{"in": 3 * hidden}
-            ),  # [the input's gate | the output's | the input]
+            # This gives [the input's gate | the output's gate | the input].
+            *self.linear(module, inputs, **{"in": 3 * hidden}),
             op.Split(_INPUT, hidden),
             op.Split(_OUTPUT_GATE, hidden),
             op.Multiply(_INPUT),

@@ -94,9 +94,7 @@ class GatedDecoder(Decoder):
             index, key_heads, heads, key_dim, value_dim, rates, biases, config.tiled_value_heads
         )
         channels, taps = sum(rule.input_sizes[:3]), size(config, "linear_conv_kernel_dim")
-        norm = self.weight(
-            f"{module}.norm.weight", value_dim
-        )  # This norm alone does not add 1 to its weight.
+        norm = self.weight(f"{module}.norm.weight", value_dim)  # This norm alone has no offset.
         return [
             *self.delta_inputs(module, rule),
             op.Split(GATE, heads * value_dim),

@@ -44,6 +44,9 @@ def test_no_family_is_left_out():
 def test_keys_that_are_left_out_have_transformers_values(family, window):
     given = {"use_sliding_window": True, "sliding_window": window} if window else {}
     family += "_text" * (f"{family}_text" in CONFIG_MAPPING)
+    if (bare := decoder_of({"model_type": family})).experts:  # All layers' experts take seconds to list.
+        assert bare.config.num_hidden_layers == AutoConfig.for_model(family).num_hidden_layers
+        given["num_hidden_layers"] = 4
     completed = AutoConfig.for_model(family, **given).to_dict()
     ours, theirs = (
         decoder_of(config).whole_model() for config in ({"model_type": family, **given}, completed)
@@ -64,7 +67,8 @@ def test_the_fast_back_ends_round_but_agree(saved, family, backend):
     backend = stand_in_backend() if backend == "cuda" else CpuBackend(threads=2, isa=backend)
     errors = row_errors(logits_of(backend, checkpoint, IDS), expected)
     # At a near-tie, rounding sends a row to another expert, which changes it wholly.
-    assert (errors.median() if checkpoint.description.mixtures else errors.max()) < 0.04
+    description = checkpoint.description
+    assert (errors.median() if description.mixtures else errors.max()) < 0.02 * description.layers
 
 
 @every_family

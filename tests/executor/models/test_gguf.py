@@ -28,6 +28,8 @@ from tests.executor.tiny import PROMPTS, tiny_engine
 
 # These changes take out what GGUF has no key for, and add what it spells in a way of its own.
 _NO_WINDOW = {"use_sliding_window": False, "sliding_window": None}
+# Where rounding sends one row to another expert, a recurrent state carries that into the later rows.
+_EVERY_EXPERT = {"num_experts": 3, "num_experts_per_tok": 3}
 IN_GGUF = {
     "llama-biased": {"rope_parameters": LLAMA_3},
     "mistral": {
@@ -41,8 +43,8 @@ IN_GGUF = {
     "qwen3_moe": {"moe_intermediate_size": 64},
     "smollm3": _NO_WINDOW | {"no_rope_layers": None, "num_hidden_layers": 4},
     "qwen3_5": {},
-    "qwen3_5_moe": {},
-    "qwen3_next": {"norm_topk_prob": True, "mlp_only_layers": []},
+    "qwen3_5_moe": _EVERY_EXPERT,
+    "qwen3_next": _EVERY_EXPERT | {"norm_topk_prob": True, "mlp_only_layers": []},
     "gemma3": {"query_pre_attn_scalar": 64, "sliding_window_pattern": 6, "num_hidden_layers": 6},
     "gemma4-small": {},
     "gemma4-experts": {},
