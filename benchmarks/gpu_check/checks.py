@@ -36,7 +36,7 @@ from phases.host.shapes import DraftShape
 Figures = dict[str, Any]
 
 MAX_ERROR = 0.05  # This limits the error of a row of logits, relative to its norm.
-MAX_DELTA_ERROR = 0.1  # A delta net norms heads whose outputs are near 0, which gives up to 0.06.
+MAX_DELTA_ERROR = 0.15  # A delta net norms heads whose outputs are near 0, which gives up to 0.07.
 MAX_FP4_ERROR = 0.3  # Rounding inputs to four bits gives about 0.2.
 MAX_FP8_ERROR = 0.15  # Rounding inputs to FP8 gives about 0.07.
 NEAR_TIE = 0.25  # It is measured in logits, whose standard deviation is about 1.

@@ -52,7 +52,9 @@ def family_model(name: str) -> Checkpoint:
 
 @attrs.frozen
 class _Tempered:
-    """Plain random weights would let states forget at once, and make Gemma 4's attention hang on rounding."""
+    """Random vectors lie near 1. There states would forget at once, biases would drown the attention, and
+    Gemma 4's attention would hang on rounding.
+    """
 
     open_random: Callable[[], WeightSource]
     norms_scale_attention: bool
@@ -61,4 +63,6 @@ class _Tempered:
         values = as_floats(self.open_random().read(weight))
         if self.norms_scale_attention and weight.name.endswith("q_norm.weight"):
             return values / 16
+        if weight.name.endswith("bias"):
+            return values - 1
         return values - 4 if weight.name.endswith("A_log") else values

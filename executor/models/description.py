@@ -21,7 +21,6 @@ from executor.models.operations import (
     weight_groups,
 )
 from executor.models.weights import Weight
-from phases.contract.reports import AttentionSettings
 from phases.errors import InvalidInputError
 
 STATE_ITEM_BYTES = 4  # Every back end holds recurrent states in float32.
@@ -68,11 +67,6 @@ class Description:
     def recurrences(self) -> tuple[Recurrence, ...]:
         """Return the operation that owns each recurrent state."""
         return tuple(operation for operation in self.operations if isinstance(operation, Recurrence))
-
-    @functools.cached_property
-    def attention_groups(self) -> tuple[AttentionSettings, ...]:
-        """Return the distinct settings among the layers. Each needs a plan of its own."""
-        return tuple(dict.fromkeys(attend.settings for attend in self.attentions))
 
     @functools.cached_property
     def weights(self) -> tuple[Weight, ...]:

@@ -37,7 +37,7 @@ PROMPT = [1, 2, 3, 4, 5, 6, 7]
 def two_windows():
     """Layers 0 and 2 have a window, a cap and a scale of their own, and layer 1 has none."""
     model = windowed(Checkpoint.random(CONFIG | {"num_hidden_layers": 3}))
-    settings = model.description.attention_groups[0]
+    settings = model.description.attentions[0].settings
     operations = tuple(
         attrs.evolve(operation, settings=settings) if getattr(operation, "cache", None) == 2 else operation
         for operation in model.description.operations
@@ -68,7 +68,7 @@ def test_an_honest_forward_reports_its_lengths_and_every_group(backend):
 
 
 ATTENTION_CODE = {"reference": Caches.attend, "cpu": loading.build_program}
-LAYER = {"reference": "attend.cache", "cpu": "layer"}
+LAYER = {"reference": "attend.cache", "cpu": "cache"}
 
 
 @pytest.mark.parametrize("backend", ATTENTION_CODE)
