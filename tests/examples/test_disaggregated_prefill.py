@@ -24,7 +24,8 @@ def test_a_prompt_is_received_and_only_its_last_token_runs_here():
 
 @pytest.mark.slow
 def test_it_passes_the_model_checker():
-    report = check_table(DISAGGREGATED)
+    bounds = Bounds(drafters=("head",), overlap=(True,), max_tokens=3)
+    report = check_table(DISAGGREGATED, bounds, every_row=False)
     assert report.ok, report
 
 

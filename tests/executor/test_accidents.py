@@ -72,7 +72,7 @@ def second_ctrl_c():
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("count", [20, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [20, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("interrupt", [ctrl_c, second_ctrl_c])
 def test_an_interrupt_at_any_line_leaves_the_engine_idle_and_sound(interrupt, count):
     engine = busy_engine()

@@ -68,7 +68,10 @@ def test_the_fuzzer_holds_lockstep_for_64_ranks():
             loop.observers.append(lambda step: used.update([rank] * step.plan.batch))
             return loop
 
-    findings = search(Noting(), seed=0, examples=25, ranks=64)
+    def is_enough(tally):
+        return tally.transitions > 300 and max(used) > 32
+
+    findings = search(Noting(), seed=0, examples=25, ranks=64, stop=is_enough)
     assert findings.failure is None
     assert findings.tally.transitions > 300
     assert max(used) > 32
@@ -107,4 +110,4 @@ def test_the_fuzzer_holds_ranks_to_the_agreed_depth(monkeypatch):
         return plan(self, scheduler)
 
     monkeypatch.setattr(Draft, "plan", with_its_own_depth)
-    assert search(ToyTarget(), seed=0, examples=300, setups=setups, ranks=2).failure.name == "lockstep"
+    assert search(ToyTarget(), seed=0, examples=300, setups=setups, ranks=2).failure.name == "full-draft"

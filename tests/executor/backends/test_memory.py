@@ -120,7 +120,8 @@ def test_the_estimate_is_close_below_what_the_kernels_hold(tmp_path, kind, quant
         model = Checkpoint.random(CONFIG | sizes | {"tie_word_embeddings": kind == "tied"})
     backend = BACKENDS["cpu"]()
     held = backend.load(model.description, model.open_weights(), quantize).weight_bytes
-    assert 0.85 * held < backend.weight_bytes(model.description, quantize) < 1.01 * held
+    least = 0.8 if kind == "nvfp4" else 0.85  # NVFP4's scales are stored in one byte, and held in two.
+    assert least * held < backend.weight_bytes(model.description, quantize) < 1.01 * held
 
 
 def test_on_a_gpu_only_experts_with_an_fp4_kernel_stay_small():
