@@ -27,7 +27,7 @@ def test_a_seed_fixes_the_sample_and_every_mutant_has_a_name_of_its_own():
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_mutant_lives_only_in_its_own_process():
     harmful = mutant("available: len(self.free) + len(self.cache.idle) ->")
-    crashing, unreached = mutant("_take: self.free -> not"), mutant("clear: ")
+    crashing, unreached = mutant("_take: self.free -> not"), mutant("clear: self.target")
 
     def with_an_idle_page():
         ledger = Ledger(2, 4)
