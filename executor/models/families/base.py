@@ -22,7 +22,7 @@ class GgufHeader:
     def for_each_layer(self, key: str) -> list[int]:
         """A key holds one number for all layers or a list, which may go on to layers that only draft."""
         values = self.keys.get(key)
-        listed = values[: self.layers] if isinstance(values, list) else [values] * self.layers
+        listed: list[Any] = values[: self.layers] if isinstance(values, list) else [values] * self.layers
         if len(listed) < self.layers or not all(isinstance(value, int) for value in listed):
             raise InvalidInputError(f"{key} must have a whole number for each layer, not {values!r:.60}")
         return listed

@@ -81,7 +81,7 @@ class GgufWeights:
         attend = self._description.attentions[0]
         turned = 2 * len(attend.rope.frequencies) if attend.rope else attend.head_dim
         order = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, attend.head_dim)]
-        return rows.unflatten(0, (-1, attend.head_dim))[:, order].flatten(0, 1)
+        return torch.unflatten(rows, 0, (-1, attend.head_dim))[:, order].flatten(0, 1)
 
     def _name(self, name: str) -> str:
         words, layer = name.split("."), ""

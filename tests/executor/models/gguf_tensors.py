@@ -25,8 +25,7 @@ def named_layouts(model, architecture):
             own = {unlisted: layout}
         else:
             if architecture in _INTERLEAVED and words[-2] in ("q_proj", "k_proj"):
-                layout = _swapped(layout.unflatten(0, (-1, config.head_dim)), 1, 2, config.head_dim // 2)
-                layout = layout.flatten(0, 1)
+                layout = _interleaved(layout, config)
             if architecture.startswith("qwen35") and ".linear_attn." in name:
                 layout = _tiled(words[4], layout, config)
             if layout.dim() == 3 or "shared_expert_gate" in name:
@@ -52,6 +51,12 @@ def _experts(name, layout, architecture):
         return {"ffn_gate_up_exps.weight": layout}
     gate, up = (layout[:, ::2], layout[:, 1::2]) if architecture == "gpt-oss" else layout.chunk(2, 1)
     return {f"ffn_gate_exps.{suffix}": gate, f"ffn_up_exps.{suffix}": up}
+
+
+def _interleaved(layout, config):
+    count = int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1))
+    turned, kept = layout.unflatten(0, (-1, config.head_dim)).tensor_split([count], 1)
+    return torch.cat([_swapped(turned, 1, 2, count // 2), kept], 1).flatten(0, 1)
 
 
 def _unfused(layout, config):

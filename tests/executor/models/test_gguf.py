@@ -115,6 +115,18 @@ def test_tensors_may_be_joined_or_idle(tmp_path, family, change):
     assert (logits_of(ReferenceBackend(), checkpoint, IDS) - their_logits(model)).abs().max() < 1e-3
 
 
+def test_an_older_file_of_qwen3_next_keeps_its_projections_fused(tmp_path):
+    def fuse(keys, tensors):
+        for layer in (0, 2):
+            del tensors[f"blk.{layer}.attn_qkv.weight"], tensors[f"blk.{layer}.attn_gate.weight"]
+            fused = model.model.layers[layer].linear_attn.in_proj_qkvz.weight
+            tensors[f"blk.{layer}.ssm_in.weight"] = fused.numpy(), Type.F32
+
+    model = build("qwen3_next", **IN_GGUF["qwen3_next"])
+    checkpoint = Checkpoint.open(write_gguf(tmp_path / "model.gguf", model, change=fuse))
+    assert (logits_of(ReferenceBackend(), checkpoint, IDS) - their_logits(model)).abs().max() < 1e-3
+
+
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *BLOCK_TYPES.split()])
 def test_each_type_gives_the_librarys_weights_as_they_are_stored(tmp_path, kind):
     model = build("llama-biased", **WIDE)

@@ -16,6 +16,7 @@ from executor.models.families import decoder_of
 from executor.models.weights import as_floats
 from phases import InvalidInputError
 from tests.executor.models.families import FAMILIES, IDS, SIZES, YARN, build, row_errors, their_logits
+from tests.executor.models.gguf_files import setting, write_gguf
 from tests.executor.models.logits import logits_of
 from tests.executor.models.nvfp4_checkpoints import load, store
 from tests.executor.models.published import TOWERS, build_multimodal, write_mxfp4
@@ -23,8 +24,8 @@ from tests.executor.models.quantized_checkpoints import write_fp8
 from tests.executor.models.test_checkpoints import edit
 
 
-def assert_matches(directory, model):
-    logits = logits_of(ReferenceBackend(), Checkpoint.open(directory), IDS)
+def assert_matches(path, model):
+    logits = logits_of(ReferenceBackend(), Checkpoint.open(path), IDS)
     assert (logits - their_logits(model)).abs().max() < 1e-3
 
 
@@ -78,6 +79,8 @@ def test_any_family_takes_yarn_and_partial_rope(tmp_path, monkeypatch, share):
     rope = YARN | {"partial_rotary_factor": share, "beta_fast": 4.0, "attention_factor": 1.3}
     (model := build("llama-biased", rope_parameters=rope)).save_pretrained(tmp_path)
     assert_matches(tmp_path, model)
+    keys = setting(llama__rope__scaling__yarn_beta_fast=4.0, llama__rope__scaling__yarn_attn_factor=1.3)
+    assert_matches(write_gguf(tmp_path / "model.gguf", model, change=keys), model)
 
 
 def test_a_quantised_hybrid_may_leave_its_small_projections_as_floats(tmp_path):
