@@ -8,6 +8,7 @@ import attrs
 import pytest
 import torch
 
+from executor import Checkpoint
 from executor.backends.batch import Batch
 from executor.backends.cpu import CpuBackend
 from executor.backends.reference import ReferenceBackend
@@ -22,6 +23,7 @@ from tests.executor.backends.cpu.small_models import (
     random_tokens,
     tree_mask,
 )
+from tests.executor.models.families import FAMILIES, SIZES
 
 HIDDEN, SLOTS, KEPT = 23, 5, 14
 
@@ -207,6 +209,16 @@ def test_a_forward_that_fails_halfway_leaves_a_state_that_covers_nothing(backend
         logits_of(model, 1, 3, tokens, [-1, 0, 1])
     model._dispatch = working
     assert forward(model, Part(1, 3, tokens))[1] == (0,)
+
+
+@pytest.mark.usefixtures("isa")
+def test_quantizing_spares_the_small_matrices_that_open_gates():
+    from executor.backends.cpu.loading import float_formats
+
+    description = Checkpoint.random(SIZES | FAMILIES["qwen3_5_moe"]).description
+    formats = float_formats(description, "int4")
+    spared = {weight.name.split(".")[-2] for weight, held_as in formats.items() if held_as.bits == 16}
+    assert spared == {"in_proj_a", "in_proj_b", "gate", "shared_expert_gate"}
 
 
 def plan(model, **changes):

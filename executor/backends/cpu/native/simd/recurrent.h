@@ -95,15 +95,17 @@ __attribute__((noinline)) void run_pass(Pass& shared) {
   Floats by_key[kBlockVectors] = {}, by_query[kBlockVectors] = {};
   for (size_t i = 0; i < pass.key_dim; ++i, pass.prefetch_at += pass.prefetch_step) {
     prefetch(nullptr, pass.prefetch_at);
-  UNROLLED for (size_t vector = 0; vector < kBlockVectors; ++vector) {
+    const Floats updating_key = splat(kUpdates ? pass.updating_key[i] : 0);
+    const Floats key = splat(kReadsKey ? pass.key[i] : 0), query = splat(kReadsQuery ? pass.query[i] : 0);
+    UNROLLED for (size_t vector = 0; vector < kBlockVectors; ++vector) {
       const size_t place = i * kBlockColumns + vector * kLanes;
       Floats state = load(pass.source + place);
       if constexpr (kUpdates) {
-        state = multiply_add(splat(pass.updating_key[i]), pass.u[vector], state * decay);
+        state = multiply_add(updating_key, pass.u[vector], state * decay);
         store(pass.destination + place, state);
       }
-      if constexpr (kReadsKey) by_key[vector] = multiply_add(state, splat(pass.key[i]), by_key[vector]);
-      if constexpr (kReadsQuery) by_query[vector] = multiply_add(state, splat(pass.query[i]), by_query[vector]);
+      if constexpr (kReadsKey) by_key[vector] = multiply_add(state, key, by_key[vector]);
+      if constexpr (kReadsQuery) by_query[vector] = multiply_add(state, query, by_query[vector]);
     }
   }
   shared.prefetch_at = pass.prefetch_at;
@@ -114,9 +116,13 @@ __attribute__((noinline)) void run_pass(Pass& shared) {
 }
 
 void run(Pass& pass) {
-  if (pass.query) return pass.destination ? run_pass<true, true, true>(pass) : run_pass<false, true, true>(pass);
-  if (pass.key) return pass.destination ? run_pass<true, true, false>(pass) : run_pass<false, true, false>(pass);
-  if (pass.destination) run_pass<true, false, false>(pass);
+  if (pass.query) {
+    pass.destination ? run_pass<true, true, true>(pass) : run_pass<false, true, true>(pass);
+  } else if (pass.key) {
+    pass.destination ? run_pass<true, true, false>(pass) : run_pass<false, true, false>(pass);
+  } else if (pass.destination) {
+    run_pass<true, false, false>(pass);
+  }
 }
 
 // Takes the block that starts at `column` through `count` steps. `versions` has a block for each from 1 on.
@@ -140,7 +146,8 @@ void walk_block(const DeltaTask& task, size_t column, const Step* steps, size_t 
     pass.decay = records[at.decay];
     UNROLLED for (size_t vector = 0; vector < kBlockVectors; ++vector) {
       const size_t first = column + vector * kLanes;
-      pass.u[vector] = (load(records + at.value + first) - pass.by_key[vector] * pass.decay) * records[at.beta];
+      const Floats value = load(records + at.value + first);
+      pass.u[vector] = (value - pass.by_key[vector] * pass.decay) * records[at.beta];
       if (!pass.query || first >= task.value_dim) continue;
       store_up_to(task.outputs.data + step->output * task.outputs.stride + first, task.value_dim - first,
                   pass.by_query[vector] * pass.decay + pass.u[vector] * records[at.key_times_query]);
