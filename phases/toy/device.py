@@ -75,9 +75,10 @@ class ToyDevice:
                 self.run_causal(job, entry)
         for forward in job.report.forwards:
             for page in forward.filler_pages:
-                (self.draft_kv if isinstance(plan, DraftPlan | DraftExtendPlan) else self.kv).poison_page(
-                    page
-                )
+                self.memory(plan).poison_page(page)
+
+    def memory(self, plan: Plan) -> Memory:
+        return self.draft_kv if isinstance(plan, DraftPlan | DraftExtendPlan) else self.kv
 
     def map_pages(self, request: int, pages: tuple[int, ...], filled: int = 0) -> None:
         """Poison every page that has joined, left or moved within the request's table."""
@@ -97,6 +98,8 @@ class ToyDevice:
 
     def run_release(self, request: int) -> None:
         self.map_pages(request, ())
+        self.kv.poison_state(request)
+        self.draft_kv.poison_state(request)
         if self.drafter:
             self.drafter.release(request)
 
@@ -105,24 +108,29 @@ class ToyDevice:
         history = self.known_tokens(job.plan, entry)
         features = job.results.features[entry.request] = {}
         for position in range(entry.start, entry.end):
-            features[position] = self.forward_row(entry, history[position], position, range(position + 1))
+            slots, before = range(position + 1), features.get(position - 1)
+            features[position] = self.forward_row(entry, history[position], position, slots, before)
+        self.kv.advance_state(entry, list(features.values()))
         if entry.end == len(history):
             feature = features[entry.end - 1]
             token = self.ranking(job, entry, feature, history, 0)[0]
             job.results.picks[entry.request] = self.pick(entry, [token], (), [feature])
 
     def run_verify(self, job: Job, entry: Entry, draft: Draft) -> None:
-        features, picks = [], []  # Both have an item for each row, root first.
+        """The state stays frozen until the accepted path is known."""
+        features, picks = list[int](), []  # Both have an item for each row, root first.
         for node in range(ROOT, entry.rows - 1):
             line = lineage(draft.parents, node)
             history = [*entry.tokens[:], *(draft.tokens[ancestor] for ancestor in line)]
             position, slots = self.node_position(entry, line), self.visible_slots(entry, line)
-            features.append(self.forward_row(entry, history[-1], position, slots))
+            before = features[1 + draft.parents[node]] if line else None
+            features.append(self.forward_row(entry, history[-1], position, slots, before))
             picks.append(self.ranking(job, entry, features[-1], history, len(line))[0])
         path = self.accept(draft, picks)
         self.settle_kv(entry, path)
         rows = [0, *(1 + node for node in path)]
         kept = [features[row] for row in rows]
+        self.kv.advance_state(entry, kept)
         job.results.features[entry.request] = dict(enumerate(kept, entry.start))
         job.results.picks[entry.request] = self.pick(entry, [picks[row] for row in rows], path, kept)
 
@@ -134,7 +142,10 @@ class ToyDevice:
         tokens = []
         for node, (path, parent) in enumerate(zip(paths, parents, strict=True)):
             history, cells = states[parent]
-            feature = self.model.attend(cells)
+            if parent == ROOT:
+                feature = self.draft_kv.last_feature(self.model, entry, cells)
+            else:
+                feature = self.model.attend(cells)
             ranking = self.ranking(job, entry, feature, history, len(path) - 1)
             if right is None:
                 tokens.append(self.drafter.guess(ranking, path[-1], history))
@@ -161,12 +172,19 @@ class ToyDevice:
             return [*entry.tokens[:], *_opened(plan.carry).picks[entry.request].tokens]
         return list(entry.tokens[:])
 
-    def forward_row(self, entry: Entry, token: int, position: int, slots: Sequence[int]) -> int:
-        """Write the row's KV to the last of the slots that it sees, and return its feature."""
+    def forward_row(
+        self, entry: Entry, token: int, position: int, slots: Sequence[int], before: int | None
+    ) -> int:
+        """Write the row's KV to the last of the slots that it sees, and return its feature.
+
+        `before` is the feature of the row that it follows, unless it is the entry's first.
+        """
         if position >= self.config.max_context:
             raise IndexError(f"position {position} is past a context of {self.config.max_context}")
-        cells = self.kv.read(entry, slots[:-1])
-        cell = self.model.cell(token, position, self.model.attend(cells))
+        cells = self.kv.read_before_row(entry, slots[:-1])
+        if before is None:
+            before = self.kv.last_feature(self.model, entry, cells)
+        cell = self.model.cell(token, position, before)
         self.kv.write(entry, slots[-1], cell)
         return self.model.attend([*cells, cell])
 

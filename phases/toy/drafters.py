@@ -28,6 +28,8 @@ class ToyDrafter:
     supports_overlap: bool = True
     max_context: int | None = None
     cuts_by_confidence: bool = False  # It is then given prices, though it takes no notice of them.
+    windows: tuple[int, ...] = ()  # Only a drafter with KV has a use for these.
+    recurrent: bool = False  # Only a separate model has a use for this.
 
     @property
     def capabilities(self) -> DrafterCapabilities:
@@ -78,18 +80,22 @@ class ModelDrafter(ToyDrafter):
 
     @property
     def capabilities(self) -> DrafterCapabilities:
-        return attrs.evolve(super().capabilities, keeps_state=True, state_in_pages=True)
+        own = attrs.evolve(super().capabilities, keeps_state=True, state_in_pages=True)
+        return attrs.evolve(own, windows=self.windows, recurrent=self.recurrent)
 
     def catch_up(
         self, model: ToyModel, memory: Memory, entry: Entry, tokens: Sequence[int], features: Sequence[int]
     ) -> None:
-        cells = memory.read(entry, range(entry.start))
+        cells = self.context(model, memory, entry)
+        own = [memory.last_feature(model, entry, cells)]
         for position, token in enumerate(tokens, entry.start):
-            cells.append(model.cell(token, position, model.attend(cells)))
+            cells.append(model.cell(token, position, own[-1]))
             memory.write(entry, position, cells[-1])
+            own.append(model.attend(cells))
+        memory.advance_state(entry, own[1:])
 
     def context(self, model: ToyModel, memory: Memory, entry: Entry) -> list[int]:
-        return memory.read(entry, range(entry.start))
+        return memory.read_before_row(entry, range(entry.start))
 
     def keep(self, memory: Memory, entry: Entry, node: int, cell: int) -> None:
         memory.write(entry, entry.start + node, cell)
@@ -105,7 +111,8 @@ class HeadDrafter(ToyDrafter):
 
     @property
     def capabilities(self) -> DrafterCapabilities:
-        return attrs.evolve(super().capabilities, keeps_state=True, state_in_pages=True, feature_size=2)
+        own = attrs.evolve(super().capabilities, keeps_state=True, state_in_pages=True)
+        return attrs.evolve(own, feature_size=2, windows=self.windows)
 
     def catch_up(
         self, model: ToyModel, memory: Memory, entry: Entry, tokens: Sequence[int], features: Sequence[int]
@@ -114,7 +121,7 @@ class HeadDrafter(ToyDrafter):
             memory.write(entry, position - 1, model.cell(token, position, feature))
 
     def context(self, model: ToyModel, memory: Memory, entry: Entry) -> list[int]:
-        return model.prefill(entry.tokens[:1]) + memory.read(entry, range(entry.start - 1))
+        return model.prefill(entry.tokens[:1]) + memory.read_before_row(entry, range(entry.start - 1))
 
     def keep(self, memory: Memory, entry: Entry, node: int, cell: int) -> None:
         """Drafts run on the head's own features, so their KV is worthless until it is rewritten."""

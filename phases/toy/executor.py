@@ -1,5 +1,6 @@
 """The toy's host side reports a step at launch, and runs it only when it or a later one is waited for."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Literal
 
@@ -9,7 +10,7 @@ from phases.contract.buckets import Buckets
 from phases.contract.kernels import GATE_UP, Kernel, choose_kernel
 from phases.contract.lockstep import Load
 from phases.contract.reports import Attention, Forward, Report, SeedKey, Shape
-from phases.kv.ledger import RESERVED_PAGE
+from phases.kv.pool import RESERVED_PAGE
 from phases.machine.rows import Phase
 from phases.outcomes import (
     DecodeOutcome,
@@ -77,6 +78,8 @@ class ToyExecutor(ToyDevice):
             kernels=KERNELS,
             supports_overlap=True,
             supports_mixed=True,
+            recurrent=self.model.recurrent,
+            windows=self.model.windows,
         )
 
     def idle(self, plan: IdlePlan) -> IdleOutcome:
@@ -124,7 +127,8 @@ class ToyExecutor(ToyDevice):
             work if isinstance(work, int) else (work.plan.phase, _spans(work.plan), *_choices(work))
             for work in self.queue
         )
-        tables = (self.kv.cells, self.draft_kv.cells, self.tables, self.endings)
+        memories = ((own.cells, own.window_cells, own.states) for own in (self.kv, self.draft_kv))
+        tables = (*itertools.chain(*memories), self.tables, self.endings)
         return queue, tuple(frozenset(table.items()) for table in tables)
 
     def launch_target(self, plan: Plan) -> "Wait":
@@ -155,6 +159,13 @@ class ToyExecutor(ToyDevice):
                 self.run_release(work)
             else:
                 self.run(work)
+
+    def open_states(self, plan: Plan) -> dict[int, int]:
+        """Return the tokens that each request's slot covers, which is known once earlier work has run."""
+        entries = [entry for entry in plan.entries if entry.state]
+        if entries and (earlier := [work for work in self.queue if isinstance(work, Job)]):
+            self.drain(earlier[-1])
+        return {entry.request: self.memory(plan).open_state(self.model, entry) for entry in entries}
 
     def read(self, job: Job) -> Sequence[Pick]:
         self.drain(job)
@@ -203,25 +214,28 @@ class ToyExecutor(ToyDevice):
         if drafts and not (self.drafter and self.drafter.capabilities.keeps_state):
             return ()
         shift = 1 if drafts and plan.feature_size else 0
+        lengths = self.open_states(plan)
         if not isinstance(plan, DraftPlan):
-            return (self.forward(plan, [(entry.rows, entry.end - shift) for entry in plan.entries]),)
-        levels: dict[int, list[tuple[int, int]]] = {}
+            return (self.forward(plan, {e.request: (e.rows, e.end - shift) for e in plan.entries}, lengths),)
+        levels: dict[int, dict[int, tuple[int, int]]] = {}
         for entry in plan.entries:
             nodes = counts[entry.request]
             for depth, frontier in enumerate(plan.shape.first(nodes).frontiers if nodes else ()):
-                levels.setdefault(depth, []).append((len(frontier), entry.start + frontier[-1] + 1 - shift))
-        return tuple(self.forward(plan, spans) for spans in levels.values())
+                span = len(frontier), entry.start + frontier[-1] + 1 - shift
+                levels.setdefault(depth, {})[entry.request] = span
+        return tuple(self.forward(plan, spans, lengths) for spans in levels.values())
 
-    def forward(self, plan: Plan, spans: Sequence[tuple[int, int]]) -> Forward:
-        """Describe one pass over these (rows, KV length) pairs, padded to a bucket if one fits."""
-        rows, kv_lens = zip(*spans, strict=True)
+    def forward(self, plan: Plan, spans: Mapping[int, tuple[int, int]], lengths: Mapping[int, int]) -> Forward:
+        """Describe one pass over each request's (rows, KV length), padded to a bucket if one fits."""
+        rows, kv_lens = zip(*spans.values(), strict=True)
         real = ran = Attention(rows, kv_lens, (self.model.attention,))
         if bucket := self.buckets().fit(plan.mode, plan.padding or Load.of(rows)):
             fillers = (bucket.width,) * (bucket.requests - len(rows))
             ran = attrs.evolve(real, rows=(bucket.width,) * bucket.requests, kv_lens=kv_lens + fillers)
         filler_rows = sum(ran.rows) - sum(rows)
         pages = frozenset({self.filler_page(plan)} if filler_rows else ())
-        return Forward(self.kernel(plan), self.plan_attention(plan, real, ran), ran, filler_rows, pages)
+        planned, state_lens = self.plan_attention(plan, real, ran), (lengths[r] for r in spans if lengths)
+        return Forward(self.kernel(plan), planned, ran, filler_rows, pages, state_lens=tuple(state_lens))
 
     def buckets(self) -> Buckets:
         shape = self.drafter.capabilities.drafted_shape(self.config.shape) if self.drafter else None

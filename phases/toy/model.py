@@ -28,8 +28,12 @@ def mix(*values: int) -> int:
 
 @attrs.frozen
 class ToyModel:
+    """A state and windows change where the model keeps things, and not what it computes."""
+
     ends: bool = True  # Without this, EOS is so unlikely that only a script or a bias picks it.
     attention: AttentionSettings = attrs.field(default=AttentionSettings(scale=0.125, soft_cap=30.0))
+    recurrent: bool = False
+    windows: tuple[int, ...] = ()
 
     def attend(self, cells: Sequence[int]) -> int:
         """Return the feature of a row that sees these KV cells, in position order."""

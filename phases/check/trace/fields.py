@@ -10,7 +10,7 @@ _MOST_NAMES = 10
 _LONGEST_NAME = 40
 # These fields hold objects, or lists of them, with the schema's definitions of those.
 _NESTED = {
-    "step": {"forwards": "forward", "seed_keys": "seed_key"},
+    "step": {"forwards": "forward", "seed_keys": "seed_key", "state_slots": "state_slot"},
     "forward": {"planned": "attention", "ran": "attention"},
     "attention": {"settings": "settings"},
 }

@@ -9,6 +9,7 @@ import attrs
 from phases.check.trace.dialect import Dialect
 from phases.check.trace.rules import Check, per_request
 from phases.check.trace.schema import Record
+from phases.check.trace.states import STATE_SLOTS, Slots
 from phases.errors import Rule
 from phases.machine.rows import Phase
 
@@ -21,7 +22,7 @@ SEEDS = Check(Rule.SEED_STREAM, "seeds", "seed in the seed_keys of two rounds")
 GROWTH = Check(
     Rule.ONE_COMMIT, "growth", "requests and starts, with picked in two rounds or rows in two chunks"
 )
-HISTORY_CHECKS = (TYPES, LOCKSTEP, SEEDS, GROWTH)
+HISTORY_CHECKS = (TYPES, LOCKSTEP, SEEDS, GROWTH, STATE_SLOTS)
 
 _DRAFTING = (Phase.DRAFT, Phase.DRAFT_EXTEND)
 
@@ -39,6 +40,7 @@ class _Rank:
     seeds: dict[Any, int] = attrs.field(factory=dict)
     # This says where the last chunk of each unfinished prompt ended.
     prompts: OrderedDict[Any, int] = attrs.field(factory=OrderedDict)
+    slots: Slots = attrs.field(factory=Slots)
 
 
 @attrs.frozen
@@ -70,6 +72,7 @@ class History:
         yield from self._lockstep(line, step, rank)
         yield from self._chunks(step, rank)
         yield from self._rounds(step, rank)
+        yield from ((STATE_SLOTS, problem) for problem in rank.slots.add(step, self._dialect))
         rank.steps, rank.phase, rank.line = rank.steps + 1, step["phase"], line
 
     def stragglers(self, *, killed: bool) -> Iterator[tuple[int, str]]:

@@ -180,6 +180,17 @@ def _caught_up(step: Record, dialect: Dialect) -> Verdicts:
             )
 
 
+@_check(Rule.STATE_COMMIT, "lengths", "starts, and state_lens in forwards")
+def _state_lens(step: Record, dialect: Dialect) -> Verdicts:
+    for forward in step.get("forwards", ()) if "starts" in step else ():
+        if lengths := forward.get("state_lens"):
+            starts, remaining = step["starts"], iter(step["starts"])
+            # A draft's deeper levels leave some requests out.
+            is_a_level = dialect.role(step) == Phase.DRAFT
+            fits = all(length in remaining for length in lengths) if is_a_level else lengths == starts
+            yield None if fits else f"the states cover {lengths} tokens, but the rows start at {starts}"
+
+
 @_check(Rule.KERNEL_PHASE, "", "kernel in forwards, and kernels")
 def _kernel_phase(step: Record, dialect: Dialect) -> Verdicts:
     for forward in step.get("forwards", ()) if dialect.header.get("kernels") else ():

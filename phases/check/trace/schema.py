@@ -12,7 +12,7 @@ VERSION_FIELD = "specphase_trace"
 # These lists of a step have one item for each request.
 PER_REQUEST = (
     "requests", "starts", "rows", "draft_lens", "drafter_lens", "trees", "accepted", "picked", "tokens",
-    "inputs", "drafted_ids",
+    "inputs", "drafted_ids", "state_slots",
 )  # fmt: skip
 
 Record = dict[str, Any]

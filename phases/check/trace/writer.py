@@ -13,7 +13,7 @@ from phases.contract.kernels import Kernel
 from phases.contract.reports import Report
 from phases.host.shapes import DynamicTree
 from phases.host.text import Decode
-from phases.kv.ledger import RESERVED_PAGE
+from phases.kv.pool import RESERVED_PAGE
 from phases.loop import Loop, Step
 from phases.machine.expressions import label
 from phases.machine.rows import Table
@@ -157,6 +157,8 @@ def _planned(step: Step) -> Record:
         "runtime_draft_len": plan.runtime_draft_len,
         "plan_type": type(plan).__name__,
     }
+    if uses := [entry.state for entry in plan.entries if entry.state]:
+        record["state_slots"] = [attrs.asdict(use, filter=lambda _, slot: slot is not None) for use in uses]
     if plan.padding:
         record["padding"] = attrs.asdict(plan.padding)
     if isinstance(verify := plan.parts[0], VerifyPlan):
@@ -177,7 +179,10 @@ def _reported(report: Report, *, with_seeds: bool) -> Record:
     hidden = attrs.filters.exclude(*[] if with_seeds else ["seed"])
     fields = {
         "buffers": dict(report.buffers),
-        "forwards": [attrs.asdict(forward) for forward in report.forwards],
+        "forwards": [
+            attrs.asdict(forward, filter=None if forward.state_lens else attrs.filters.exclude("state_lens"))
+            for forward in report.forwards
+        ],
         "seed_keys": [attrs.asdict(key, filter=hidden) for key in report.seed_keys],
     }
     return {name: value for name, value in fields.items() if value}

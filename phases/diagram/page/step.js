@@ -3,7 +3,7 @@
 const COLUMNS = [
   ["requests", "request"], ["starts", "start"], ["rows", "rows"], ["draft_lens", "draft nodes"],
   ["drafter_lens", "drafter has seen"], ["accepted", "accepted, path"], ["picked", "picked"],
-  ["tokens", "picked ids"],
+  ["tokens", "picked ids"], ["state_slots", "state"],
 ];
 
 const shown = (value) => (Array.isArray(value) ? `[${value.join(", ")}]` : `${value ?? "–"}`);
@@ -61,6 +61,7 @@ function requestsTable(record, followed, follow) {
   const cell = (field, at) => {
     const value = record[field][at];
     if (field === "accepted") return `${value.length} ${shown(value)}`;
+    if (field === "state_slots") return Object.entries(value).map((pair) => pair.join(" ")).join(", ");
     if (field !== "requests") return value;
     const button = html("button", { title: "Follow this request", "aria-pressed": value === followed }, value);
     button.onclick = () => follow(value);
