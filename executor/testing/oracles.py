@@ -22,7 +22,7 @@ def _state_dict(checkpoint: Checkpoint) -> dict[str, Tensor]:
         values = as_floats(source.read(weight)).float() - weight.plus
         if place := weight.stacked:
             stack = tensors.setdefault(place.name, torch.zeros(place.shape))
-            stack[place.expert, place.first_row : place.first_row + len(values)] = values
+            place.view(stack[place.expert], len(values)).copy_(values)
         else:
             tensors[weight.name] = values
     return tensors

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from executor.backends.base import Backend, Contents, Model, Outputs
+from executor.backends.base import Backend, Contents, Model, Outputs, Pools
 from executor.backends.batch import Batch
 from executor.backends.gumbel import Draws
 from executor.backends.kernel_table import MODEL_PHASES, Choice
@@ -92,13 +92,21 @@ class _ShadowedModel(Model[None]):
         super().__init__(primary.description, primary.kernels)
         self._models, self._errors = (primary, oracle), errors
 
-    def allocate(self, pages: int, page_size: int, max_context: int) -> None:
+    def _allocate(self, pools: Pools) -> None:
         for model in self._models:
-            model.allocate(pages, page_size, max_context)
+            model._allocate(pools)
 
-    def move(self, source: Tensor, destination: Tensor) -> None:
+    def move(self, source: Tensor, destination: Tensor, group: int | None = None) -> None:
         for model in self._models:
-            model.move(source, destination)
+            model.move(source, destination, group)
+
+    def commit(self, slots: Sequence[int], paths: Tensor, lengths: Tensor) -> None:
+        for model in self._models:
+            model.commit(slots, paths, lengths)
+
+    def copy_states(self, source: Sequence[int], destination: Sequence[int]) -> None:
+        for model in self._models:
+            model.copy_states(source, destination)
 
     def serve(self, batch: Batch) -> None:
         for model in self._models:

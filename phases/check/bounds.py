@@ -10,7 +10,7 @@ from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.shapes import DraftShape, StaticTree
 from phases.host.validation import whole_number
-from phases.toy import EOS, VOCAB_SIZE, HeadDrafter, ModelDrafter, ToyDrafter
+from phases.toy import EOS, VOCAB_SIZE, HeadDrafter, ModelDrafter, ToyDrafter, ToyModel
 
 DRAFTERS: Mapping[str, ToyDrafter | None] = {
     "none": None,
@@ -21,6 +21,7 @@ DRAFTERS: Mapping[str, ToyDrafter | None] = {
 # These limits lie far past what can be explored, and are small enough that the first steps cost little.
 MAX_REQUESTS = MAX_RANKS = 8
 MAX_SIZE = 256
+WINDOW = 2  # In hybrid scenarios, a row sees this many keys in the windowed layers.
 
 
 @attrs.frozen(kw_only=True)
@@ -38,6 +39,7 @@ class Bounds:
     mixed: bool = True  # Each drafter and overlap setting is checked again with mixed chunks.
     prefix_cache: bool = False  # Each drafter is checked again on one rank, with the cache and equal prompts.
     max_states: int = 1_000_000
+    hybrid: bool = False  # Each drafter is checked again on one rank, with a recurrent state and a window.
 
     def __attrs_post_init__(self) -> None:
         whole_number("requests", self.requests, 1, MAX_REQUESTS)
@@ -65,8 +67,15 @@ class Bounds:
             # What the cache may hold multiplies the states, so outputs are shorter and the pool smaller.
             pages = max(self.pages - 1, self.prompt_tokens // self.page_size + 1)
             tokens = min(self.max_tokens, 3)
-            alone = attrs.evolve(self, ranks=1, max_tokens=tokens, pages=pages, prefix_cache=False)
+            alone = attrs.evolve(
+                self, ranks=1, max_tokens=tokens, pages=pages, prefix_cache=False, hybrid=False
+            )
             scenarios += (Scenario(alone, drafter, self.overlap[-1], True) for drafter in drafters)
+        if self.hybrid and scenarios:
+            alone, mixed = attrs.evolve(self, ranks=1, hybrid=False), self.mixed and self.requests > 1
+            own = [Scenario(alone, drafter, self.overlap[-1], mixed=mixed) for drafter in drafters]
+            own += (scenario for scenario in scenarios if scenario.prefix_cache)
+            scenarios += (attrs.evolve(scenario, hybrid=True) for scenario in own)
         return scenarios
 
     def __str__(self) -> str:
@@ -86,6 +95,19 @@ class Scenario:
     overlap: bool
     prefix_cache: bool = False
     mixed: bool = False
+    hybrid: bool = False
+    windowed: bool = True  # Without this, a hybrid model has only its state.
+
+    @property
+    def model(self) -> ToyModel:
+        return ToyModel(
+            ends=False, recurrent=self.hybrid, windows=(WINDOW,) * (self.hybrid and self.windowed)
+        )
+
+    @property
+    def toy_drafter(self) -> ToyDrafter | None:
+        drafter, model = DRAFTERS[self.drafter], self.model
+        return drafter and attrs.evolve(drafter, recurrent=model.recurrent, windows=model.windows)
 
     @functools.cached_property
     def config(self) -> Config:
@@ -101,6 +123,9 @@ class Scenario:
             mixed=self.mixed,
             prefix_cache=self.prefix_cache,
             eos_token_ids={EOS},
+            saved_states=2,
+            save_interval=2 * bounds.page_size,
+            resume_margin=1,
         )
 
     def request(self, number: int, tiny: bool) -> tuple[list[int], SamplingParams]:
@@ -112,5 +137,5 @@ class Scenario:
         return prompt, SamplingParams(max_tokens=self.bounds.max_tokens)
 
     def __str__(self) -> str:
-        extras = ", mixed" * self.mixed + ", cache" * self.prefix_cache
+        extras = ", mixed" * self.mixed + ", cache" * self.prefix_cache + ", hybrid" * self.hybrid
         return f"drafter {self.drafter}, overlap {'on' if self.overlap else 'off'}{extras}"

@@ -18,6 +18,7 @@ from phases.machine.spec import MachineSpec
 from phases.requests import LIFECYCLE
 from phases.table import TABLE
 from phases.toy.faults import hushed_failures
+from phases.toy.situations import Situation, describe
 
 _DEFAULT_BOUNDS = Bounds()
 
@@ -34,6 +35,7 @@ class ModelReport:
     # Each table has its rows taken, and its rows in all.
     rows_taken: Mapping[str, tuple[int, int]] = attrs.field(factory=dict)
     untaken: tuple[Row, ...] = ()
+    met: Mapping[Situation, int] = attrs.field(factory=dict)  # Only hybrid scenarios add to these counts.
 
     @property
     def ok(self) -> bool:
@@ -46,11 +48,12 @@ class ModelReport:
         if self.states:
             lines += [
                 f"Bounds: {self.bounds}",
-                *(f"  {scenario:<38}{count:>9,} states" for scenario, count in self.states.items()),
+                *(f"  {scenario:<42}{count:>9,} states" for scenario, count in self.states.items()),
                 f"Explored {sum(self.states.values()):,} states and {self.moves:,} moves, "
                 f"with {self.loop_steps:,} steps of the loop",
                 *(f"{name}: {taken} of {rows} rows taken" for name, (taken, rows) in self.rows_taken.items()),
                 f"Exactly one guard holds in each of {self.fact_sets} reachable pairs of phase and facts",
+                *([describe(self.met)] if self.met else []),
             ]
         return "\n".join((*lines, *map(str, self.broken), "OK" if self.ok else "FAILED"))
 
@@ -69,9 +72,9 @@ def check_table(
         return ModelReport(bounds=bounds, broken=flaws)
 
     phases, requests = WatchedMachine(table), WatchedMachine(lifecycle)
-    scenarios = (
-        scenario for scenario in bounds.scenarios if Phase.MIXED in table.states or not scenario.mixed
-    )
+    possible = attrs.evolve(bounds, mixed=bounds.mixed and Phase.MIXED in table.states).scenarios
+    # A stage of a table's own may plan more rows than a window's pool has room for.
+    scenarios = (attrs.evolve(scenario, windowed=not table.stages) for scenario in possible)
     spaces = [Space(Setup(scenario, phases, requests, priority)) for scenario in scenarios]
     search = Search(spaces, bounds.max_states)
     with hushed_failures():
@@ -92,6 +95,7 @@ def check_table(
         loop_steps=sum(space.loop_steps for space in spaces),
         fact_sets=sum(trigger == Trigger.STEP for _, trigger, _ in phases.cases),
         untaken=untaken,
+        met=sum((space.setup.met for space in spaces), Counter()),
         rows_taken={
             name: (len(machine.table.rows) - len(machine.untaken), len(machine.table.rows))
             for name, machine in (("Phase table", phases), ("Request lifecycle", requests))

@@ -1,11 +1,12 @@
 """A rank pairs one production loop with what an outsider has seen of it. Every move is checked at once."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 
 import attrs
 
-from phases.check.bounds import DRAFTERS, Scenario
+from phases.check.bounds import Scenario
 from phases.check.choices import Chooser, OpenExecutor
 from phases.check.properties import BrokenError, Property, most_urgent, must_overlap
 from phases.contract.lockstep import SyncInfo, agree
@@ -14,10 +15,10 @@ from phases.host.results import Event
 from phases.loop import Loop, Step
 from phases.machine.rows import Phase, Trigger
 from phases.machine.runtime import Machine
+from phases.plans import Entry
 from phases.requests import Request, State
-from phases.toy import InjectedFaultError, Output, ToyModel, plain_output
-
-_MODEL = ToyModel(ends=False)
+from phases.toy import InjectedFaultError, Output, plain_output, situations
+from phases.toy.situations import Situation
 
 
 @attrs.frozen(eq=False)
@@ -29,6 +30,7 @@ class Setup:
     lifecycle: Machine
     priority: bool
     chooser: Chooser = attrs.field(factory=Chooser)
+    met: Counter[Situation] = attrs.field(factory=Counter)
 
 
 @attrs.define
@@ -50,8 +52,8 @@ class Rank:
 
     @classmethod
     def start(cls, setup: Setup, rank: int = 0) -> "Rank":
-        config, drafter = setup.scenario.config, DRAFTERS[setup.scenario.drafter]
-        executor = OpenExecutor(config, drafter, _MODEL, batch_sizes=(2,), chooser=setup.chooser)
+        config, drafter, model = setup.scenario.config, setup.scenario.toy_drafter, setup.scenario.model
+        executor = OpenExecutor(config, drafter, model, batch_sizes=(2,), chooser=setup.chooser)
         loop = Loop(executor, config, setup.phases.table, rank=rank)
         loop.machine = setup.phases
         return cls(setup, loop)
@@ -83,6 +85,7 @@ class Rank:
     def abort(self, number: int) -> None:
         requests, phase = self.requests, self.loop.phase
         request_id = next(key for key, client in self.clients.items() if client.number == number)
+        self.setup.met.update(situations.in_abort(self.loop.scheduler, request_id))
         self.loop.abort(request_id)
         self.clients[request_id].state = State.FINISHED
         self._check_phase(phase, "an abort")
@@ -124,6 +127,8 @@ class Rank:
             self.after_chunk = mode == Phase.EXTEND
 
         for step in settled:
+            if self.setup.scenario.hybrid:
+                self.setup.met.update(situations.in_step(step, requests, loop.scheduler))
             if not isinstance(step.exception, InjectedFaultError | None):
                 raise BrokenError(Property.NO_CRASH, f"{step.row.target} raised {step.error}")
         # Steps settle in order, so only the latest can still be in flight.
@@ -199,8 +204,23 @@ class Rank:
             raise BrokenError(Rule.PAGE_LEDGER, f"{len(stale)} request(s) hold pages without being active")
         if executor.tables.keys() - ledger.held.keys():
             raise BrokenError(Rule.PAGE_LEDGER, "a request lost its pages, and the executor was not told")
+        for entry in flying.values():
+            self._check_state_and_windows(entry)
+
+    def _check_state_and_windows(self, in_flight: Entry) -> None:
+        ledger = self.loop.scheduler.ledger
+        lost: set[int | None] = set()
+        if in_flight.state and ledger.target.states:
+            holding = ledger.target.states.held[in_flight.request]
+            lost |= set(attrs.astuple(in_flight.state)) - {None, holding.slot, *holding.saved}
+        for window, table in in_flight.window_pages.items():
+            seen = table[max(0, in_flight.start - window + 1) // ledger.page_size :]
+            lost |= set(seen) - set(ledger.target.windows[window].held[in_flight.request])
+        if lost:
+            detail = f"a step in flight has lost the state slots or window pages {lost}"
+            raise BrokenError(Property.FREED_AFTER_FLIGHT, detail)
 
 
 @functools.lru_cache(maxsize=1024)
 def _plain(scenario: Scenario, number: int, tiny: bool, end_at: int | None) -> Output:
-    return plain_output(_MODEL, scenario.config, *scenario.request(number, tiny), end_at)
+    return plain_output(scenario.model, scenario.config, *scenario.request(number, tiny), end_at)

@@ -2,16 +2,20 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
 
 from phases.check.rank import Rank
+from phases.kv.model_memory import ModelMemory
+from phases.kv.pool import Pool
 from phases.loop import Loop
+from phases.plans import Entry
 from phases.requests import Request
 from phases.scheduler import Scheduler
 from phases.toy.device import Results
+from phases.toy.memory import Memory
 
 T = TypeVar("T")
 _ATOMS = frozenset({int, bool, float, str, tuple, type(None)})
@@ -35,6 +39,8 @@ def _copier(kind: type) -> Callable[[Any], Any] | None:
         return lambda items: {k: item if type(item) in _ATOMS else clone(item) for k, item in items.items()}
     if kind is OrderedDict:
         return lambda items: OrderedDict(clone(dict(items)))
+    if kind is ModelMemory:  # One with no pools never changes.
+        return lambda memory: _copy(memory, ("windows", "states")) if memory.pools else memory
     if kind is Loop:
         return lambda loop: _copy(loop, tuple(vars(loop)))
     # The toy never changes a job's results once it has run.
@@ -95,12 +101,14 @@ def key(rank: Rank) -> Hashable:
         tuple((owner, len(pages)) for owner, pages in sorted(scheduler.ledger.held.items())),
         proposal and frozenset(item for item in proposal.counts.items() if item[0] in scheduler.active),
         _cache_key(rank),
+        _windows_and_states_key(scheduler, scheduler.ledger.target, executor.kv),
+        _windows_and_states_key(scheduler, scheduler.ledger.drafter, executor.draft_kv),
         frozenset(executor.paths.items()),
         tuple(frozenset(features.get(request.id, {}).items()) for request in scheduler.with_features()),
         tuple(
             (
                 job.plan.phase,
-                *((e.request, e.start, e.rows) for e in job.plan.entries),
+                *((e.request, e.start, e.rows, bool(e.state and e.state.save)) for e in job.plan.entries),
                 *job.results.picks.values(),
             )
             for job in executor.in_flight
@@ -109,31 +117,65 @@ def key(rank: Rank) -> Hashable:
 
 
 def _cache_key(rank: Rank) -> Hashable:
-    """Pages are named by their keys, and by their place in the first table that has them."""
     ledger, executor = rank.loop.scheduler.ledger, rank.executor
     cache, offsets = ledger.cache, range(ledger.page_size)
     if not cache.keys and not ledger.sharers:
         return None
-    holdings = [page for _, table in sorted(ledger.held.items()) for page in table]
-    contents = frozenset(
-        (
-            key,
+    contents = {
+        page: (
             *(executor.kv.cells.get((page, offset)) for offset in offsets),
             *(executor.draft_kv.cells.get((page, offset)) for offset in offsets if page in cache.drafted),
         )
-        for key, page in cache.pages.items()
-    )
-    held = tuple((holdings.index(page), cache.keys.get(page)) for page in holdings)
-    return contents, held, tuple(cache.keys[page] for page in cache.idle)
+        for page in cache.keys
+    }
+    return _pool_key(ledger, [table for _, table in sorted(ledger.held.items())], contents)
+
+
+def _windows_and_states_key(scheduler: Scheduler, accounts: ModelMemory, memory: Memory) -> Hashable:
+    size, cells, parts = scheduler.ledger.page_size, memory.window_cells, list[Hashable]()
+    for window, group in accounts.windows.items():
+        for request in scheduler.active.values():
+            filled = (
+                request.kv_len if accounts is scheduler.ledger.target else _drafter_slots(scheduler, request)
+            )
+            table = group.held[request.id]
+            parts.append(tuple(cells.get((window, table[at // size], at % size)) for at in range(filled)))
+        cached = {
+            page: tuple(cells.get((window, page, at)) for at in range(size)) for page in group.cache.keys
+        }
+        parts.append(_pool_key(group, [table for _, table in sorted(group.held.items())], cached))
+    if states := accounts.states:
+        holdings = [holding for _, holding in sorted(states.held.items())]
+        parts += (
+            (memory.states.get(own.slot), own.decided, tuple(own.loading), tuple(own.saving), own.passing_key)
+            for own in holdings
+        )
+        parts.append(_pool_key(states, [own.saved for own in holdings], memory.states))
+    return tuple(parts)
+
+
+def _pool_key(pool: Pool, tables: Sequence[Sequence[int]], contents: Mapping[int, Hashable]) -> Hashable:
+    """Pages are named by their keys, and by their place in the first table that has them."""
+    keys, holdings = pool.cache.keys, [page for table in tables for page in table]
+    held = tuple(tuple(page and (holdings.index(page), keys.get(page)) for page in table) for table in tables)
+    cached = frozenset((key, contents.get(page)) for page, key in keys.items())
+    return cached, held, tuple(keys[page] for page in pool.cache.idle)
+
+
+def _drafts(scheduler: Scheduler, request: Request) -> bool:
+    """Once a request has no room for a draft it never has again, and the drafter's state is of no account."""
+    return scheduler.draft_room(request) > 0 or scheduler.config.prefix_cache
+
+
+def _drafter_slots(scheduler: Scheduler, request: Request) -> int:
+    return request.drafter_len - (1 if scheduler.feature_size else 0) if _drafts(scheduler, request) else 0
 
 
 def _request_key(rank: Rank, request: Request) -> Hashable:
     scheduler, executor = rank.loop.scheduler, rank.executor
-    entry = scheduler.entry(request, 0, 0)
-    slots = len(entry.pages) * scheduler.ledger.page_size
-    # Once a request has no room for a draft it never has again, and the drafter's state is of no account.
-    drafts = scheduler.draft_room(request) > 0 or scheduler.config.prefix_cache
-    drafter_slots = request.drafter_len - (1 if scheduler.feature_size else 0) if drafts else 0
+    # An entry from the scheduler would take window pages.
+    entry = Entry(request.id, 0, 0, scheduler.ledger.pages(request.id), (), 0, request.params, 0)
+    slots, drafts = len(entry.pages) * scheduler.ledger.page_size, _drafts(scheduler, request)
     return (
         request.state,
         tuple(request.tokens),
@@ -144,5 +186,5 @@ def _request_key(rank: Rank, request: Request) -> Hashable:
             if drafts or name not in ("drafter_len", "drafter_failed")
         ),
         tuple(executor.kv.read(entry, range(min(request.kv_len, slots)))),
-        tuple(executor.draft_kv.read(entry, range(min(drafter_slots, slots)))),
+        tuple(executor.draft_kv.read(entry, range(min(_drafter_slots(scheduler, request), slots)))),
     )

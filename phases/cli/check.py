@@ -44,6 +44,7 @@ def check(
     overlap: Annotated[bool | None, typer.Option(help="Check one setting only.", show_default="both")] = None,
     mixed: Annotated[bool, typer.Option(help="Check with mixed chunks too.")] = True,
     prefix_cache: Annotated[bool, typer.Option(help="Check with the prefix cache too.")] = True,
+    hybrid: Annotated[bool, typer.Option(help="Check with a recurrent state and a window too.")] = True,
     max_states: Annotated[int, typer.Option(help="Give up past this many.")] = _DEFAULT.max_states,
     priority: Annotated[bool, typer.Option(help="Require the shipped order of phases.")] = True,
     every_row: Annotated[bool, typer.Option(help="Require that every row is taken.")] = True,
@@ -108,6 +109,7 @@ def check(
             mixed=mixed,
             prefix_cache=prefix_cache,
             max_states=max_states,
+            hybrid=hybrid,
         )
         report = check_table(checked, bounds, priority=priority, every_row=every_row)
     try:

@@ -161,6 +161,7 @@ def _search(
     from rich.progress import BarColumn, Progress, TextColumn
 
     from phases.fuzz import search
+    from phases.toy.situations import describe
 
     console, began = Console(stderr=True), time.monotonic()
     columns = BarColumn(20), TextColumn("{task.description}")
@@ -181,6 +182,8 @@ def _search(
     if findings.failure is None:
         for row in findings.tally.missed:
             print(f"  not taken: {row}")
+        if findings.tally.met:
+            print(describe(findings.tally.met))
         short = examples is not None and findings.tally.examples < examples
         print(
             f"Nothing found, but --seconds ended the search before {examples:,} examples."

@@ -8,6 +8,7 @@ from phases.fuzz.failures import BrokenError
 from phases.fuzz.outputs import Expectation
 from phases.fuzz.properties import Breaches, Property
 from phases.host.config import Config
+from phases.kv.pool import RESERVED_PAGE
 from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, MixedPlan, Plan, VerifyPlan
 from phases.protocol import Capabilities, DrafterCapabilities
 from phases.scheduler import Scheduler
@@ -159,3 +160,36 @@ def audit_ledger(scheduler: Scheduler, unreleased: set[int]) -> None:
             raise BrokenError(Rule.PAGE_LEDGER, detail)
     if forgotten := sorted(unreleased - ledger.held.keys()):
         raise BrokenError(Rule.PAGE_LEDGER, f"the executor was not told to release requests {forgotten}")
+    _audit_states(scheduler)
+    _audit_windows(scheduler)
+
+
+def _audit_states(scheduler: Scheduler) -> None:
+    """Each request with pages has a slot of its own, and holds a saved state only until it has passed it."""
+    ledger, config = scheduler.ledger, scheduler.config
+    for states in filter(None, (ledger.target.states, ledger.drafter.states)):
+        owned = [holding.slot for holding in states.held.values()]
+        saved = {slot for holding in states.held.values() for slot in holding.saved}
+        slots = sorted([*owned, *states.unowned, *saved, *states.cache.idle, *states.free])
+        count = config.max_batch + config.prefix_cache * config.saved_states
+        if states.held.keys() != ledger.held.keys() or slots != list(range(1, count + 1)):
+            raise BrokenError(Rule.PAGE_LEDGER, f"requests {list(ledger.held)} have pages, but {states}")
+        for number, request in scheduler.active.items():
+            holding, length = states.held[number], request.kv_len
+            if states is ledger.drafter.states:
+                length = min(length, request.drafter_len)
+            if any(pages * config.page_size < length for pages in (*holding.loading, *holding.saving)):
+                raise BrokenError(Rule.PAGE_LEDGER, f"request {number} has {holding} at {length} tokens")
+
+
+def _audit_windows(scheduler: Scheduler) -> None:
+    """However long a request runs, it holds only its window, the margin and one step, each in whole pages."""
+    ledger, config = scheduler.ledger, scheduler.config
+    nodes = config.shape.max_total_draft_tokens
+    rows = max(config.chunk_tokens, nodes + 1, config.shape.scratch_slots(nodes))
+    for window, group in (*ledger.target.windows.items(), *ledger.drafter.windows.items()):
+        for request, table in group.held.items():
+            slots = sum(page != RESERVED_PAGE for page in table) * config.page_size
+            if slots > window + config.resume_margin + rows + 3 * config.page_size:
+                detail = f"request {request} holds pages {table} for a window of {window}"
+                raise BrokenError(Rule.PAGE_LEDGER, detail)

@@ -13,6 +13,13 @@ from phases.host.validation import real_number, whole_number
 from phases.toy import Aim
 
 MAX_SIZE = 256  # It limits every number in a set-up, and the length of a case.
+MAX_WINDOWS = 4
+
+
+def _check_windows(windows: tuple[int, ...]) -> None:
+    whole_number("the number of windows", len(windows), 0, MAX_WINDOWS)
+    for window in windows:
+        whole_number("a window", window, 1, MAX_SIZE)
 
 
 class DrafterKind(StrEnum):
@@ -29,8 +36,11 @@ class DrafterSetup:
     supports_overlap: bool = True
     max_context: int | None = None
     cuts_by_confidence: bool = False
+    recurrent: bool = False  # Only a separate model can be.
+    windows: tuple[int, ...] = ()
 
     def __attrs_post_init__(self) -> None:
+        _check_windows(self.windows)
         if self.max_context is not None:
             whole_number("the drafter's max_context", self.max_context, 1, MAX_SIZE)
 
@@ -59,10 +69,22 @@ class Setup:
     # With this, the clock is steady, and a target forward takes a second and this much more for each row.
     row_seconds: float | None = None
     skip: tuple[Property, ...] = attrs.field(default=(), converter=policies_named)  # These go unchecked.
+    recurrent: bool = False
+    windows: tuple[int, ...] = ()
+    # These mean what they do in `Config`.
+    saved_states: int = 8
+    save_interval: int = 4
+    resume_margin: int = 1
+    window_requests: int | None = None
 
     def __attrs_post_init__(self) -> None:
         for name in ("ranks", "max_context", "pages", "page_size", "max_batch", "chunk_tokens"):
             whole_number(name, getattr(self, name), 1, MAX_SIZE)
+        for name, least in (("saved_states", 0), ("save_interval", 2), ("resume_margin", 1)):
+            whole_number(name, getattr(self, name), least, MAX_SIZE)
+        if self.window_requests is not None:
+            whole_number("window_requests", self.window_requests, 1, MAX_SIZE)
+        _check_windows(self.windows)
         for size in self.batch_sizes:
             whole_number("a batch size", size, 1, MAX_SIZE)
         if self.max_slowdown is not None:

@@ -59,6 +59,10 @@ class Expectation:
         return self._live.drafter_len
 
     @property
+    def junction(self) -> int:
+        return self._live.junction
+
+    @property
     def ended(self) -> bool:
         return bool(self.events) and self.events[-1].result is not None
 

@@ -28,6 +28,8 @@ class Property(StrEnum):
     FULL_DRAFT = "full-draft"
     BEST_DRAFT = "best-draft"
     CACHE_REUSE = "cache-reuse"
+    SHORT_RESUME = "short-resume"
+    SLIDING_WINDOW = "sliding-window"
 
 
 # These describe the shipped table and stages, so a table of one's own is not held to them.
@@ -39,6 +41,8 @@ SHIPPED_POLICIES = frozenset(
         Property.FULL_DRAFT,
         Property.BEST_DRAFT,
         Property.CACHE_REUSE,
+        Property.SHORT_RESUME,
+        Property.SLIDING_WINDOW,
     }
 )
 # Output is right without these, so an engine may choose otherwise.

@@ -26,7 +26,8 @@ from phases.machine.runtime import Cursor, Machine
 from phases.outcomes import DraftOutcome
 from phases.plans import DraftExtendPlan, DraftPlan, IdlePlan, Plan, VerifyPlan
 from phases.protocol import Executor
-from phases.toy import InjectedFaultError
+from phases.toy import InjectedFaultError, situations
+from phases.toy.situations import Situation
 
 
 class CountingMachine(Machine):
@@ -42,9 +43,15 @@ class CountingMachine(Machine):
 
 class Rank:
     def __init__(
-        self, target: Target, setup: Setup, number: int, phases: Machine, lifecycle: Machine
+        self,
+        target: Target,
+        setup: Setup,
+        number: int,
+        phases: Machine,
+        lifecycle: Machine,
+        met: Counter[Situation],
     ) -> None:
-        self._target, self._setup, self._lifecycle = target, setup, lifecycle
+        self._target, self._setup, self._lifecycle, self._met = target, setup, lifecycle, met
         self._config, self._skipped = target.config(setup), target.skipped(setup.skip)
         self._clock = Clock(setup, number)
         self.injector = FaultInjector(target.executor(setup, self._config), self._clock.spend)
@@ -85,6 +92,7 @@ class Rank:
 
     def abort(self, request: Expectation) -> None:
         began = self._clock.now
+        self._met.update(situations.in_abort(self.loop.scheduler, request.id))
         self.loop.abort(request.id)
         request.abort((began, self._clock.now))
         audits.audit_ledger(self.loop.scheduler, self.injector.unreleased)
@@ -112,7 +120,7 @@ class Rank:
     def advance(self, votes: Sequence[SyncInfo], patience: int) -> Plan:
         """Take one transition, and return the plan that it launched."""
         scheduler, began, active = self.loop.scheduler, self._clock.now, self._view.active
-        running = [request.id for request in active if request.running]
+        running, live = [request.id for request in active if request.running], dict(scheduler.active)
         self._settled.clear()
         if self._model:
             self._model.before_step(min(vote.max_depth for vote in votes), self._proposed)
@@ -124,6 +132,7 @@ class Rank:
         self._audit_plan(plan)
         self._demand(self._turns.audit(plan, running))
         for step in self._settled:
+            self._met.update(situations.in_step(step, live, scheduler))
             self._demand(self._note(step, ended={e.request_id for e in events if e.token_ids and e.result}))
         oldest = self.unfinished[:1]
         for event in events:

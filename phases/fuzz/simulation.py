@@ -17,6 +17,7 @@ from phases.machine.rows import Row, Table
 from phases.plans import Plan
 from phases.requests import LIFECYCLE
 from phases.toy.faults import hushed_failures
+from phases.toy.situations import Situation
 
 # This many transitions in a row may have no rows on any rank. After an abort, a round runs out empty.
 _MAX_EMPTY = 4
@@ -29,6 +30,7 @@ class Tally:
         self.examples = 0
         self.transitions = 0
         self.taken: Counter[Row] = Counter()
+        self.met: Counter[Situation] = Counter()
         self.rows = (*table.rows, *LIFECYCLE.rows)
         self.machines = CountingMachine(table, self.taken), CountingMachine(LIFECYCLE, self.taken)
 
@@ -46,7 +48,7 @@ class Simulation:
         self._trail: list[list[Plan]] = []  # Each transition has a plan for each rank.
         self._empty = 0
         with self._reporting():
-            self._ranks = [Rank(target, setup, number, *tally.machines) for number in range(setup.ranks)]
+            self._ranks = [Rank(target, setup, n, *tally.machines, tally.met) for n in range(setup.ranks)]
 
     @property
     def busy(self) -> bool:

@@ -17,6 +17,7 @@ from phases.host.text import Decode
 __all__ = [
     "EXECUTOR_OPTIONS",
     "drafters",
+    "hybrids",
     "prompts",
     "requests",
     "sampling_params",
@@ -108,6 +109,31 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
             timings=1,
             max_slowdown=draw(_among(1.3, 1.3, 3.7, None)),
             row_seconds=draw(_among(0.013, 0.11)),
+        )
+
+    return st.one_of(build(), build(), hybrids(build()))
+
+
+def hybrids(plain: st.SearchStrategy[Setup]) -> st.SearchStrategy[Setup]:
+    """Give the target a recurrent state, windows or both, and maybe the drafter too."""
+    windows = _among((), (), (3,), (1,), (6,), (2, 5))
+
+    @st.composite
+    def build(draw: st.DrawFn) -> Setup:
+        setup, own = draw(plain), draw(windows)
+        drafter = setup.drafter and attrs.evolve(
+            setup.drafter, recurrent=draw(_among(True, True, False)), windows=draw(windows)
+        )
+        return attrs.evolve(
+            setup,
+            drafter=drafter,
+            prefix_cache=setup.prefix_cache or draw(st.booleans()),
+            recurrent=not own or draw(_among(True, True, False)),
+            windows=own,
+            saved_states=draw(_among(8, 32, 3, 2, 1, 0)),
+            save_interval=draw(_among(4, 2, 7, 12)),
+            resume_margin=draw(_among(1, 2, 5)),
+            window_requests=draw(_among(None, 1, 2)),
         )
 
     return build()

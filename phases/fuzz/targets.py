@@ -30,7 +30,7 @@ class Target(ABC):
 
     @abstractmethod
     def executor(self, setup: Setup, config: Config) -> Executor:
-        """Build an executor with empty KV. It may ignore the set-up's drafter and buckets."""
+        """Build an executor with empty KV. It may ignore the set-up's drafter, buckets, state and windows."""
 
     def config(self, setup: Setup) -> Config:
         return Config(
@@ -47,6 +47,10 @@ class Target(ABC):
             mixed=setup.mixed and Phase.MIXED in self.table.states,
             prefix_cache=setup.prefix_cache,
             eos_token_ids=self.eos_token_ids,
+            saved_states=setup.saved_states,
+            save_interval=setup.save_interval,
+            resume_margin=setup.resume_margin,
+            window_requests=setup.window_requests,
         )
 
     def loop(self, executor: Executor, config: Config, rank: int) -> Loop:
@@ -96,7 +100,7 @@ class Target(ABC):
 def toy_drafter(wish: DrafterSetup) -> ToyDrafter:
     kind = {DrafterKind.STATELESS: ToyDrafter, DrafterKind.MODEL: ModelDrafter, DrafterKind.HEAD: HeadDrafter}
     abilities = wish.supports_trees, wish.supports_overlap, wish.max_context, wish.cuts_by_confidence
-    return kind[wish.kind](wish.aim, *abilities)
+    return kind[wish.kind](wish.aim, *abilities, wish.windows, wish.recurrent)
 
 
 @attrs.frozen(kw_only=True)
@@ -113,8 +117,11 @@ class ToyTarget(Target):
     skip: Collection[str] = ()
 
     def executor(self, setup: Setup, config: Config) -> Executor:
-        drafter = None if setup.drafter is None else self.drafter(setup.drafter)
-        return self.executor_type(config, drafter, ToyModel(), setup.batch_sizes)
+        wish, windows = setup.drafter, setup.windows
+        if self.table.stages:  # A stage of its own may plan more rows than a window's pool has room for.
+            wish, windows = wish and attrs.evolve(wish, windows=()), ()
+        model = ToyModel(recurrent=setup.recurrent, windows=windows)
+        return self.executor_type(config, wish and self.drafter(wish), model, setup.batch_sizes)
 
     def plain(self, setup: Setup, prompt: Sequence[int], params: SamplingParams) -> Output:
         return toy.plain_output(ToyModel(), self.config(setup), prompt, params)

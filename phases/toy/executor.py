@@ -225,7 +225,9 @@ class ToyExecutor(ToyDevice):
                 levels.setdefault(depth, {})[entry.request] = span
         return tuple(self.forward(plan, spans, lengths) for spans in levels.values())
 
-    def forward(self, plan: Plan, spans: Mapping[int, tuple[int, int]], lengths: Mapping[int, int]) -> Forward:
+    def forward(
+        self, plan: Plan, spans: Mapping[int, tuple[int, int]], lengths: Mapping[int, int]
+    ) -> Forward:
         """Describe one pass over each request's (rows, KV length), padded to a bucket if one fits."""
         rows, kv_lens = zip(*spans.values(), strict=True)
         real = ran = Attention(rows, kv_lens, (self.model.attention,))

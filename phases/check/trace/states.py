@@ -35,7 +35,7 @@ class Slots:
                 if state.request != request and "load" not in use:
                     yield f"request {request} continues slot {source}, which holds request {state.request}"
                 elif state.length != start:
-                    yield f"request {request} starts at {start}, but slot {source} covers {state.length} tokens"
+                    yield f"request {request} starts at {start}, but slot {source} has {state.length} tokens"
                 else:
                     yield None
             if "save" in use:

@@ -16,17 +16,21 @@ def largest_drafts(view: View, max_depth: int, choice: Choice | None) -> dict[in
     if not (hopeful := [request for request in view.running if view.room(request)]):
         return drafts
     shape, spare, share = view.shape, view.config.pages - len(view.held), _share(view, choice)
+    holdings, recurrent = view.holdings, view.capabilities.recurrent
     for request in hopeful:
         depth, most = _wanted(view, request, min(max_depth, shape.max_draft_len), choice)
-        own = len(view.table(request))
-        free = (own + spare) * view.config.page_size - request.length
+        most = view.until_save(request, request.computed, 1 + most, recurrent=recurrent) - 1
+        own = holdings.pop(request.id)
+        pages = next(n for n in range(own + spare, 0, -1) if view.windows_fit([*holdings.values(), n]))
+        holdings[request.id], free = own, pages * view.config.page_size - request.length
         # The token after the last node needs a slot too.
         fitting = [n for n in range(1, most + 1) if n <= view.room(request) and n <= share and n + 1 <= free]
         if depth > 0 and fitting:
             nodes = fitting[-1]
             scratch = min(shape.scratch_slots(nodes), free, view.draft_context - request.length)
             drafts[request.id] = Order(nodes, depth, scratch=scratch)
-            spare -= max(0, view.pages_for(slots_of(request, drafts[request.id])) - own)
+            holdings[request.id] = max(own, view.pages_for(slots_of(request, drafts[request.id])))
+            spare -= holdings[request.id] - own
     return drafts
 
 
@@ -58,7 +62,8 @@ def _share(view: View, choice: Choice | None) -> int:
 def largest_chunk(view: View, round_rows: int) -> list[Span]:
     target = view.scheduler.costs.target
     budget = view.row_budget(lambda n: target(round_rows + n) - target(round_rows), view.config.chunk_tokens)
-    return _shared(((r.id, r.computed, r.length - r.computed) for r in view.active if not r.running), budget)
+    recurrent = view.capabilities.recurrent
+    return _shared((_rest(view, r, r.computed, recurrent) for r in view.active if not r.running), budget)
 
 
 def largest_catch_up(view: View, drafting: Iterable[int]) -> list[Span]:
@@ -67,9 +72,13 @@ def largest_catch_up(view: View, drafting: Iterable[int]) -> list[Span]:
     if len(view.running) > 1:
         budget = view.row_budget(view.scheduler.costs.drafter, budget)
     requests = (view.requests[number] for number in drafting)
-    backlogs = [(r.id, r.drafter_len, view.backlog(r)) for r in requests if view.backlog(r)]
+    backlogs = [_rest(view, r, r.drafter_len, view.drafter.recurrent) for r in requests if view.backlog(r)]
     long = [span for span in backlogs if span[2] - 1 > len(view.shape.paths)]
     return sorted([*(span for span in backlogs if span not in long), *_shared(long, budget)])
+
+
+def _rest(view: View, request: Expectation, start: int, recurrent: bool) -> Span:
+    return request.id, start, view.until_save(request, start, request.length - start, recurrent=recurrent)
 
 
 def _shared(wanted: Iterable[Span], budget: int) -> list[Span]:

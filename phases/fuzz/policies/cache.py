@@ -3,14 +3,14 @@
 The model knows a page by the tokens that were computed into it, and never by its hash.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from phases.fuzz.outputs import Expectation
-from phases.fuzz.policies.view import View
+from phases.fuzz.policies.resuming import ResumeModel
+from phases.fuzz.policies.view import Content, View
 from phases.fuzz.properties import Breaches, Property
-
-Content = tuple[str | None, tuple[int, ...]]  # It has the salt, and every token that the KV depends on.
+from phases.plans import Plan
 
 
 class _Release(NamedTuple):
@@ -27,7 +27,10 @@ class _Release(NamedTuple):
 class CacheModel:
     def __init__(self, view: View) -> None:
         self._view, self._size = view, view.config.page_size
-        self._lookahead = 1 if view.drafter.feature_size else 0
+        self._lookahead = view.lookahead
+        self._target, self._drafter = ResumeModel(view, drafts=False), ResumeModel(view, drafts=True)
+        self._resumed: dict[int, int] = {}  # Each request last started after this many tokens.
+        self._has_lost_any = False
         self._contents: dict[int, Content] = {}  # Each page that filled has its latest content here.
         self._drafted: set[int] = set()  # The drafter has filled these too.
         self._progress: dict[int, tuple[int, int]] = {}  # Each request has filled and drafted so many pages.
@@ -37,42 +40,88 @@ class CacheModel:
         self._cached: dict[Content, int] = {}
         self._tables: Mapping[int, tuple[int, ...]] = {}
         self._free: set[int] = set()
+        self._cached_before: dict[Content, int] = {}  # The audit before that one found these.
 
-    def content(self, request: Expectation, index: int) -> Content | None:
-        """The last token is always computed, so a page that holds it cannot be shared."""
-        end = (index + 1) * self._size
-        if not self._view.config.prefix_cache or end >= request.length:
-            return None
-        return request.params.cache_salt, (*request.prompt, *request.tokens)[: end + self._lookahead]
-
-    def hits(self, request: Expectation, *, drafted: bool) -> list[int]:
+    def matches(self, request: Expectation, cached: Mapping[Content, int] | None = None) -> list[int]:
+        """List the cached pages that the request begins with. For a head, they need its KV too."""
+        view, cached = self._view, self._cached if cached is None else cached
         pages: list[int] = []
-        while (content := self.content(request, len(pages))) and (page := self._cached.get(content)):
-            if drafted and page not in self._drafted:
+        while (content := view.content(request, len(pages))) and (page := cached.get(content)):
+            if view.feeds_a_head(request) and page not in self._drafted:
                 break
             pages.append(page)
         return pages
 
+    def hits(self, request: Expectation) -> list[int]:
+        """List the matching pages up to the last point at which the request can resume."""
+        models = (self._target, self._drafter) if self._view.feeds_a_head(request) else (self._target,)
+        pages = self.matches(request)
+        while pages and not all(model.can_resume(request, len(pages)) for model in models):
+            pages.pop()
+        return pages
+
+    def matched_as_before(self, request: Expectation) -> bool:
+        """An admission may evict the pages that matched beyond its own hit."""
+        has_pools = self._target.has_pools or self._drafter.has_pools
+        return not has_pools or self.matches(request) == self.matches(request, self._cached_before)
+
     def audit_admission(self, request: Expectation) -> Breaches:
-        pages = self.hits(request, drafted=self._view.feeds_a_head(request))
-        drafted = min(len(pages), len(self.hits(request, drafted=True)))
+        pages = self.hits(request)
+        drafted = next((index for index, page in enumerate(pages) if page not in self._drafted), len(pages))
+        while drafted and not self._drafter.can_resume(request, drafted):
+            drafted -= 1
         self._progress[request.id] = len(pages), drafted
+        self._target.admit(request, len(pages))
+        self._drafter.admit(request, drafted)
+        yield from self._audit_stretch(request)
+        self._resumed[request.id] = request.computed
         expected = len(pages) * self._size, drafted and drafted * self._size + self._lookahead
         if (found := (request.computed, request.drafter_len)) != expected:
             detail = f"starts with {found} tokens of target and drafter KV, but the cache has {expected}"
             yield Property.CACHE_REUSE, f"request {request.id} {detail}"
+        # A request that computes many cached pages again leaves a point to resume at after them.
+        matched = range(len(self.matches(request)), len(self.matches(request, self._cached_before)) + 1)
+        far = len(pages) + self._view.config.save_interval // self._size
+        if request.junction not in (junctions := {n if n > far else len(pages) for n in matched}):
+            detail = f"has its junction after {request.junction} pages, not {junctions}"
+            yield Property.CACHE_REUSE, f"request {request.id} {detail}"
 
-    def audit_stores(self, advanced: Iterable[Expectation], *, caught_up: bool) -> Breaches:
+    def _audit_stretch(self, request: Expectation) -> Breaches:
+        """While nothing is evicted, a later turn repeats only a bounded stretch of an earlier one's work."""
+        view, config = self._view, self._view.config
+        unsure = self._has_lost_any or self._target.has_lost_any or view.feeds_a_head(request)
+        if unsure or not config.prefix_cache or (view.capabilities.recurrent and not view.can_always_save):
+            return
+        most = view.save_interval + config.resume_margin + self._size
+        for number, resumed in self._resumed.items():
+            other, (pages, _) = view.requests[number], self._progress[number]
+            while pages and view.content(request, pages - 1) != view.content(other, pages - 1):
+                pages -= 1
+            # The state after the last page is saved by the step that follows.
+            shared = pages * self._size - 1
+            is_a_later_turn = shared >= max(resumed, len(other.prompt) - config.resume_margin)
+            if is_a_later_turn and shared - request.computed > most:
+                detail = f"starts at {request.computed}, though request {number} got as far as {shared}"
+                yield Property.SHORT_RESUME, f"request {request.id} {detail}"
+
+    def audit_stores(self, plan: Plan, advanced: Iterable[Expectation], *, caught_up: bool) -> Breaches:
         """The `advanced` requests have had steps committed. `caught_up` says that one was a catch-up."""
         view, cache, due = self._view, self._view.scheduler.ledger.cache, []
-        for request in advanced if view.config.prefix_cache else ():
-            table, full = self._tables[request.id], request.computed // self._size
+        for model in (self._target, self._drafter):
+            yield from model.audit_plan(plan)
+        for request in advanced:
+            full = request.computed // self._size
             covered = max(0, request.drafter_len - self._lookahead) if view.drafter.state_in_pages else 0
             drafted = min(full, covered // self._size)
             was_full, was_drafted = self._progress[request.id]
             self._progress[request.id] = full, drafted
+            yield from self._target.audit_commit(request, range(was_full, full))
+            yield from self._drafter.audit_commit(request, range(was_drafted, drafted))
+            if not view.config.prefix_cache:
+                continue
+            table = self._tables[request.id]
             for index in range(was_full, full):
-                self._contents[table[index]] = self.content(request, index) or (None, ())
+                self._contents[table[index]] = view.content(request, index) or (None, ())
                 self._drafted.discard(table[index])
                 due.append((request.id, table[index], False))
             self._drafted.update(table[was_drafted:drafted])
@@ -85,14 +134,15 @@ class CacheModel:
                 yield Property.CACHE_REUSE, f"request {number} has filled page {own} with {kind} KV, uncached"
         if cache.drafted != (drafted_pages := self._drafted & cache.keys.keys()):
             yield Property.CACHE_REUSE, f"pages {drafted_pages} have drafter KV, not {cache.drafted}"
-        for request in view.active if caught_up and not self._lookahead else ():
+        for request in view.active if caught_up and not (self._lookahead or self._drafter.has_pools) else ():
             index = request.drafter_len // self._size
             if cache.drafted.intersection(view.table(request)[index : index + 1]):
                 yield Property.CACHE_REUSE, f"request {request.id} ignores drafter KV in its page {index}"
 
-    def audit_evictions(self, used: Collection[int] = (), *, freed: bool = False) -> Breaches:
-        """`used` holds the last plan's pages. With `freed`, pages came back between those that were taken."""
+    def audit_evictions(self, plan: Plan | None = None, *, freed: bool = False) -> Breaches:
+        """`plan` has just been launched. With `freed`, pages came back between those that were taken."""
         ledger = self._view.scheduler.ledger
+        used = [page for entry in plan.entries for page in entry.pages] if plan else []
         if not (self._view.config.prefix_cache or ledger.cache.keys):
             return
         if strays := sorted(ledger.cache.keys.keys() - self._contents.keys()):
@@ -105,6 +155,11 @@ class CacheModel:
                 yield Property.CACHE_REUSE, f"page {page} left the cache, though its room was not needed"
             elif older := [p for p in idle & self._idle.keys() if self._idle[p].precedes(self._idle[page])]:
                 yield Property.CACHE_REUSE, f"page {page} was evicted before the longer unused {older}"
+        moved = {key: cached.get(key) for key, page in self._cached.items() if cached.get(key) != page}
+        for model in (self._target, self._drafter):
+            yield from model.audit_evictions(plan, moved)
+        self._has_lost_any |= None in moved.values()
+        self._cached_before = self._cached
         self._moment += 1
         self._idle = {page: self._idle.get(page) or self._release(page) for page in idle}
         self._cached, self._tables, self._free = cached, dict(ledger.held), set(ledger.free)

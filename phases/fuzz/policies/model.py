@@ -44,8 +44,8 @@ class PolicyModel:
         """`plan` was launched, and the `committed` ones took the `advanced` requests further."""
         yield from self._round.audit_plan(plan)
         caught_up = any(isinstance(each, DraftExtendPlan) for each in committed)
-        yield from self._cache.audit_stores(advanced, caught_up=caught_up)
-        yield from self._cache.audit_evictions([page for entry in plan.entries for page in entry.pages])
+        yield from self._cache.audit_stores(plan, advanced, caught_up=caught_up)
+        yield from self._cache.audit_evictions(plan)
 
     def after_abort(self) -> Breaches:
         return self._cache.audit_evictions()

@@ -57,8 +57,10 @@ class RoundModel:
         view, running, in_flight = self._view, self._view.running, self._view.scheduler.in_flight
         drafting = budgets.largest_drafts(view, view.scheduled_depth, self._choice)
         backlogs = [view.backlog(view.requests[number]) for number in drafting]
-        lacking = (view.pages_for(view.slots(request) + 1) - len(view.table(request)) for request in running)
-        no_page = len(view.held) + sum(max(0, count) for count in lacking) > view.config.pages
+        now = view.holdings
+        ahead = now | {r.id: max(now[r.id], view.pages_for(view.slots(r) + 1)) for r in running}
+        lacking = sum(ahead.values()) - sum(now.values())
+        no_page = len(view.held) + lacking > view.config.pages or not view.windows_fit(ahead.values())
         return Facts(
             features_waiting=any(map(view.has_features, view.active)),
             prompt_admitted=running != view.active,
@@ -71,7 +73,7 @@ class RoundModel:
             proposed=any(proposed.get(request.id, 0) for request in running),
             can_mix=view.config.mixed and view.capabilities.supports_mixed,
             can_overlap=view.config.overlap and view.capabilities.supports_overlap,
-            drafter_overlaps=view.drafter.supports_overlap,
+            drafter_overlaps=view.drafter.supports_overlap and not view.drafter.recurrent,
             features_needed=any(map(view.feeds_a_head, running)),
             tokens_needed=any(request.params.has_stateful_processor for request in running),
             out_of_room=no_page or any(view.slots(r) + 1 >= view.limit(r) for r in running),

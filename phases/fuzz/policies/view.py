@@ -1,7 +1,7 @@
 """A view is one rank as the models see it. Lengths come from the events, and pages from the ledger."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import attrs
 
@@ -14,6 +14,8 @@ from phases.scheduler import Scheduler
 
 # The manual promises these floors to the row budget.
 _FEWEST_ROWS, _SHORTEST_SECONDS = 16, 0.03
+
+Content = tuple[str | None, tuple[int, ...]]  # It has the salt, and every token that a page's KV depends on.
 
 
 @attrs.frozen
@@ -55,6 +57,60 @@ class View:
         if not (schedule and batch):
             return MAX_DRAFT_TOKENS
         return next((schedule[size] for size in sorted(schedule) if size >= batch), 0)
+
+    @property
+    def lookahead(self) -> int:
+        return 1 if self.drafter.feature_size else 0
+
+    @property
+    def save_interval(self) -> int:
+        return self.pages_for(self.config.save_interval) * self.config.page_size
+
+    @property
+    def can_always_save(self) -> bool:
+        """A request holds two saved states at most, while it loads or fills them."""
+        return self.config.saved_states >= 2 * self.config.max_batch
+
+    @property
+    def holdings(self) -> dict[int, int]:
+        """Count the main pages of each request that has any."""
+        return {request: len(table) for request, table in self.scheduler.ledger.held.items()}
+
+    def content(self, request: Expectation, index: int) -> Content | None:
+        """The last token is always computed, so a page that holds it cannot be shared."""
+        end = (index + 1) * self.config.page_size
+        if not self.config.prefix_cache or end >= request.length:
+            return None
+        return request.params.cache_salt, (*request.prompt, *request.tokens)[: end + self.lookahead]
+
+    def windows_fit(self, holdings: Iterable[int]) -> bool:
+        """Each window's pool keeps room for a request's main pages, as far as a window can need them."""
+        config, counts = self.config, list(holdings)
+        return all(
+            sum(min(count, config.window_pages_held(w)) for count in counts) <= config.window_pool_pages(w)
+            for w in (*self.capabilities.windows, *self.drafter.windows)
+        )
+
+    def before_margin(self, length: int) -> int:
+        """Count the whole pages that end at least `resume_margin` tokens before `length`."""
+        return max(0, (length - self.config.resume_margin) // self.config.page_size)
+
+    def kept_points(self, request: Expectation) -> set[int]:
+        """Later requests are likely to resume after these numbers of the request's pages."""
+        return {request.junction, self.before_margin(len(request.prompt))}
+
+    def saves_at(self, request: Expectation, position: int, length: int) -> bool:
+        """Say whether a state is saved at a position, while the request has `length` tokens."""
+        config, interval = self.config, self.save_interval
+        if not (config.prefix_cache and config.saved_states and position) or position % config.page_size:
+            return False
+        in_reply = position >= max(len(request.prompt), length - interval) and not position % interval
+        return in_reply or position // config.page_size in self.kept_points(request)
+
+    def until_save(self, request: Expectation, start: int, rows: int, *, recurrent: bool) -> int:
+        """Cut rows so that they do not run past a save."""
+        cuts = range(1, rows if recurrent else 0)
+        return next((cut for cut in cuts if self.saves_at(request, start + cut, request.length)), rows)
 
     def table(self, request: Expectation) -> tuple[int, ...]:
         return self.scheduler.ledger.held.get(request.id, ())
