@@ -39,7 +39,7 @@ class Bounds:
     mixed: bool = True  # Each drafter and overlap setting is checked again with mixed chunks.
     prefix_cache: bool = False  # Each drafter is checked again on one rank, with the cache and equal prompts.
     max_states: int = 1_000_000
-    hybrid: bool = False  # Each drafter is checked again on one rank, with a recurrent state and a window.
+    hybrid: bool = False  # With mixed chunks, and again with the cache, the model has a state and a window.
 
     def __attrs_post_init__(self) -> None:
         whole_number("requests", self.requests, 1, MAX_REQUESTS)
@@ -61,21 +61,17 @@ class Bounds:
     def scenarios(self) -> list["Scenario"]:
         drafters = dict.fromkeys(self.drafters)
         scenarios = [Scenario(self, drafter, overlap) for drafter in drafters for overlap in self.overlap]
-        if self.mixed and self.requests > 1:
-            scenarios += [attrs.evolve(scenario, mixed=True) for scenario in scenarios]
+        mixes = self.mixed and self.requests > 1
+        if mixes or self.hybrid:
+            # Without the cache a hybrid model takes the same steps as any other, so one pass serves for both.
+            scenarios += [attrs.evolve(scenario, mixed=mixes, hybrid=self.hybrid) for scenario in scenarios]
         if self.prefix_cache and scenarios:
             # What the cache may hold multiplies the states, so outputs are shorter and the pool smaller.
             pages = max(self.pages - 1, self.prompt_tokens // self.page_size + 1)
             tokens = min(self.max_tokens, 3)
-            alone = attrs.evolve(
-                self, ranks=1, max_tokens=tokens, pages=pages, prefix_cache=False, hybrid=False
-            )
-            scenarios += (Scenario(alone, drafter, self.overlap[-1], True) for drafter in drafters)
-        if self.hybrid and scenarios:
-            alone, mixed = attrs.evolve(self, ranks=1, hybrid=False), self.mixed and self.requests > 1
-            own = [Scenario(alone, drafter, self.overlap[-1], mixed=mixed) for drafter in drafters]
-            own += (scenario for scenario in scenarios if scenario.prefix_cache)
-            scenarios += (attrs.evolve(scenario, hybrid=True) for scenario in own)
+            alone = attrs.evolve(self, ranks=1, max_tokens=tokens, pages=pages, prefix_cache=False)
+            cached = [Scenario(alone, drafter, self.overlap[-1], True) for drafter in drafters]
+            scenarios += cached + [attrs.evolve(scenario, hybrid=True) for scenario in cached if self.hybrid]
         return scenarios
 
     def __str__(self) -> str:
@@ -107,7 +103,9 @@ class Scenario:
     @property
     def toy_drafter(self) -> ToyDrafter | None:
         drafter, model = DRAFTERS[self.drafter], self.model
-        return drafter and attrs.evolve(drafter, recurrent=model.recurrent, windows=model.windows)
+        # A recurrent drafter never overlaps, so it would hide the states of one that does.
+        recurrent = self.hybrid and (self.prefix_cache or not self.overlap)
+        return drafter and attrs.evolve(drafter, recurrent=recurrent, windows=model.windows)
 
     @functools.cached_property
     def config(self) -> Config:
@@ -124,7 +122,8 @@ class Scenario:
             prefix_cache=self.prefix_cache,
             eos_token_ids={EOS},
             saved_states=2,
-            save_interval=2 * bounds.page_size,
+            # Drafts end at saves, and so short a reply has room for only one of the two.
+            save_interval=bounds.page_size * (2 if self.drafter == "none" else MAX_SIZE),
             resume_margin=1,
         )
 

@@ -35,10 +35,8 @@ def clone(value: T) -> T:
 def _copier(kind: type) -> Callable[[Any], Any] | None:
     if kind in (list, set):
         return lambda items: kind([item if type(item) in _ATOMS else clone(item) for item in items])
-    if kind is dict:
-        return lambda items: {k: item if type(item) in _ATOMS else clone(item) for k, item in items.items()}
-    if kind is OrderedDict:
-        return lambda items: OrderedDict(clone(dict(items)))
+    if kind in (dict, OrderedDict):
+        return _copy_mapping
     if kind is ModelMemory:  # One with no pools never changes.
         return lambda memory: _copy(memory, ("windows", "states")) if memory.pools else memory
     if kind is Loop:
@@ -47,6 +45,14 @@ def _copier(kind: type) -> Callable[[Any], Any] | None:
     if attrs.has(kind) and kind is not Results and _is_mutable(kind):
         return functools.partial(_copy, names=tuple(attrs.fields_dict(kind)))
     return None
+
+
+def _copy_mapping(items: dict[Any, Any]) -> dict[Any, Any]:
+    copy = items.copy()
+    for name, item in items.items():
+        if type(item) not in _ATOMS:
+            copy[name] = clone(item)
+    return copy
 
 
 def _copy(value: T, names: tuple[str, ...]) -> T:
