@@ -18,6 +18,7 @@ from executor.backends.reference import ReferenceBackend
 from executor.drafters.base import Drafter, Drafts
 from executor.engine.assembly import assemble
 from executor.engine.drafters import Draft
+from executor.engine.pools import SAVES_OF_A_CHAT
 from executor.models.checkpoint import Checkpoint
 from executor.models.head import Head
 from executor.testing.oracles import HeadOracle, ModelOracle
@@ -40,6 +41,15 @@ _SIZES = {
     "max_position_embeddings": 256,
     "eos_token_id": 0,
 }
+_DELTA_NET = {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_WINDOW = {"model_type": "gemma3_text", "sliding_window": 3, "sliding_window_pattern": 2}
 _HEAD = _SIZES | {"num_hidden_layers": 1, "eagle_aux_hidden_state_layer_ids": [0, 1]}
 
 
@@ -76,7 +86,21 @@ class TinyModel(Target):
     @abstractmethod
     def backend(self, setup: Setup) -> Backend: ...
 
+    def config(self, setup: Setup) -> Config:
+        """The loop may use fewer slots and window pages than the executor has, but no more."""
+        return attrs.evolve(
+            super().config(setup),
+            saved_states=min(setup.saved_states, SAVES_OF_A_CHAT * setup.max_batch),
+            resume_margin=min(setup.resume_margin, attrs.fields(Config).resume_margin.default),
+            window_requests=setup.window_requests and min(setup.window_requests, setup.max_batch),
+        )
+
     def executor(self, setup: Setup, config: Config) -> Executor:
+        description, max_batch = self._target.description, max(setup.batch_sizes, default=config.max_batch)
+        if description.recurrences or any(description.kv_values_by_window):
+            max_batch = max(
+                max_batch, config.max_batch
+            )  # Each request needs a slot, and room for its window.
         runner, _ = assemble(
             self._target,
             None if setup.drafter is None else self._draft(setup.drafter),
@@ -84,7 +108,9 @@ class TinyModel(Target):
             {
                 "shape": config.shape,
                 "max_context": config.max_context,
-                "max_batch": max(setup.batch_sizes, default=config.max_batch),
+                "max_batch": max_batch,
+                "chunk_tokens": config.chunk_tokens,
+                "prefix_cache": config.prefix_cache,
                 "kv_tokens": config.kv_tokens,
                 "page_size": config.page_size,
                 "overlap": config.overlap,
@@ -181,6 +207,20 @@ class Cpu(TinyModel):
 
     def backend(self, setup: Setup) -> Backend:
         return CpuBackend(threads=1)
+
+
+class CpuHybrid(Cpu):
+    """A gated delta net comes before a layer of attention, in the target and in a model that drafts."""
+
+    def __init__(self) -> None:
+        super().__init__(**_DELTA_NET)
+
+
+class CpuWindowed(Cpu):
+    """A layer with a window of 3 comes before one with full attention."""
+
+    def __init__(self) -> None:
+        super().__init__(**_WINDOW)
 
 
 class Cuda(TinyModel):

@@ -71,7 +71,11 @@ class Bounds:
             tokens = min(self.max_tokens, 3)
             alone = attrs.evolve(self, ranks=1, max_tokens=tokens, pages=pages, prefix_cache=False)
             cached = [Scenario(alone, drafter, self.overlap[-1], True) for drafter in drafters]
-            scenarios += cached + [attrs.evolve(scenario, hybrid=True) for scenario in cached if self.hybrid]
+            scenarios += cached
+            for scenario in cached if self.hybrid else ():
+                # A recurrent drafter's catch-up stops at the prompt's save, and so takes a round more.
+                own = attrs.evolve(alone, max_tokens=tokens + (scenario.drafter == "model"))
+                scenarios.append(attrs.evolve(scenario, bounds=own, hybrid=True))
         return scenarios
 
     def __str__(self) -> str:

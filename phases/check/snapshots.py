@@ -138,20 +138,24 @@ def _cache_key(rank: Rank) -> Hashable:
 
 
 def _windows_and_states_key(scheduler: Scheduler, accounts: ModelMemory, memory: Memory) -> Hashable:
+    if not accounts.pools:
+        return None
     size, cells, parts = scheduler.ledger.page_size, memory.window_cells, list[Hashable]()
+    active = scheduler.active.values()
+    if accounts is scheduler.ledger.target:
+        lengths = {request.id: request.kv_len for request in active}
+    else:
+        lengths = {r.id: _drafter_slots(scheduler, r) for r in active if _drafts(scheduler, r)}
+    # What the others hold matters only if it goes to the cache.
+    owners = sorted(scheduler.ledger.held if scheduler.config.prefix_cache else lengths)
     for window, group in accounts.windows.items():
-        for request in scheduler.active.values():
-            filled = (
-                request.kv_len if accounts is scheduler.ledger.target else _drafter_slots(scheduler, request)
-            )
-            table = group.held[request.id]
-            parts.append(tuple(cells.get((window, table[at // size], at % size)) for at in range(filled)))
-        cached = {
-            page: tuple(cells.get((window, page, at)) for at in range(size)) for page in group.cache.keys
-        }
-        parts.append(_pool_key(group, [table for _, table in sorted(group.held.items())], cached))
+        for owner, length in lengths.items():
+            addresses = ((window, group.held[owner][slot // size], slot % size) for slot in range(length))
+            parts.append(tuple(map(cells.get, addresses)))
+        cached = {p: tuple(cells.get((window, p, slot)) for slot in range(size)) for p in group.cache.keys}
+        parts.append(_pool_key(group, [group.held[owner] for owner in owners], cached))
     if states := accounts.states:
-        holdings = [holding for _, holding in sorted(states.held.items())]
+        holdings = [states.held[owner] for owner in owners]
         parts += (
             (memory.states.get(own.slot), own.decided, tuple(own.loading), tuple(own.saving), own.passing_key)
             for own in holdings

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import attrs
 
 from phases.kv.model_memory import ModelMemory
-from phases.kv.pool import RESERVED_PAGE as RESERVED_PAGE
 from phases.kv.pool import Pool, PoolUse
 from phases.kv.prefix_cache import PrefixCache
 

@@ -14,12 +14,11 @@ TREE = StaticTree([[0], [1], [0, 0]])
 DRAFTERS = {"none": lambda *_, **__: None, "lookup": ToyDrafter, "model": ModelDrafter, "head": HeadDrafter}
 
 
-def make_loop(drafter=None, *, rank=0, executor=ToyExecutor, table=None, **settings):
+def make_loop(drafter=None, *, rank=0, executor=ToyExecutor, table=None, hybrid=False, **settings):
     config = Config(**{"max_context": 40, "pages": 20, "page_size": 2, "shape": TREE, **settings})
     tables = [table] if table else []
-    return Loop(
-        executor(config, drafter, ToyModel(ends=False), batch_sizes=(2, 4)), config, *tables, rank=rank
-    )
+    model = ToyModel(ends=False, recurrent=hybrid, windows=(3,) * hybrid)
+    return Loop(executor(config, drafter, model, batch_sizes=(2, 4)), config, *tables, rank=rank)
 
 
 def advance(loops):
@@ -32,7 +31,7 @@ def drain(*loops):
         advance(loops)
 
 
-def stormy_run(seed, kind, overlap, watch, *, ranks=2, steps=120, mixed=False):
+def stormy_run(seed, kind, overlap, watch, *, ranks=2, steps=120, mixed=False, hybrid=False):
     """Requests come, end, are aborted, fail and are preempted, at random. `watch(loop)` is called first."""
     rng = random.Random(seed)
     # Lookup reads tokens on the host, so it cannot overlap.
@@ -40,8 +39,11 @@ def stormy_run(seed, kind, overlap, watch, *, ranks=2, steps=120, mixed=False):
         rng.choice([Aim.NOISY, Aim.HOSTILE]),
         supports_trees=rng.random() < 0.7,
         supports_overlap=kind != "lookup",
+        recurrent=hybrid,
     )
     settings = {"pages": rng.choice([7, 20]), "chunk_tokens": 3, "shape": rng.choice([TREE, Chain(2)])}
+    if hybrid:
+        settings |= {"hybrid": True, "prefix_cache": True, "save_interval": 4, "resume_margin": 1}
     loops = [
         make_loop(
             drafter, rank=rank, overlap=overlap, mixed=mixed, max_batch=3, eos_token_ids={EOS}, **settings
@@ -60,7 +62,8 @@ def stormy_run(seed, kind, overlap, watch, *, ranks=2, steps=120, mixed=False):
                     seed=rng.randrange(99),
                     speculate=rng.random() < 0.7,
                 )
-                loop.submit([rng.randint(1, 11) for _ in range(rng.randint(1, 7))], params)
+                most = 2 if hybrid else 11  # With so few tokens, prompts meet in the cache.
+                loop.submit([rng.randint(1, most) for _ in range(rng.randint(1, 7))], params)
             active = list(loop.scheduler.active)
             if active and rng.random() < 0.06:
                 loop.abort(rng.choice(active))

@@ -103,7 +103,7 @@ def test_a_preempted_prompt_may_skip_what_another_has_cached_since(tmp_path, che
             drain(loop)
             # The first chunk runs as if the cache were empty, and then its request loses its pages.
             scheduler, reuse = loop.scheduler, loop.scheduler.reuse
-            scheduler.reuse = type(reuse)(False, False, 0)
+            scheduler.reuse = type(reuse)(False, False, 0, reuse.points)
             loop.submit(prompt, SamplingParams(max_tokens=1))
             loop.step()
             with pytest.MonkeyPatch.context() as patch:

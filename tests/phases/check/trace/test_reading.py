@@ -22,7 +22,7 @@ def check(tmp_path, data):
 def test_version_1_still_opens():
     report = check_trace(VERSION_1)
     assert (report.ok, report.ranks, report.notes) == (True, 2, ())
-    assert set(report.checked) == set(Rule)
+    assert set(report.checked) == set(Rule) - {Rule.STATE_COMMIT}
 
 
 @pytest.mark.parametrize(

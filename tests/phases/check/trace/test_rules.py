@@ -43,6 +43,7 @@ def sound_steps():
             "starts": [start],
             "rows": [rows],
             "plan_type": kind,
+            "state_slots": [{"slot": 1}],
             **fields,
         }
 
@@ -54,7 +55,7 @@ def sound_steps():
             "VERIFY", 4, 4, draft_lens=[3], runtime_draft_len=3, accepted=[[2]], picked=[2], seed_keys=key(5)
         )
         | {"buffers": {"draft_tokens": [1, 3], "logits": [4, 50], "its_own": [9]}},
-        step("DECODE", 6, 1, picked=[1], seed_keys=key(7), forwards=forward([1])),
+        step("DECODE", 6, 1, picked=[1], seed_keys=key(7), forwards=forward([1], state_lens=[6])),
     ]
 
 
@@ -107,7 +108,8 @@ OTHER_FAILURES = {
     "rows without nodes": (VERIFY, {"rows": [5], "buffers": None}, "draft-len", "5 rows for 3 draft nodes"),
     "over budget": (DRAFT, {"rows": [2]}, "draft-len", "3 nodes, for a budget of 2"),
     "over the limit": (DRAFT, {"rows": [4], "draft_lens": [4]}, "draft-len", "max_total_draft_tokens is 3"),
-    "past the context": (VERIFY, {"starts": [13], "seed_keys": []}, "draft-len", "needs 17 slots"),
+    "past the context": (
+        VERIFY, {"starts": [13], "seed_keys": [], "state_slots": None}, "draft-len", "needs 17 slots"),
     "too deep": (VERIFY, {"accepted": [[0, 1]], "picked": [3]}, "draft-len", "at most 1 deep"),
     "no such node": (VERIFY, {"accepted": [[3]]}, "draft-len", "accepted [3] of 3 nodes"),
     "a header's size": (VERIFY, {"buffers": {"logits": [4, 64]}}, "buffer-shape", "vocab_size=50"),
@@ -122,7 +124,12 @@ OTHER_FAILURES = {
     "a draft's draw": (DRAFT, {"seed_keys": key(6)}, "seed-stream", "token 5"),
     "a moving seed": (DECODE, {"seed_keys": key(7, seed=11)}, "seed-stream", "had seed 7, now 11"),
     "no bonus token": (VERIFY, {"picked": [1]}, "one-commit", "1 tokens for 1 accepted"),
-    "a lost token": (DECODE, {"starts": [5], "seed_keys": []}, "one-commit", "starts at 5, but"),
+    "a stale state": (DECODE, {"forwards": forward([1], state_lens=[5])}, "state-commit", "cover [5] tokens"),
+    "a draft's state": (DRAFT, {"forwards": [{"state_lens": [6]}]}, "state-commit", "start at [5]"),
+    "another's slot": (DECODE, {"requests": ["b"]}, "state-commit", "slot 1, which holds request a"),
+    "a lost token": (
+        DECODE, {"starts": [5], "seed_keys": [], "forwards": None, "state_slots": None}, "one-commit",
+        "starts at 5, but"),
     "the engine's own": (DECODE, {"violation": {"rule": "its-own", "detail": "3 > 2"}}, "its-own", "3 > 2"),
 }  # fmt: skip
 CASES = PRODUCTION_FAILURES | OTHER_FAILURES
@@ -135,6 +142,38 @@ def test_a_failure_is_named_with_its_line_and_numbers(tmp_path, index, changes, 
     (finding,) = changed(tmp_path, index, changes)
     assert (finding.rule, finding.line) == (rule, index + 2)
     assert numbers in str(finding)
+
+
+def on_slots(phase, request, start, rows, slot, **fields):
+    use = {"slot": slot} | {name: fields.pop(name) for name in ("load", "save") if name in fields}
+    spans = {"requests": [request], "starts": [start], "rows": [rows], "state_slots": [use]}
+    return {"phase": phase, **spans, **fields}
+
+
+@pytest.mark.parametrize(
+    ("hit", "details"), [(5, []), (4, ["request b starts at 4, but slot 9 has 5 tokens"])]
+)
+def test_slots_alone_show_a_state_that_was_saved_at_an_unaligned_chunk_end(tmp_path, hit, details):
+    steps = [on_slots("EXTEND", "a", 0, 5, 1), on_slots("EXTEND", "a", 5, 2, 1, save=9)]
+    steps.append(on_slots("EXTEND", "b", hit, 3, 2, load=9))
+    assert [finding.detail for finding in findings(tmp_path, steps)] == details
+
+
+@pytest.mark.parametrize(
+    ("load", "details"), [(1, []), (2, ["request a starts at 7, but slot 2 has 4 tokens"])]
+)
+def test_slots_alone_show_a_plain_round_that_reads_the_state_from_before_a_verify(tmp_path, load, details):
+    steps = [on_slots("EXTEND", "a", 0, 4, 1), {"phase": "DRAFT"}]
+    steps += [
+        on_slots("VERIFY", "a", 4, 4, 1, save=2, picked=[3]),
+        on_slots("DECODE", "a", 7, 1, 1, load=load),
+    ]
+    assert [finding.detail for finding in findings(tmp_path, steps)] == details
+
+
+def test_a_slot_that_a_failed_step_wrote_is_not_judged(tmp_path):
+    steps = [on_slots("EXTEND", "a", 0, 4, 1), on_slots("EXTEND", "a", 4, 2, 1, error="lost")]
+    assert not findings(tmp_path, [*steps, on_slots("EXTEND", "a", 4, 2, 1)])
 
 
 def test_a_tree_needs_a_drafter_that_supports_it(tmp_path):

@@ -34,6 +34,24 @@ def test_real_traces_pass(tmp_path, kind, overlap):
     assert any(step["phase"] == "DECODE" and not step["rows"] for step in steps), "no rank was ever idle"
 
 
+@pytest.mark.parametrize("kind", ["lookup", "model", "head"])
+def test_real_traces_with_states_pass(tmp_path, kind):
+    uses = []
+    for seed in range(4):
+        path = stormy_trace(
+            tmp_path / "run.jsonl", seed, kind, True, ranks=1, mixed=seed % 2 == 1, hybrid=True
+        )
+        report = check_trace(path)
+        assert report.ok, str(report)
+        assert not report.notes
+        uses += (use for step in read_lines(path) for use in step.get("state_slots", ()))
+    assert {name for use in uses for name in use} == {"slot", "load", "save"}
+
+
+def test_a_model_without_a_state_writes_no_fields_for_one(tmp_path):
+    assert "state" not in record(tmp_path / "run.jsonl", make_loop(ModelDrafter()), [1, 2]).read_text()
+
+
 def test_a_preempted_request_passes(tmp_path):
     path = record(tmp_path / "run.jsonl", make_loop(ModelDrafter(), pages=7), [1, 2, 3], [4, 5, 6])
     prefills = [step for step in read_lines(path)[1:] if step["phase"] == "EXTEND" and 1 in step["requests"]]
@@ -42,7 +60,7 @@ def test_a_preempted_request_passes(tmp_path):
 
 
 def test_a_real_trace_switches_every_check_on(tmp_path):
-    report = check_trace(stormy_trace(tmp_path / "run.jsonl", 0, "model", True))
+    report = check_trace(stormy_trace(tmp_path / "run.jsonl", 0, "model", True, hybrid=True))
     assert report.not_checked == {}
     assert set(report.checked) == set(Rule)
 
@@ -51,7 +69,9 @@ def test_a_real_trace_switches_every_check_on(tmp_path):
 def test_real_traces_follow_the_schema(tmp_path, kind):
     jsonschema.Draft202012Validator.check_schema(schema())
     validator = jsonschema.Draft202012Validator(schema())
-    for line in read_lines(stormy_trace(tmp_path / "run.jsonl", 0, kind, True, steps=60, mixed=True)):
+    for line in read_lines(
+        stormy_trace(tmp_path / "run.jsonl", 0, kind, True, steps=60, mixed=True, hybrid=True)
+    ):
         validator.validate(line)
 
 
