@@ -1,7 +1,8 @@
 """This writes random weights in the shape of Qwen3.5-2B, as a GGUF file that llama.cpp also runs.
 
 Matrices are Q4_K, and Q6_K where a Q4_K_M file spends more bits. Their blocks are drawn and not quantised,
-so writing takes seconds. The tokens are bytes and numbers, and the output means nothing.
+so writing takes seconds. The tokens are bytes and numbers, and the output means nothing. llama.cpp does not
+run the form that has attention in every layer.
 """
 
 import math
