@@ -4,10 +4,10 @@ from phases.contract.kernels import Kernel
 from phases.contract.lockstep import Load
 from phases.contract.noise import noise_key
 from phases.contract.reports import Attention, AttentionSettings, Forward, Report, SeedKey
-from phases.errors import InvalidInputError, RankError, Rule, RuleViolationError
+from phases.errors import ContextLengthError, InvalidInputError, RankError, Rule, RuleViolationError
 from phases.host.config import Config
 from phases.host.params import PureProcessor, SamplingParams
-from phases.host.results import Event, Result, Stats, TokenLogprob
+from phases.host.results import Event, Result, Stats, TokenLogprob, ToolCall
 from phases.host.shapes import Chain, DynamicTree, StaticTree
 from phases.kv.ledger import PoolUse
 from phases.loop import Loop, Step
@@ -49,6 +49,7 @@ __all__ = [
     "Capabilities",
     "Chain",
     "Config",
+    "ContextLengthError",
     "DecodeOutcome",
     "DecodePlan",
     "DraftExtendOutcome",
@@ -94,6 +95,7 @@ __all__ = [
     "Table",
     "TargetOutcome",
     "TokenLogprob",
+    "ToolCall",
     "Trigger",
     "VerifyOutcome",
     "VerifyPlan",

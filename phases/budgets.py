@@ -12,6 +12,7 @@ from phases.requests import Request
 from phases.scheduler import Scheduler
 
 MIN_CHUNK_ROWS = 16  # Fewer rows would spend most of a forward on reading the weights.
+MAX_SCORED_ROWS = 128  # A row that scores a prompt's token has logits for the whole vocabulary.
 UNNOTICED_SECONDS = 0.03  # No chunk is cut to make a step shorter than this.
 
 
@@ -95,6 +96,8 @@ def draft_orders(scheduler: Scheduler, budgets: Iterable[DraftBudget]) -> Iterat
 def prompt_chunk(scheduler: Scheduler, round_rows: int = 0) -> tuple[Entry, ...]:
     """Take the next rows of the admitted prompts, oldest first. A round's rows may share their forward."""
     target, most, entries = scheduler.costs.target, scheduler.config.chunk_tokens, []
+    if any(request.is_scoring for request in scheduler.prefilling):
+        most = min(most, MAX_SCORED_ROWS)
     room = _row_budget(scheduler, lambda rows: target(round_rows + rows) - target(round_rows), most)
     for request in scheduler.prefilling:
         if rows := min(room, len(request.tokens) - request.prefilled):

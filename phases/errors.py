@@ -7,6 +7,10 @@ class InvalidInputError(ValueError):
     """An argument, a file or a request is refused. The message names the cause."""
 
 
+class ContextLengthError(InvalidInputError):
+    """A prompt leaves no room for a reply, in the context or in the KV pool."""
+
+
 class RankError(RuntimeError):
     """A rank has died, stalled or dropped out of a step. The others cannot go on."""
 

@@ -84,6 +84,14 @@ def check_outcome(plan: Plan, outcome: Outcome, capabilities: Capabilities) -> N
     _check_seed_keys(plan, report.seed_keys)
 
 
+def check_scores(plan: Plan, outcome: TargetOutcome) -> None:
+    for entry in (entry for entry in plan.entries if entry.scored_rows):
+        scored = [record.token_id for record in outcome.prompt_logprobs.get(entry.request, ())]
+        if scored != list(entry.tokens[entry.start + 1 : entry.start + 1 + entry.scored_rows]):
+            detail = f"request {entry.request} scored other tokens than the {entry.scored_rows} of its chunk"
+            raise RuleViolationError(Rule.ONE_COMMIT, plan.phase, detail)
+
+
 def check_picks(plan: Plan, picks: Sequence[Pick]) -> None:
     entries = plan.picking
     if len(picks) != len(entries):

@@ -107,7 +107,8 @@ class Loop:
     def check(self, prompt: Sequence[int], params: SamplingParams) -> list[int]:
         """Return the prompt as plain integers, if `submit` would take the request."""
         config, vocab_size = self.scheduler.config, self.scheduler.capabilities.vocab_size
-        return check_request(prompt, params, config, vocab_size, has_text=self._decode is not None)
+        has_text, scores_prompts = self._decode is not None, self.scheduler.capabilities.scores_prompts
+        return check_request(prompt, params, config, vocab_size, has_text=has_text, can_score=scores_prompts)
 
     def submit(self, prompt: Sequence[int], params: SamplingParams) -> int:
         return self.submit_all([(prompt, params)])[0]
@@ -222,6 +223,7 @@ class Loop:
         assert isinstance(step.outcome, TargetOutcome)
         picks = step.outcome.wait()
         invariants.check_picks(step.plan, picks)
+        invariants.check_scores(step.plan, step.outcome)
         found["picks"] = picks
 
     def _guarded(self, action: Callable[[Step, dict[str, Any]], None], step: Step) -> Step:

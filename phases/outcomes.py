@@ -1,6 +1,6 @@
 """Each phase has one frozen outcome, which is the same with and without overlap."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
@@ -31,6 +31,8 @@ class TargetOutcome(Outcome):
     # place where the loop itself waits for the device.
     wait: Callable[[], Sequence[Pick]] = tuple
     carry: Handle = None  # It keeps the picks and features on the device, for the next plan.
+    # Each request with `scored_rows` has one record for each of them.
+    prompt_logprobs: Mapping[int, Sequence[TokenLogprob]] = attrs.field(factory=dict)
 
 
 @attrs.frozen(kw_only=True)

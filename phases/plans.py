@@ -60,6 +60,13 @@ class Entry:
         return self.start + self.rows
 
     @property
+    def scored_rows(self) -> int:
+        """Count the first rows of a target forward that score the prompt's next token."""
+        if self.params.prompt_logprobs is None or len(self.tokens) > self.prompt_len:
+            return 0
+        return max(0, min(self.end, self.prompt_len - 1) - self.start)
+
+    @property
     def tokens_in_flight(self) -> bool:
         """Say whether the rows' tokens come from the step in flight, through the plan's `carry`."""
         return self.start >= len(self.tokens)

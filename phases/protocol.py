@@ -44,6 +44,7 @@ class Capabilities:
     # It can run a step on tokens that the host has not read, taking them from the plan's `carry`.
     supports_overlap: bool = False
     supports_mixed: bool = False  # It has a `mixed` method, from a `MixedPlan` to a `MixedOutcome`.
+    scores_prompts: bool = False  # Its outcomes have `prompt_logprobs`.
 
 
 class Executor(Protocol):

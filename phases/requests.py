@@ -70,6 +70,7 @@ class Request:
 
     pieces: list[str] = attrs.field(factory=list)
     logprobs: list[TokenLogprob] = attrs.field(factory=list)
+    prompt_logprobs: list[TokenLogprob] | None = None
     runs: list[int] = attrs.field(factory=list)  # Each target pass gave this many drafted tokens.
     # Each target pass that verified a draft has the drafter's name and the node count here.
     drafts: dict[int, tuple[str, int]] = attrs.field(factory=dict)
@@ -91,6 +92,11 @@ class Request:
     def kv_len(self) -> int:
         """Count the tokens with target KV. A running request's newest token, the root, has none yet."""
         return len(self.tokens) - 1 if self.running else self.prefilled
+
+    @property
+    def is_scoring(self) -> bool:
+        """Say whether the prompt's logprobs are wanted and not yet complete."""
+        return self.prompt_logprobs is not None and len(self.tokens) == self.prompt_len
 
     def change(self, change: Change) -> None:
         self.lifecycle.fire(self._cursor, change)

@@ -101,6 +101,9 @@ class Extend(Stage[ExtendPlan, TargetOutcome]):
     ) -> None:
         for request, entry in scheduler.live(plan):
             request.prefilled = entry.end
+            if entry.scored_rows and request.prompt_logprobs is not None:
+                # After a preemption, the same tokens are scored again.
+                request.prompt_logprobs[entry.start :] = outcome.prompt_logprobs[request.id]
             if entry.end == len(request.tokens):
                 request.change(Change.PREFILLED)
             else:

@@ -14,6 +14,19 @@ from phases.plans import Entry
 NOT_FINITE = "the model gave logits that are NaN or infinite: its weights may be damaged"
 
 
+def logprob_columns(backend: Backend, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Return ids and logprobs, both [rows, 1 + top]: each row's token, and then the likeliest tokens."""
+    ids = tokens[:, None]
+    if most := min(top, logits.shape[1]):
+        ids = torch.cat([ids, backend.choose(logits, None, most)], 1)
+    return ids, logits.gather(1, ids) - backend.log_normalizers(logits)[:, None]
+
+
+def token_logprob(ids: Sequence[int], logprobs: Sequence[float], top: int) -> TokenLogprob:
+    chosen, *likeliest = zip(ids, logprobs, strict=True)
+    return TokenLogprob(chosen[0], chosen[1], tuple(likeliest[:top]))
+
+
 def read_back(
     backend: Backend,
     entries: Sequence[Entry],
@@ -27,10 +40,8 @@ def read_back(
     to_read = {"tokens": samples.tokens, "keys": samples.noise_keys, "lengths": lengths, "paths": paths}
     to_read["finite"] = backend.finite_rows(logits)
     if alternatives := [entry.params.logprobs for entry in entries if entry.params.logprobs is not None]:
-        ids = samples.tokens[:, None]
-        if most := min(max(alternatives), logits.shape[1]):
-            ids = torch.cat([ids, backend.choose(logits, None, most)], 1)
-        to_read |= {"ids": ids, "logprobs": logits.gather(1, ids) - backend.log_normalizers(logits)[:, None]}
+        ids, logprobs = logprob_columns(backend, logits, samples.tokens, max(alternatives))
+        to_read |= {"ids": ids, "logprobs": logprobs}
     tensors = {name: tensor for name, tensor in to_read.items() if tensor is not None}
     download = backend.download(*tensors.values())
 
@@ -42,8 +53,7 @@ def read_back(
         }
 
         def logprob(row: int, top: int) -> TokenLogprob:
-            chosen, *likeliest = zip(host["ids"][row], host["logprobs"][row], strict=True)
-            return TokenLogprob(chosen[0], chosen[1], tuple(likeliest[:top]))
+            return token_logprob(host["ids"][row], host["logprobs"][row], top)
 
         picks, first = [], 0
         for index, (entry, count) in enumerate(zip(entries, counts, strict=True)):

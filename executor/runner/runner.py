@@ -19,6 +19,7 @@ from executor.runner.inputs import (
     mixed_inputs,
     verify_inputs,
 )
+from executor.runner.prompt_scores import take_scores, with_scored_rows
 from executor.runner.readback import read_back
 from executor.sampling.sampler import Sampler
 from phases import (
@@ -72,6 +73,7 @@ class Runner:
             drafter=None if drafter is None else drafter.capabilities,
             kernels=tuple(dict.fromkeys([*target.kernels.values(), *drafter_kernels])),
             weight_layout=target.kernels[Phase.EXTEND].layout,
+            scores_prompts=True,
             supports_overlap=True,
             supports_mixed=self._backend.supports_mixed,
         )
@@ -132,18 +134,18 @@ class Runner:
         if not plan.entries:
             return outcome_type()
         backend, picking = self._backend, plan.picking
-        inputs = prepare(plan, backend)
+        inputs = with_scored_rows(prepare(plan, backend), plan, backend)
         trees = inputs.trees
         mask = inputs.mask if trees and (trees.may_branch or self.always_masks) else None
         contents = Contents(inputs.tokens, mask, inputs.logit_rows, None)
         (logits, features), forward = self._forward(Batch.of(plan, tree=mask is not None), contents)
+        logits, scores = take_scores(logits, plan, backend)
         buffers = _shapes(tokens=inputs.tokens, logits=logits, features=features)
         if trees:
             buffers |= _shapes(draft_tokens=trees.tokens[:, 1:], tree_mask=trees.mask)
         if not picking:
-            return outcome_type(
-                report=Report(buffers, (forward,)), carry=Carry(backend, plan.entries, features)
-            )
+            carry = Carry(backend, plan.entries, features)
+            return outcome_type(report=Report(buffers, (forward,)), carry=carry, prompt_logprobs=scores)
 
         counts = trees.counts if trees else [1] * len(picking)
         samples = self._sampler.sample(logits, picking, counts, inputs.uncommitted)
@@ -157,6 +159,7 @@ class Runner:
             report=Report(buffers, (forward,), samples.seed_keys),
             wait=wait,
             carry=Carry(backend, plan.entries, features, tokens, lengths),
+            prompt_logprobs=scores,
         )
 
     def _forward(self, batch: Batch, contents: Contents) -> tuple[Outputs, Forward]:

@@ -44,6 +44,15 @@ class PureProcessor:
         return self.function(prompt, output, logits)
 
 
+@attrs.frozen
+class Grammar:
+    """The engine makes this for the reply to a conversation. It stands in for `json_schema` and `regex`."""
+
+    text: str  # This is a Lark expression, and the rules that it names.
+    markers: frozenset[int] = frozenset()  # These tokens match only where the grammar names their ids.
+    subject: str = "the grammar"  # A refusal says that this cannot be used.
+
+
 class _Unset(float):
     """This type marks the default temperature.
 
@@ -99,10 +108,13 @@ def _bias(bias: Mapping[int, float] | None) -> dict[int, float]:
     return _FrozenBias(zip(token_ids("logit_bias", bias), values, strict=True))
 
 
-def _schema(schema: str | Mapping[str, Any] | None) -> str | None:
+def _schema(schema: str | Mapping[str, Any] | type | None) -> str | None:
+    """A Pydantic class is known by its method, so that this package need not import Pydantic."""
     try:
+        if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
         return schema if schema is None or isinstance(schema, str) else json.dumps(schema, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidInputError(f"json_schema is not JSON: {error}") from None
 
 
@@ -145,6 +157,9 @@ class SamplingParams:
     # A `PredictionDrafter` drafts from these ids.
     prediction: tuple[int, ...] = attrs.field(default=(), converter=_prediction)
     cache_salt: str | None = None  # Only requests with equal salts share pages of the prefix cache.
+    # The prompt's tokens are scored too, with this many alternatives. Such a prompt is always computed.
+    prompt_logprobs: int | None = None
+    grammar: Grammar | None = attrs.field(default=None, repr=False)
 
     def __attrs_post_init__(self) -> None:
         def keep(name: str, check: Callable[..., float], *bounds: float, **options: bool) -> None:
@@ -160,8 +175,9 @@ class SamplingParams:
         keep("repetition_penalty", real_number, 1e-6, 1e6)
         keep("frequency_penalty", real_number, -2, 2)
         keep("presence_penalty", real_number, -2, 2)
-        if self.logprobs is not None:
-            keep("logprobs", whole_number, 0, MAX_LOGPROBS)
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                keep(name, whole_number, 0, MAX_LOGPROBS)
         if isinstance(self.temperature, _Unset) and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0):
             object.__setattr__(self, "temperature", 1.0)
         for name in ("ignore_eos", "speculate"):
@@ -173,6 +189,8 @@ class SamplingParams:
         salt = self.cache_salt
         if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_CHARS):
             raise InvalidInputError(f"cache_salt must be text of at most {MAX_SALT_CHARS} characters")
+        if not isinstance(self.grammar, Grammar | None):
+            raise InvalidInputError("only the engine sets grammar: give json_schema or regex")
         if self.json_schema is not None and self.regex is not None:
             raise InvalidInputError("give json_schema or regex, not both")
         if self.is_constrained and (self.min_tokens or self.ignore_eos):
@@ -180,7 +198,7 @@ class SamplingParams:
 
     @property
     def is_constrained(self) -> bool:
-        return self.json_schema is not None or self.regex is not None
+        return self.json_schema is not None or self.regex is not None or self.grammar is not None
 
     @property
     def greedy(self) -> bool:

@@ -1,10 +1,10 @@
 """A host receives events while a request runs, and a result when it ends."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+FinishReason = Literal["stop", "length", "abort", "error", "tool_calls"]
 
 
 @attrs.frozen
@@ -14,6 +14,13 @@ class TokenLogprob:
     token_id: int
     logprob: float
     top: tuple[tuple[int, float], ...] = ()  # The likeliest (token id, logprob) pairs come best first.
+
+
+@attrs.frozen
+class ToolCall:
+    name: str
+    arguments: dict[str, Any] = attrs.field(hash=False)
+    id: str = ""  # The message with the tool's result gives this as its `tool_call_id`.
 
 
 @attrs.frozen
@@ -47,6 +54,22 @@ class Result:
     stats: Stats
     prompt_tokens: int
     error: str | None = None
+    stop_string: str | None = None  # This one of the request's stop strings ended it.
+    prompt_logprobs: list[TokenLogprob] | None = None  # Each token of the prompt but the first has one.
+    # Only the reply to a `Conversation` has these. Its `text` is then the answer alone.
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    tool_calls: list[ToolCall] = attrs.field(factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """Return the reply as a message that continues its conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: own for key, own in more.items() if own}
 
 
 @attrs.frozen
@@ -60,3 +83,6 @@ class Event:
     pieces: tuple[str, ...]  # Each token released this part of `text`.
     logprobs: tuple[TokenLogprob, ...] | None
     result: Result | None
+    prompt_logprobs: tuple[TokenLogprob, ...] | None = None  # The event with the first token has them.
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # Each comes whole, once the model has closed it.

@@ -118,8 +118,9 @@ class _WindowReader:
 class TextStream:
     _reader: _ByteReader | _WindowReader
     _stops: list[str]  # They are sorted.
-    _special_stops: frozenset[int]  # A stop string spells each of these special tokens.
+    _special_stops: Mapping[int, str]  # A stop string spells each of these special tokens.
     _held: str = ""  # This text may turn out to begin a stop string.
+    stopped_by: str | None = None
 
     @classmethod
     def after(
@@ -132,18 +133,20 @@ class TextStream:
             reader, special_ids = _ByteReader(decode, started=verbatim), decode.special_ids
         if not verbatim:
             reader.follow(prompt)
-        special_stops = frozenset(special_ids[stop] for stop in stops if stop in special_ids)
+        special_stops = {special_ids[stop]: stop for stop in stops if stop in special_ids}
         return cls(reader, sorted(stops), special_stops)
 
     def push(self, token: int, *, may_stop: bool) -> tuple[str, bool]:
         """Return the text that `token` releases, and whether it completed a stop string."""
         if may_stop and token in self._special_stops:
+            self.stopped_by = self._special_stops[token]
             return self.rest(), True
         old = len(self._held)
         text = self._held + self._reader.read(token)
-        found = (text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops if may_stop)
-        if starts := [start for start in found if start >= 0]:
-            return text[: min(starts)], True
+        found = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops if may_stop)
+        if matches := [match for match in found if match[0] >= 0]:
+            start, self.stopped_by = min(matches)
+            return text[:start], True
         # Text that is passed over here is released, so each character is passed over only once.
         safe = next((start for start in range(len(text)) if self._begins_a_stop(text[start:])), len(text))
         self._held = text[safe:]

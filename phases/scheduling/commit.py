@@ -9,7 +9,7 @@ from phases.requests import Change, Request, State
 
 
 def commit(request: Request, pick: Pick, eos_token_ids: frozenset[int], now: float) -> Event:
-    params = request.params
+    params, scores = request.params, request.prompt_logprobs if request.is_scoring else None
     if request.first_token_at is None:
         request.first_token_at = now
 
@@ -45,6 +45,7 @@ def commit(request: Request, pick: Pick, eos_token_ids: frozenset[int], now: flo
         pieces=tuple(pieces),
         logprobs=logprobs,
         result=_result(request, reason, now, error) if reason else None,
+        prompt_logprobs=None if scores is None else tuple(scores),
     )
 
 
@@ -89,4 +90,6 @@ def _result(request: Request, reason: FinishReason, now: float, error: str | Non
         ),
         prompt_tokens=request.prompt_len,
         error=error,
+        stop_string=request.stream.stopped_by,
+        prompt_logprobs=None if request.is_scoring else request.prompt_logprobs,
     )

@@ -5,7 +5,7 @@ import secrets
 import struct
 from collections.abc import Sequence
 
-from phases.errors import InvalidInputError
+from phases.errors import ContextLengthError, InvalidInputError
 from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.text import Decode, TextStream
@@ -14,18 +14,26 @@ from phases.requests import Request
 
 
 def check_request(
-    prompt: Sequence[int], params: SamplingParams, config: Config, vocab_size: int, *, has_text: bool = True
+    prompt: Sequence[int],
+    params: SamplingParams,
+    config: Config,
+    vocab_size: int,
+    *,
+    has_text: bool = True,
+    can_score: bool = True,
 ) -> list[int]:
     """Return the prompt as a new list of plain integers."""
     if not isinstance(params, SamplingParams):
         raise InvalidInputError(f"params must be a SamplingParams, not {type(params).__name__}")
     if params.stop and not has_text:
         raise InvalidInputError("stop strings need a tokenizer; use stop_token_ids")
+    if params.prompt_logprobs is not None and not can_score:
+        raise InvalidInputError("this executor gives no prompt_logprobs")
     if not len(prompt):
         raise InvalidInputError("the prompt is empty")
     for name, room in (("context", config.max_context), ("KV pool", config.kv_tokens)):
         if len(prompt) >= room:
-            raise InvalidInputError(
+            raise ContextLengthError(
                 f"the prompt has {len(prompt)} tokens, but the {name} holds {room}, output included"
             )
     for name in ("stop_token_ids", "logit_bias", "prediction"):
@@ -44,7 +52,9 @@ def new_request(
     limit = min(config.max_context, config.kv_tokens)
     if params.max_tokens is not None:
         limit = min(limit, len(tokens) + params.max_tokens)
-    return Request(request_id, tokens, len(tokens), params, request_seed(tokens, params), limit, stream)
+    request = Request(request_id, tokens, len(tokens), params, request_seed(tokens, params), limit, stream)
+    request.prompt_logprobs = None if params.prompt_logprobs is None else []
+    return request
 
 
 def request_seed(prompt: Sequence[int], params: SamplingParams) -> int:

@@ -60,6 +60,8 @@ class Reuse:
             request.drafter_len = max(request.drafter_len, drafted * ledger.page_size)
 
     def _cached_pages(self, ledger: Ledger, request: Request, needs_drafter_kv: bool) -> list[int]:
+        if request.is_scoring:  # The cache keeps no logits.
+            return []
         # The last token is always computed, for its logits.
         full = (len(request.tokens) - 1) // ledger.page_size if self.enabled else 0
         self._hash_pages(request, full, ledger.page_size)
