@@ -6,9 +6,10 @@ Names load on first use, so that the torch-free commands start quickly.
 import importlib
 from typing import TYPE_CHECKING
 
-from phases import Event, Result, SamplingParams
+from phases import Event, Result, SamplingParams, ToolCall
 
 if TYPE_CHECKING:
+    from executor.chat.conversation import Conversation
     from executor.drafters.base import Backlog, Drafter, Drafts
     from executor.drafters.lookup import LookupDrafter
     from executor.drafters.prediction import PredictionDrafter
@@ -19,14 +20,15 @@ if TYPE_CHECKING:
     from executor.models.head import Head
 
 __all__ = [
-    "AsyncEngine", "Backlog", "Checkpoint", "Drafter", "Drafts", "Engine", "Event", "Head", "LookupDrafter",
-    "PredictionDrafter", "QueueFullError", "Result", "SamplingParams", "Stream",
+    "AsyncEngine", "Backlog", "Checkpoint", "Conversation", "Drafter", "Drafts", "Engine", "Event", "Head",
+    "LookupDrafter", "PredictionDrafter", "QueueFullError", "Result", "SamplingParams", "Stream", "ToolCall",
 ]  # fmt: skip
 
 _MODULES = {
     **dict.fromkeys(("AsyncEngine", "Stream"), "engine.async_engine"),
     **dict.fromkeys(("Backlog", "Drafter", "Drafts"), "drafters.base"),
     "Checkpoint": "models.checkpoint",
+    "Conversation": "chat.conversation",
     "Engine": "engine.engine",
     "Head": "models.head",
     "LookupDrafter": "drafters.lookup",

@@ -15,7 +15,7 @@ MAX_LINE_CHARS = 16 << 20
 
 # JSON cannot hold a function, and these commands have no drafter that reads a prediction.
 _SAMPLING_FIELDS = {field.alias or field.name for field in attrs.fields(SamplingParams) if field.init}
-_SAMPLING_FIELDS -= {"logits_processors", "prediction"}
+_SAMPLING_FIELDS -= {"logits_processors", "prediction", "grammar"}
 _OWN_FIELDS = {
     "prompt": (str | list, "text or token ids"),
     "messages": (str | list, "a list of chat messages"),

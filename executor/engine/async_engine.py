@@ -6,7 +6,7 @@ from typing import Self
 
 from executor.engine.engine import Engine
 from executor.engine.engine_thread import EngineThread, Inbox
-from executor.models.tokenization import Prompt
+from executor.engine.intake import Prompt
 from phases import Event, InvalidInputError, RankError, Result, SamplingParams
 from phases.host.validation import whole_number
 
@@ -58,7 +58,7 @@ class AsyncEngine:
         if engine.busy:
             raise InvalidInputError("AsyncEngine takes an idle engine")
         self.engine = engine
-        engine.constraints.prepare()
+        engine.intake.index_vocabulary()
         self._stepper = EngineThread(engine, whole_number("max_requests", max_requests, 1))
         self._thread = self._stepper.start(owner=self)
 
@@ -79,8 +79,8 @@ class AsyncEngine:
     async def submit(self, requests: Sequence[tuple[Prompt, SamplingParams]]) -> Stream:
         """Queue all of them or none. A refusal does not wait for the step that is running."""
         self._stepper.check_room(len(requests))
-        checked = await asyncio.to_thread(lambda: [(self.engine.check(*pair), pair[1]) for pair in requests])
-        return Stream(self, self._stepper.admit(checked), len(checked))
+        prepared = await asyncio.to_thread(self.engine.intake.prepare, requests, self.engine.loop)
+        return Stream(self, self._stepper.admit(prepared), len(prepared))
 
     async def stream(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> AsyncIterator[Event]:
         """Cancelling the task, or dropping or closing the iterator, aborts the request."""

@@ -3,20 +3,24 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Self, Unpack
 
 import attrs
 
 from executor.backends import open_backend
 from executor.backends.base import Backend
+from executor.chat.reader import ReplyReader
 from executor.engine.assembly import assemble
 from executor.engine.drafters import Draft
+from executor.engine.intake import Intake, Prepared, Prompt
 from executor.engine.options import Options, largest_shape
 from executor.engine.pretrained import NamedDraft, open_pretrained, resolve_auto
+from executor.engine.progress import ProgressBar
 from executor.engine.turns import Turns
 from executor.models.checkpoint import Checkpoint
-from executor.models.tokenization import Prompt, Tokenizer, encode
+from executor.models.tokenization import Tokenizer
 from executor.ranks.peers import Peers
 from executor.ranks.place import DEFAULT_TIMEOUT, Place
 from phases import (
@@ -59,6 +63,7 @@ class Engine:
             raise InvalidInputError("Engine takes a Checkpoint; for a hub id use Engine.from_pretrained")
         target, draft = target.with_eos_of(tokenizer), resolve_auto(draft, target, tokenizer)
         self.description, self.tokenizer = target.description, tokenizer
+        self.sampling_defaults = dict(target.sampling_defaults)  # The engine itself never applies them.
         place = Place.for_engine(options.get("distributed"), has_experts=bool(target.description.mixtures))
         timeout = real_number("rank_timeout", options.get("rank_timeout", DEFAULT_TIMEOUT), 0.1, 1e6)
         self.rank, self.ranks = place.rank, place.ranks
@@ -75,9 +80,11 @@ class Engine:
             self.backend.close()
             raise
         self.constraints, self._vocabulary = runner.constraints, runner.constraints.vocabulary
+        self.intake = Intake(tokenizer, runner.constraints)
         self._loop: Loop | None = self._new_loop(runner, config, options.get("table", TABLE))
         self._undelivered: list[Event] = []  # `step` has yet to return these.
-        self._awaited: dict[int, Result | None] = {}  # Calls of `generate` wait for these, by request.
+        self._inboxes: dict[int, deque[Event]] = {}  # Calls of `generate` and `stream` read these requests.
+        self._readers: dict[int, ReplyReader] = {}
         self._turns = Turns()
 
     @classmethod
@@ -120,12 +127,11 @@ class Engine:
 
     def check(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> list[int]:
         """Return the prompt's token ids, if `submit` would take the request. It never waits for a step."""
-        ids = self.loop.check(encode(prompt, self.tokenizer, self.loop.scheduler.config.max_context), params)
-        if self._vocabulary is not None:
-            self._vocabulary.check_stops(params.stop)
-        if params.is_constrained:
-            self.constraints.compile(params)
-        return ids
+        return self.intake.prepare([(prompt, params)], self.loop)[0].prompt
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Return the prompt's token ids, however many there are."""
+        return self.intake.encode(prompt)
 
     def token_bytes(self, token: int) -> bytes:
         """Return the bytes that a token adds to the text, which may be part of a character."""
@@ -134,38 +140,45 @@ class Engine:
         return self._vocabulary.token_bytes(token)
 
     def generate(
-        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] = _DEFAULT_PARAMS
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] = _DEFAULT_PARAMS,
+        *,
+        progress: bool | None = None,
     ) -> list[Result]:
-        """Return results in the prompts' order. If any prompt is refused, none runs."""
+        """Return results in the prompts' order. If any prompt is refused, none runs.
+
+        Unless `progress` says otherwise, a batch that takes long shows a bar in a terminal.
+        """
         if not isinstance(prompts, list | tuple):
             raise InvalidInputError(f"generate takes a list of prompts, not {type(prompts).__name__}")
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise InvalidInputError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
-        checked = [(self.check(prompt, own), own) for prompt, own in zip(prompts, each, strict=True)]
-        requests = range(0)
-        try:
-            with self._turns.take():
-                # The ids are noted first, so that no interrupt can leave a request without an owner.
-                requests = range(self.loop.submitted, self.loop.submitted + len(checked))
-                self._awaited |= dict.fromkeys(requests)
-                self.loop.submit_all(checked)
-            if self.peers:
-                self._step()  # Even with no prompts here, another rank may have some.
-            results = [self._step_until_ended(request) for request in requests]
-            self._wind_down()
-            return results
-        except BaseException:
-            self._abandon(requests)
-            raise
-        finally:
-            for request in requests:
-                self._awaited.pop(request, None)
+        running = self._run(self.intake.prepare(zip(prompts, each, strict=True), self.loop))
+        bar, results = ProgressBar(len(prompts), progress if self.rank == 0 else False), {}
+        with contextlib.closing(bar), contextlib.closing(running):
+            for event in running:
+                bar.advance(event.result is not None, len(event.token_ids))
+                if event.result is not None:
+                    results[event.request_id] = event.result
+        return [results[request] for request in sorted(results)]
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS
+    ) -> Generator[Event, None, None]:
+        """Yield one request's events. Closing or dropping the iterator aborts the request."""
+        return self._run(self.intake.prepare([(prompt, params)], self.loop))
 
     def submit(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> int:
-        ids = self.check(prompt, params)
+        return self.submit_prepared(self.intake.prepare([(prompt, params)], self.loop))[0]
+
+    def submit_prepared(self, prepared: Sequence[Prepared]) -> list[int]:
+        """Queue what `intake.prepare` has made, which may have run on another thread."""
         with self._turns.take():
-            return self.loop.submit(ids, params)
+            requests = self.loop.submit_all([(own.prompt, own.params) for own in prepared])
+            self._readers |= {r: own.reader for r, own in zip(requests, prepared, strict=True) if own.reader}
+        return requests
 
     def step(self) -> list[Event]:
         """Take one transition. Some phases give no events."""
@@ -240,21 +253,46 @@ class Engine:
         try:
             with self._turns.take(), self.backend.in_use():
                 for event in self.loop.step():
-                    if event.request_id not in self._awaited:
-                        self._undelivered.append(event)
-                    elif event.result is not None:
-                        self._awaited[event.request_id] = event.result
+                    if reader := self._readers.get(event.request_id):
+                        event = reader.read(event)
+                        if event.result is not None:
+                            del self._readers[event.request_id]
+                    self._inboxes.get(event.request_id, self._undelivered).append(event)
         except BaseException:
             self._drop_out()  # The others may be in the middle of a step that this rank will never finish.
             raise
 
-    def _step_until_ended(self, request: int) -> Result:
-        while (result := self._awaited[request]) is None:
+    def _run(self, prepared: Sequence[Prepared]) -> Generator[Event, None, None]:
+        """Step until these requests have ended, and yield their events, which `step` never returns."""
+        requests, inbox = range(0), deque[Event]()
+        try:
+            with self._turns.take():
+                # The ids are noted first, so that no interrupt can leave a request without an owner.
+                requests = range(self.loop.submitted, self.loop.submitted + len(prepared))
+                self._inboxes |= dict.fromkeys(requests, inbox)
+                self.submit_prepared(prepared)
+            if self.peers:
+                self._step()  # Even with no prompts here, another rank may have some.
+            unfinished = len(requests)
+            while unfinished:
+                event = self._next_event(inbox)
+                unfinished -= event.result is not None
+                yield event
+            self._wind_down()
+        except BaseException:
+            self._abandon(requests)
+            raise
+        finally:
+            for request in requests:
+                self._inboxes.pop(request, None)
+
+    def _next_event(self, inbox: deque[Event]) -> Event:
+        while not inbox:
             with self._turns.lock:
-                if self._awaited[request] is None and not self.loop.busy:
+                if not inbox and not self.loop.busy:
                     raise RuntimeError("the result was lost when another thread's step was interrupted")
             self._step()
-        return result
+        return inbox.popleft()
 
     def _wind_down(self) -> None:
         """Go back to idle if no request is left. Among ranks, that includes serving the others' requests."""
@@ -267,6 +305,7 @@ class Engine:
                 return
             for request in requests:
                 loop.abort(request)
+                self._readers.pop(request, None)
             scheduler = loop.scheduler
             scheduler.events = [event for event in scheduler.events if event.request_id not in requests]
             if not self.peers:

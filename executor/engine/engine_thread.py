@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from executor.engine.engine import Engine
-from phases import Event, SamplingParams
+from executor.engine.intake import Prepared
+from phases import Event
 from phases.host.validation import whole_number
 
 # An idle rank asks this often whether another has work. A first token waits for it, but asking costs CPU.
 IDLE_SECONDS = 0.02
 
-Requests = Sequence[tuple[list[int], SamplingParams]]
+Requests = Sequence[Prepared]
 
 
 class QueueFullError(RuntimeError):
@@ -123,7 +124,7 @@ class EngineThread:
                 case None:
                     return False
                 case _Admit(requests, inbox):
-                    inbox.requests = self._engine.loop.submit_all(requests)
+                    inbox.requests = self._engine.submit_prepared(requests)
                     self._places |= {request: (inbox, index) for index, request in enumerate(inbox.requests)}
                 case _Abort(inbox):
                     for request in inbox.requests:

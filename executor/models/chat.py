@@ -6,7 +6,7 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from transformers import PreTrainedTokenizerBase
@@ -15,7 +15,22 @@ from phases.errors import InvalidInputError
 
 Message = dict[str, Any]
 
+Mask = Callable[[Any], Any]  # It hides the special tokens in all the strings of a value.
+
 _TRUSTED_ROLES = ("system", "developer", "assistant")
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    arguments: dict[str, Any]  # The template gets these too.
+
+
+# A writer makes a chat, and passes whatever a user or a tool may have written through the mask.
+ChatWriter = Callable[[Mask], Chat]
+
+
+def plain_chat(messages: list[Message], mask: Mask) -> Chat:
+    return Chat([message if message["role"] in _TRUSTED_ROLES else mask(message) for message in messages], {})
 
 
 def checked_messages(given: Sequence[Any]) -> list[Message]:
@@ -24,7 +39,7 @@ def checked_messages(given: Sequence[Any]) -> list[Message]:
     for message in given:
         content = message.get("content") if isinstance(message, Mapping) else None
         if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-            content = "".join(part["text"] for part in content)
+            content = "\n".join(part["text"] for part in content)
         if not (isinstance(content, str) and isinstance(message.get("role"), str)):
             raise InvalidInputError(
                 f"a chat message needs a 'role', and a 'content' of text or text parts: {message!r:.60}"
@@ -39,11 +54,12 @@ def _is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def render(messages: list[Message], tokenizer: PreTrainedTokenizerBase) -> str:
+def render(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> str:
     if not tokenizer.chat_template:
         raise InvalidInputError("the model has no chat template; give the prompt as raw text")
     try:
-        return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+        options: dict[str, Any] = {"add_generation_prompt": True, "tokenize": False, **chat.arguments}
+        return str(tokenizer.apply_chat_template(chat.messages, **options))
     except Exception as error:  # A template is a program, so it can raise anything.
         raise InvalidInputError(
             f"the chat template failed: {type(error).__name__}: {error!s:.300}"
@@ -58,17 +74,17 @@ class ChatText:
     `<think>`, and it switches a flag on the tokenizer that all threads share.
     """
 
-    def __init__(self, messages: list[Message], text: str, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, write: ChatWriter, chat: Chat, text: str, tokenizer: PreTrainedTokenizerBase) -> None:
         self._text, self._tokenizer, self._added = text, tokenizer, tokenizer.added_tokens_decoder
         self._special = {token.content: index for index, token in self._added.items() if token.special}
         self._reserved = set(self._special.values()) - {tokenizer.unk_token_id}  # No text may give these.
         self._whole_token, self._token_start = _patterns(tuple(self._special))
         self._nonce = str(secrets.randbits(128))  # Digits survive a template's `tojson`, `trim` and `lower`.
         try:
-            masked = [m if m["role"] in _TRUSTED_ROLES else self._mask(m) for m in messages]
+            masked = write(self._mask)
         except RecursionError:
             raise InvalidInputError("a chat message is nested too deeply") from None
-        self._masked = text if masked == messages else render(masked, tokenizer)
+        self._masked = text if masked == chat else render(masked, tokenizer)
         self._written = self._count_special(self._masked)
 
     def is_ordinary(self, ids: list[int]) -> bool:

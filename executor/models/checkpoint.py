@@ -18,6 +18,7 @@ from executor.models.gguf.tokenizer import GgufVocabulary
 from executor.models.gguf.weights import GgufWeights
 from executor.models.random import RandomWeights
 from executor.models.safetensors_weights import SafetensorsWeights
+from executor.models.sampling_defaults import sampling_defaults
 from executor.models.siblings import origin_of
 from executor.models.tokenization import Tokenizer
 from executor.models.weights import WeightSource
@@ -33,6 +34,8 @@ class Checkpoint:
     eos_token_ids: frozenset[int] = frozenset()
     family: str = "llama"  # This is the config's `model_type`.
     origin: str | None = None  # A GGUF file seems to be made from the model with this hub id.
+    # Its authors recommend these keywords of `SamplingParams`.
+    sampling_defaults: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
@@ -62,7 +65,8 @@ def _of_gguf(file: GgufFile) -> Checkpoint:
     weights = GgufWeights(file, layout, description)
     eos = GgufVocabulary(file).eos_token_ids()
     origin = origin_of(file.metadata, description)
-    return Checkpoint(file.name, description, lambda: weights, eos, family, origin)
+    defaults = sampling_defaults(file.metadata)
+    return Checkpoint(file.name, description, lambda: weights, eos, family, origin, defaults)
 
 
 def checkpoint_of(files: ModelFiles | GgufFile) -> Checkpoint:
@@ -78,7 +82,9 @@ def checkpoint_of(files: ModelFiles | GgufFile) -> Checkpoint:
     generation = files.read_json("generation_config.json") or {}
     eos = _eos_token_ids(generation, description) or _eos_token_ids(config, description)
     weights = functools.partial(SafetensorsWeights, files, description.weights, form)
-    return Checkpoint(name, description, weights, eos, config["model_type"])
+    return Checkpoint(
+        name, description, weights, eos, config["model_type"], None, sampling_defaults(generation)
+    )
 
 
 def _eos_token_ids(config: Mapping[str, Any], description: Description) -> frozenset[int]:

@@ -7,8 +7,8 @@ from typing import Any
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
 
-from executor.models.chat import ChatText, checked_messages, render
-from phases.errors import InvalidInputError
+from executor.models.chat import ChatText, ChatWriter, checked_messages, plain_chat, render
+from phases.errors import ContextLengthError, InvalidInputError
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Tokenizer = PreTrainedTokenizerBase
@@ -25,19 +25,22 @@ def encode(prompt: Prompt, tokenizer: Tokenizer | None, max_context: int) -> Seq
         return prompt
     if tokenizer is None:
         raise InvalidInputError("this engine has no tokenizer, so prompts must be token ids")
-    is_raw = isinstance(prompt, str)  # A chat template writes its own BOS token.
-    tokenize = functools.partial(tokenizer.encode, add_special_tokens=is_raw, verbose=False)
-    added = tokenizer.added_tokens_decoder.values()
-    if isinstance(prompt, str):
-        return _tokenize_within(max_context, prompt, tokenize, added)
+    if not isinstance(prompt, str):
+        return encode_chat(functools.partial(plain_chat, checked_messages(prompt)), tokenizer, max_context)
+    tokenize = functools.partial(tokenizer.encode, verbose=False)
+    return _tokenize_within(max_context, prompt, tokenize, tokenizer.added_tokens_decoder.values())
 
-    messages = checked_messages(prompt)
-    text = render(messages, tokenizer)
+
+def encode_chat(write: ChatWriter, tokenizer: Tokenizer, max_context: int) -> list[int]:
+    # A chat template writes its own BOS token.
+    tokenize = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    added, chat = tokenizer.added_tokens_decoder.values(), write(lambda value: value)
+    text = render(chat, tokenizer)
     ids = _tokenize_within(max_context, text, tokenize, added)
-    chat = ChatText(messages, text, tokenizer)
-    if chat.is_ordinary(ids):
+    chat_text = ChatText(write, chat, text, tokenizer)
+    if chat_text.is_ordinary(ids):
         return ids
-    return _tokenize_within(max_context, *chat.with_content_as_text(), added)
+    return _tokenize_within(max_context, *chat_text.with_content_as_text(), added)
 
 
 def _tokenize_within(
@@ -60,7 +63,7 @@ def _tokenize_within(
         if count > limit and end >= 2 * confirmed:
             count, confirmed = len(tokenize(measured[:end])), end
             if count > limit:
-                raise InvalidInputError(
+                raise ContextLengthError(
                     f"the prompt has {len(text)} characters, and its beginning alone has {count} tokens, "
                     f"but the context holds {max_context}, output included"
                 )

@@ -1,4 +1,4 @@
-"""JSON-schema and regular-expression constraints are enforced through llguidance."""
+"""JSON schemas, regular expressions and the grammars of tool calls are enforced through llguidance."""
 
 import functools
 import random
@@ -12,8 +12,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from executor.sampling.grammars import MAX_OPTIONAL_PROPERTIES, regex_grammar, schema_grammar
+from executor.sampling.grammars import MAX_OPTIONAL_PROPERTIES, constraint_expression, whole_grammar
 from phases import Entry, InvalidInputError, SamplingParams
+from phases.host.params import Grammar
 from phases.host.text import Vocabulary
 
 TRIAL_TOKENS = 64  # A new constraint is followed this far, to refuse one that soon outgrows the limits.
@@ -39,32 +40,37 @@ class Constraints:
     def __init__(self, vocabulary: Vocabulary | None, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         self.vocabulary, self._vocab_size = vocabulary, vocab_size
         self._eos_token_ids = sorted(eos_token_ids)
-        self._tokenizer: LLTokenizer | None = None
+        self._tokenizers: dict[frozenset[int], LLTokenizer] = {}  # The key is a grammar's markers.
         self._recent = functools.lru_cache(RECENT_CONSTRAINTS)(_compile)
         # The key is a `SamplingParams`' identity, for as long as it lives, so a waiting request keeps its
         # matcher.
         self._compiled: dict[int, tuple[weakref.ref[SamplingParams], LLMatcher]] = {}
         self._requests: dict[int, _Progress] = {}
 
-    def prepare(self) -> None:
+    def prepare(self, markers: frozenset[int] = frozenset()) -> LLTokenizer | None:
         """Index the vocabulary. That holds the GIL for a moment, so a server does it before it serves."""
-        if self._tokenizer is None and self.vocabulary is not None and self._eos_token_ids:
+        if markers not in self._tokenizers and self.vocabulary is not None and self._eos_token_ids:
             tokens = list(map(self.vocabulary.token_bytes, range(self._vocab_size)))
-            for token in self._eos_token_ids:
-                tokens[token] = b""  # Even if it has text, it must not end a request halfway.
+            # Even if one of these has text, it must not end a request or a tool call halfway.
+            for token in markers.union(self._eos_token_ids).intersection(range(self._vocab_size)):
+                tokens[token] = b""
             table = types.SimpleNamespace(
                 tokens=tokens, eos_token_id=self._eos_token_ids[0], bos_token_id=None
             )
-            self._tokenizer = LLTokenizer(TokenizerWrapper(table), eos_token=self._eos_token_ids)
+            self._tokenizers[markers] = LLTokenizer(TokenizerWrapper(table), eos_token=self._eos_token_ids)
+        return self._tokenizers.get(markers)
 
     def compile(self, params: SamplingParams) -> LLMatcher:
         """Return a shared matcher at its start. Refuse a malformed, unsupported or too complex constraint."""
         compiled, key = self._compiled, id(params)
         if key not in compiled:
-            self.prepare()
-            if self._tokenizer is None:
+            grammar = params.grammar or Grammar(
+                constraint_expression(params.json_schema, params.regex),
+                subject="regex" if params.json_schema is None else "json_schema",
+            )
+            if (tokenizer := self.prepare(grammar.markers)) is None:
                 raise InvalidInputError("json_schema and regex need a tokenizer and an end-of-sequence token")
-            matcher = self._recent(self._tokenizer, params.json_schema, params.regex, params.cache_salt)
+            matcher = self._recent(tokenizer, grammar, params.cache_salt)
             compiled[key] = weakref.ref(params, lambda _: compiled.pop(key, None)), matcher
         return compiled[key][1]
 
@@ -93,16 +99,14 @@ class Constraints:
         return mask
 
 
-def _compile(tokenizer: LLTokenizer, schema: str | None, regex: str | None, salt: str | None) -> LLMatcher:
+def _compile(tokenizer: LLTokenizer, grammar: Grammar, salt: str | None) -> LLMatcher:
     """`salt` only keys the cache, so that timing tells no caller what another has sent."""
     try:
-        grammar = regex_grammar(regex or "") if schema is None else schema_grammar(schema)
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(tokenizer, whole_grammar(grammar.text), log_level=0, limits=_LIMITS)
         _mask(matcher, tokenizer.vocab_size)
         _try_out(matcher.deep_copy(), tokenizer)
     except (ValueError, OverflowError, RecursionError) as error:
-        name = "regex" if schema is None else "json_schema"
-        raise InvalidInputError(f"{name} cannot be used: {error!s:.200}") from None
+        raise InvalidInputError(f"{grammar.subject} cannot be used: {error!s:.200}") from None
     return matcher
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from phases.errors import InvalidInputError
+
 MAX_OPTIONAL_PROPERTIES = 500  # The limit is for one object, since the parser follows all of them at once.
 
 # To force one spelling of a fixed text, llguidance would first read all of it, in time that has no limit.
@@ -24,20 +26,34 @@ _INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximu
 _EXACT_BELOW = 2**53  # llguidance holds every number as a float64.
 
 
-def regex_grammar(regex: str) -> str:
+def whole_grammar(start: str) -> str:
+    """`start` is a Lark expression, which the rules that it names may follow."""
+    return _HEADER + start
+
+
+def constraint_expression(schema: str | None, regex: str | None) -> str:
+    try:
+        if schema is None:
+            return _regex_expression(regex or "")
+        return schema_expression(json.loads(schema.removeprefix("\ufeff")))
+    except (ValueError, OverflowError, RecursionError) as error:
+        name = "regex" if schema is None else "json_schema"
+        raise InvalidInputError(f"{name} cannot be used: {error!s:.200}") from None
+
+
+def _regex_expression(regex: str) -> str:
     if (len(regex) - len(regex.rstrip("\\"))) % 2:
         raise ValueError("it ends with a lone backslash")
     if re.search(r"(?<!\\)\(\?[a-zA-Z]*x", regex) and re.search(r"[\n\r\t]", regex):
         raise ValueError("the x flag would not skip its line breaks and tabs; write it on one line")
-    return f"{_HEADER}/{regex_to_lark(regex, '')}/"
+    return f"/{regex_to_lark(regex, '')}/"
 
 
-def schema_grammar(text: str) -> str:
-    schema = json.loads(text.removeprefix("\ufeff"))
-    if not isinstance(schema, dict) or not isinstance(options := schema.pop("x-guidance", {}), dict):
+def schema_expression(schema: object) -> str:
+    if not isinstance(schema, dict) or not isinstance(options := schema.get("x-guidance", {}), dict):
         raise ValueError("the schema, and its x-guidance if it has one, must be JSON objects")
-    schema = _enforceable(schema) | {"x-guidance": _JSON_DEFAULTS | options | _NO_APPROXIMATION}
-    return f"{_HEADER}%json {json.dumps(schema, allow_nan=False)}"
+    enforced = _enforceable(schema) | {"x-guidance": _JSON_DEFAULTS | options | _NO_APPROXIMATION}
+    return f"%json {json.dumps(enforced, allow_nan=False)}"
 
 
 def _enforceable(schema: Any) -> Any:

@@ -68,7 +68,7 @@ def parts(*texts):
 @pytest.mark.parametrize(
     ("shown", "chat", "text"),
     [
-        ("m.content", [user(parts("a<|im_", "end|>", "<s>"))], "a<|im_end|><s>"),
+        ("m.content", [user(parts("a<|im_end|>", "<s>"))], "a<|im_end|>\n<s>"),
         ("m.content | trim", [user("<|im_ \n", "tool"), user(" end|>", "tool")], "<|im_end|>"),
         ("m.content + '>'", [user("<s")], "<s>"),
         ("m.name", [user("a", "tool", name="<|im_end|>")], "<|im_end|>"),
