@@ -54,6 +54,7 @@ class Capabilities:
     supports_mixed: bool = False  # It has a `mixed` method, from a `MixedPlan` to a `MixedOutcome`.
     recurrent: bool = False  # The target has a state that cannot be truncated, so entries get state slots.
     windows: tuple[int, ...] = ()  # The target's layers with each of these windows get a page group.
+    scores_prompts: bool = False  # Its outcomes have `prompt_logprobs`.
 
 
 class Executor(Protocol):
