@@ -55,6 +55,17 @@ def _filter(scores: Tensor, draws: Draws) -> Tensor:
     return scores.masked_fill(scores < floor, -torch.inf)
 
 
+def drawn_from(logits: Tensor, draws: Draws, tokens: Tensor) -> Tensor:
+    """Gives the logits of the distributions that the [rows] `tokens` were drawn from.
+
+    A native sampler may round otherwise at a filter's edge, so whatever is as likely as its pick stays.
+    """
+    is_drawn = draws.temperature[:, None] > 0
+    scores = logits / draws.temperature[:, None].where(is_drawn, 1)
+    stays = ~is_drawn | (scores >= scores.gather(1, tokens[:, None]))
+    return scores.where(stays, _filter(scores, draws))
+
+
 def choose(logits: Tensor, draws: Draws | None, count: int) -> Tensor:
     scores = logits
     if draws is not None:

@@ -6,7 +6,7 @@ from typing import Self
 
 from executor.engine.engine import Engine
 from executor.engine.engine_thread import EngineThread, Inbox
-from executor.engine.intake import Prompt
+from executor.engine.intake import Prompt, Request, each_choice
 from phases import Event, InvalidInputError, RankError, Result, SamplingParams
 from phases.host.validation import whole_number
 
@@ -76,20 +76,24 @@ class AsyncEngine:
         """Return the error that stopped the engine, if that was the loss of a rank."""
         return self._stepper.stopped if isinstance(self._stepper.stopped, RankError) else None
 
-    async def submit(self, requests: Sequence[tuple[Prompt, SamplingParams]]) -> Stream:
-        """Queue all of them or none. A refusal does not wait for the step that is running."""
+    async def submit(self, requests: Sequence[Request]) -> Stream:
+        """Queue all of them or none, `n` for each. A refusal does not wait for the step that is running."""
+        self._stepper.check_room(sum(getattr(params, "n", 1) for _, params in requests))
+        return await self._submit(each_choice(requests))
+
+    async def _submit(self, requests: Sequence[Request]) -> Stream:
         self._stepper.check_room(len(requests))
         prepared = await asyncio.to_thread(self.engine.intake.prepare, requests, self.engine.loop)
         return Stream(self, self._stepper.admit(prepared), len(prepared))
 
     async def stream(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> AsyncIterator[Event]:
         """Cancelling the task, or dropping or closing the iterator, aborts the request."""
-        async with await self.submit([(prompt, params)]) as events:
+        async with await self._submit([(prompt, params)]) as events:
             async for _, event in events:
                 yield event
 
     async def generate(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> Result:
-        async with await self.submit([(prompt, params)]) as events:
+        async with await self._submit([(prompt, params)]) as events:
             (result,) = [event.result async for _, event in events if event.result]
         return result
 

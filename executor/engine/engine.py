@@ -4,20 +4,23 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Self, Unpack
 
 import attrs
+import numpy as np
+from torch import Tensor
 
 from executor.backends import open_backend
 from executor.backends.base import Backend
 from executor.chat.reader import ReplyReader
 from executor.engine.assembly import assemble
 from executor.engine.drafters import Draft
-from executor.engine.intake import Intake, Prepared, Prompt
+from executor.engine.intake import Array, Intake, Prepared, Prompt, each_choice
 from executor.engine.options import Options, largest_shape
 from executor.engine.pretrained import NamedDraft, open_pretrained, resolve_auto
 from executor.engine.progress import ProgressBar
+from executor.engine.scoring import Completion, score
 from executor.engine.turns import Turns
 from executor.models.checkpoint import Checkpoint
 from executor.models.tokenization import Tokenizer
@@ -37,6 +40,7 @@ from phases import (
     SamplingParams,
     Step,
     Table,
+    TokenLogprob,
 )
 from phases.host.shapes import DraftShape
 from phases.host.validation import real_number
@@ -80,7 +84,7 @@ class Engine:
             self.backend.close()
             raise
         self.constraints, self._vocabulary = runner.constraints, runner.constraints.vocabulary
-        self.intake = Intake(tokenizer, runner.constraints)
+        self.intake = Intake(tokenizer, runner.constraints, options.get("logprobs_mode"))
         self._loop: Loop | None = self._new_loop(runner, config, options.get("table", TABLE))
         self._undelivered: list[Event] = []  # `step` has yet to return these.
         self._inboxes: dict[int, deque[Event]] = {}  # Calls of `generate` and `stream` read these requests.
@@ -141,28 +145,40 @@ class Engine:
 
     def generate(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Prompt] | Array,
         params: SamplingParams | Sequence[SamplingParams] = _DEFAULT_PARAMS,
         *,
         progress: bool | None = None,
     ) -> list[Result]:
-        """Return results in the prompts' order. If any prompt is refused, none runs.
+        """Return results in the prompts' order, `n` for each. If any prompt is refused, none runs.
 
         Unless `progress` says otherwise, a batch that takes long shows a bar in a terminal.
         """
+        if isinstance(prompts, Tensor | np.ndarray) and prompts.ndim == 2:
+            prompts = prompts.tolist()
         if not isinstance(prompts, list | tuple):
             raise InvalidInputError(f"generate takes a list of prompts, not {type(prompts).__name__}")
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise InvalidInputError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
-        running = self._run(self.intake.prepare(zip(prompts, each, strict=True), self.loop))
-        bar, results = ProgressBar(len(prompts), progress if self.rank == 0 else False), {}
+        requests = each_choice(zip(prompts, each, strict=True))
+        running = self._run(self.intake.prepare(requests, self.loop))
+        bar, results = ProgressBar(len(requests), progress if self.rank == 0 else False), {}
         with contextlib.closing(bar), contextlib.closing(running):
             for event in running:
                 bar.advance(event.result is not None, len(event.token_ids))
                 if event.result is not None:
                     results[event.request_id] = event.result
         return [results[request] for request in sorted(results)]
+
+    def score(self, prompt: Prompt, completion: Completion, *, top: int = 0) -> list[TokenLogprob]:
+        """Return the raw logprob of each token of the completion, with `top` alternatives."""
+        return self.score_batch([(prompt, completion)], top=top)[0]
+
+    def score_batch(
+        self, pairs: Iterable[tuple[Prompt, Completion]], *, top: int = 0
+    ) -> list[list[TokenLogprob]]:
+        return score(self, pairs, top)
 
     def stream(
         self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS

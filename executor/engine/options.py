@@ -6,6 +6,7 @@ from typing import TypedDict
 from executor.backends.base import Backend
 from executor.models.checkpoint import Checkpoint
 from phases import TABLE, Chain, Config, DrafterCapabilities, DynamicTree, InvalidInputError, Table
+from phases.host.params import LogprobsMode, checked_logprobs_mode
 from phases.host.shapes import DraftShape
 from phases.host.validation import whole_number
 
@@ -35,6 +36,7 @@ class Options(TypedDict, total=False):
     draft_quantize: str | None
     kernels: Sequence[str] | None
     table: Table
+    logprobs_mode: LogprobsMode | None
     distributed: bool | None
     rank_timeout: float
     progress: Progress | None
@@ -48,6 +50,7 @@ def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
         )
     if not isinstance(table := options.get("table", TABLE), Table):
         raise InvalidInputError(f"table must be a Table, not {table!r:.40}")
+    checked_logprobs_mode(options.get("logprobs_mode"))
 
     def number(name: str, default: int, low: int = 1, high: int | None = None) -> int:
         value = options.get(name)

@@ -31,6 +31,11 @@ def encode(prompt: Prompt, tokenizer: Tokenizer | None, max_context: int) -> Seq
     return _tokenize_within(max_context, prompt, tokenize, tokenizer.added_tokens_decoder.values())
 
 
+def encode_continuation(text: str, tokenizer: Tokenizer, max_context: int) -> list[int]:
+    tokenize = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    return _tokenize_within(max_context, text, tokenize, tokenizer.added_tokens_decoder.values())
+
+
 def encode_chat(write: ChatWriter, tokenizer: Tokenizer, max_context: int) -> list[int]:
     # A chat template writes its own BOS token.
     tokenize = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)

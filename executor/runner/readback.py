@@ -1,5 +1,6 @@
 """Reading a target forward's picks back is the one wait of a round."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -23,8 +24,9 @@ def logprob_columns(backend: Backend, logits: Tensor, tokens: Tensor, top: int) 
 
 
 def token_logprob(ids: Sequence[int], logprobs: Sequence[float], top: int) -> TokenLogprob:
+    """A token that the filters ruled out is no alternative."""
     chosen, *likeliest = zip(ids, logprobs, strict=True)
-    return TokenLogprob(chosen[0], chosen[1], tuple(likeliest[:top]))
+    return TokenLogprob(chosen[0], chosen[1], tuple(pair for pair in likeliest[:top] if pair[1] > -math.inf))
 
 
 def read_back(
@@ -40,7 +42,7 @@ def read_back(
     to_read = {"tokens": samples.tokens, "keys": samples.noise_keys, "lengths": lengths, "paths": paths}
     to_read["finite"] = backend.finite_rows(logits)
     if alternatives := [entry.params.logprobs for entry in entries if entry.params.logprobs is not None]:
-        ids, logprobs = logprob_columns(backend, logits, samples.tokens, max(alternatives))
+        ids, logprobs = logprob_columns(backend, samples.logits, samples.tokens, max(alternatives))
         to_read |= {"ids": ids, "logprobs": logprobs}
     tensors = {name: tensor for name, tensor in to_read.items() if tensor is not None}
     download = backend.download(*tensors.values())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Backend
-from executor.backends.gumbel import Draws, noise
+from executor.backends.gumbel import Draws, drawn_from, noise
 from executor.sampling.constraints import Constraints
 from executor.sampling.hooks import apply_hooks
 from executor.sampling.processors import Histories, process
@@ -27,6 +27,7 @@ class Samples:
     noise_keys: Tensor | None  # It is [rows], or None if every request is greedy.
     seed_keys: tuple[SeedKey, ...]
     failures: Mapping[int, str]  # It says, by row, why a processor or a constraint left nothing to choose.
+    logits: Tensor  # [rows, vocab]. Logprobs come from these. Each request's are raw or processed.
 
 
 @attrs.frozen
@@ -42,14 +43,18 @@ class Sampler:
     ) -> Samples:
         """Pick the target's token for each row. The logits have `counts[i]` rows of entry i."""
         rows, failures = Rows(self.backend, entries, counts, uncommitted), dict[int, str]()
-        draws = self._draws(rows)
-        tokens = self.backend.choose(self._edited(logits, rows, failures), draws, 1)[:, 0]
+        draws, edited = self._draws(rows), self._edited(logits, rows, failures)
+        tokens = self.backend.choose(edited, draws, 1)[:, 0]
+        modes = [entry.params.logprobs is not None and entry.params.logprobs_mode for entry in entries]
+        if any(wanted := [mode == "processed_logprobs" for mode in modes]):
+            processed = edited if draws is None else drawn_from(edited, draws, tokens)
+            logits = processed.where(rows.spread(wanted, torch.bool)[:, None], logits)
         seed_keys = tuple(
             SeedKey(entry.request, entry.seed, self._position(entry) + entry.tokens_in_flight)
             for entry in entries
             if not entry.params.greedy
         )
-        return Samples(tokens, None if draws is None else draws.keys, seed_keys, failures)
+        return Samples(tokens, None if draws is None else draws.keys, seed_keys, failures, logits)
 
     def choose(
         self,

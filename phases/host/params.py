@@ -4,13 +4,14 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, get_args
 
 import attrs
 
 from phases.errors import InvalidInputError
 from phases.host.validation import real_number, shown, token_ids, whole_number
 
+MAX_CHOICES = 16_384
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
@@ -21,6 +22,9 @@ MAX_SALT_CHARS = 1024
 MAX_COUNT = 2**63 - 1  # A count must fit in a tensor.
 WIDE_SCHEMA = 128  # With more properties in one object, a mask for each draft row would stall the batch.
 GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature would overflow.
+
+# Processed logprobs are of the distribution that was drawn from, after penalties, temperature and filters.
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 # A processor maps the prompt's ids, the output's ids so far and the [vocab] logits to new logits.
 LogitsProcessor = Callable[[Sequence[int], Sequence[int], Any], Any]
@@ -81,6 +85,13 @@ def _temperature(temperature: float | None) -> float:
 def _seed(seed: int | None) -> int | None:
     number = -1 if seed is None else whole_number("seed", seed, -(2**63), 2**64 - 1)
     return None if number == -1 else number
+
+
+def checked_logprobs_mode(mode: LogprobsMode | None) -> LogprobsMode | None:
+    if mode not in (None, *get_args(LogprobsMode)):
+        modes = " or ".join(map(repr, get_args(LogprobsMode)))
+        raise InvalidInputError(f"logprobs_mode must be {modes}, not {shown(mode)}")
+    return mode
 
 
 def _stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -160,6 +171,9 @@ class SamplingParams:
     # The prompt's tokens are scored too, with this many alternatives. Such a prompt is always computed.
     prompt_logprobs: int | None = None
     grammar: Grammar | None = attrs.field(default=None, repr=False)
+    n: int = 1  # The prompt gets this many completions. Each is a request of its own: see `choices`.
+    # None is the engine's mode, which is raw unless it was built with another.
+    logprobs_mode: LogprobsMode | None = attrs.field(default=None, converter=checked_logprobs_mode)
 
     def __attrs_post_init__(self) -> None:
         def keep(name: str, check: Callable[..., float], *bounds: float, **options: bool) -> None:
@@ -169,6 +183,7 @@ class SamplingParams:
         if self.max_tokens is not None:
             keep("max_tokens", whole_number, 1, MAX_COUNT)
         keep("min_tokens", whole_number, 0, self.max_tokens or MAX_COUNT)
+        keep("n", whole_number, 1, MAX_CHOICES)
         keep("top_k", whole_number, -1, MAX_COUNT)
         keep("top_p", real_number, 0, 1, above=True)
         keep("min_p", real_number, 0, 1)
@@ -195,6 +210,15 @@ class SamplingParams:
             raise InvalidInputError("give json_schema or regex, not both")
         if self.is_constrained and (self.min_tokens or self.ignore_eos):
             raise InvalidInputError("a constraint decides where text ends: drop min_tokens and ignore_eos")
+
+    def choices(self) -> list["SamplingParams"]:
+        """Return the options of each of the `n` completions. Their seeds count up from `seed`."""
+        if self.n == 1:
+            return [self]
+        if self.seed is None:
+            return [attrs.evolve(self, n=1)] * self.n
+        # Noise uses a seed's low 64 bits, and this way no choice of a negative seed lands on -1.
+        return [attrs.evolve(self, n=1, seed=(self.seed + choice) % 2**64) for choice in range(self.n)]
 
     @property
     def is_constrained(self) -> bool:

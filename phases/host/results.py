@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "abort", "error", "tool_calls"]
 
 @attrs.frozen
 class TokenLogprob:
-    """Logprobs come from the raw logits, before temperature, penalties and filters."""
+    """Unless `logprobs_mode` says otherwise, logprobs come before temperature, penalties and filters."""
 
     token_id: int
     logprob: float
@@ -60,6 +60,7 @@ class Result:
     reasoning: str = ""
     reasoning_tokens: int = 0
     tool_calls: list[ToolCall] = attrs.field(factory=list)
+    seed: int | None = None  # It was given or drawn, and repeats the request. A greedy one needs none.
 
     @property
     def message(self) -> dict[str, Any]:

@@ -92,4 +92,5 @@ def _result(request: Request, reason: FinishReason, now: float, error: str | Non
         error=error,
         stop_string=request.stream.stopped_by,
         prompt_logprobs=None if request.is_scoring else request.prompt_logprobs,
+        seed=request.params.seed,
     )

@@ -5,6 +5,8 @@ import secrets
 import struct
 from collections.abc import Sequence
 
+import attrs
+
 from phases.errors import ContextLengthError, InvalidInputError
 from phases.host.config import Config
 from phases.host.params import SamplingParams
@@ -25,6 +27,10 @@ def check_request(
     """Return the prompt as a new list of plain integers."""
     if not isinstance(params, SamplingParams):
         raise InvalidInputError(f"params must be a SamplingParams, not {type(params).__name__}")
+    if params.n > 1:
+        raise InvalidInputError(
+            f"n={params.n} is several requests: use generate, or submit each of params.choices()"
+        )
     if params.stop and not has_text:
         raise InvalidInputError("stop strings need a tokenizer; use stop_token_ids")
     if params.prompt_logprobs is not None and not can_score:
@@ -46,6 +52,8 @@ def check_request(
 def new_request(
     request_id: int, tokens: list[int], params: SamplingParams, config: Config, decode: Decode | None
 ) -> Request:
+    if params.seed is None and not params.greedy:
+        params = attrs.evolve(params, seed=secrets.randbits(53))  # Any reader of JSON keeps this many bits.
     stream = TextStream.after(
         tokens if decode else (), decode or _no_text, params.stop, verbatim=params.is_constrained
     )
@@ -61,8 +69,7 @@ def request_seed(prompt: Sequence[int], params: SamplingParams) -> int:
     """The seed of a request's noise covers its prompt, so that prompts with one seed draw independently."""
     if params.greedy:
         return 0
-    if params.seed is None:
-        return secrets.randbits(63)
+    assert params.seed is not None
     words = struct.pack(f"<{1 + len(prompt)}Q", params.seed % 2**64, *prompt)
     return int.from_bytes(hashlib.blake2b(words, digest_size=8).digest()) >> 1
 
