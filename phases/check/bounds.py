@@ -21,7 +21,7 @@ DRAFTERS: Mapping[str, ToyDrafter | None] = {
 # These limits lie far past what can be explored, and are small enough that the first steps cost little.
 MAX_REQUESTS = MAX_RANKS = 8
 MAX_SIZE = 256
-WINDOW = 2  # In hybrid scenarios, a row sees this many keys in the windowed layers.
+WINDOW = 3  # A hybrid model's window. With pages of 2, it needs every page that the ledger keeps for it.
 
 
 @attrs.frozen(kw_only=True)

@@ -4,11 +4,24 @@ import attrs
 import pytest
 from hypothesis import strategies as st
 
+from executor.backends.cpu.model import CpuModel
 from executor.drafters import dynamic_tree, static_tree
 from executor.runner.runner import Runner
 from executor.sampling.sampler import Sampler
 from executor.testing import targets
-from phases.fuzz import DrafterKind, DrafterSetup, search, strategies
+from phases import SamplingParams
+from phases.fuzz import (
+    Case,
+    DrafterKind,
+    DrafterSetup,
+    FuzzFailureError,
+    Setup,
+    Submit,
+    replay,
+    search,
+    strategies,
+)
+from phases.toy.situations import Situation
 from tests.executor.backends.cuda.stand_in import stand_in_backend
 
 
@@ -38,6 +51,65 @@ def test_nothing_is_found(target, examples):
 def test_no_bit_changes_in_other_families(settings):
     findings = search(targets.Cpu(**settings), seed=1, examples=20)
     assert findings.failure is None, findings.failure
+
+
+@pytest.mark.parametrize(
+    ("target", "situations"),
+    [
+        (
+            targets.CpuHybrid,
+            {Situation.REJECTION, Situation.PLAIN_ROUND, Situation.CACHE_HIT, Situation.DRAFT},
+        ),
+        (targets.CpuWindowed, {Situation.FREED_WINDOW}),
+    ],
+)
+@pytest.mark.slow
+def test_no_bit_changes_with_states_or_windows(target, situations):
+    def has_met_all(tally):
+        return tally.examples >= 8 and situations <= set(tally.met)
+
+    findings = search(target(), setups=strategies.hybrids(strategies.setups(max_ranks=1)), stop=has_met_all)
+    assert findings.failure is None, findings.failure
+    assert has_met_all(findings.tally)
+
+
+@pytest.mark.slow
+def test_a_plain_round_that_reads_a_stale_state_is_found(monkeypatch):
+    """The accepted path is committed only as the next verify starts, which a decode does not do."""
+    pending, commit, verify = [], CpuModel.commit, Runner.verify
+
+    def commit_and_verify(runner, plan):
+        while pending:
+            commit(*pending.pop())
+        return verify(runner, plan)
+
+    def run(max_tokens):
+        pending.clear()
+        request = Submit((1, 2), SamplingParams(max_tokens=max_tokens, ignore_eos=True))
+        replay(target, Case(Setup(drafter=DrafterSetup(kind=DrafterKind.MODEL)), (request,)))
+
+    target = targets.CpuHybrid()
+    monkeypatch.setattr(CpuModel, "commit", lambda *arguments: pending.append(arguments))
+    monkeypatch.setattr(Runner, "verify", commit_and_verify)
+    run(7)  # Two verifies give six tokens after the first, and no decode follows.
+    with pytest.raises(FuzzFailureError, match=r"state-commit .* in DECODE, the states cover \[5\] tokens"):
+        run(8)
+
+
+@pytest.mark.parametrize(
+    ("target", "change"),
+    [
+        (targets.CpuHybrid, (Runner._run_target, "paths[: len(slots)]", "paths[: len(slots)].clamp(max=1)")),
+        (targets.CpuWindowed, (Runner._compact, "(None, *self.capabilities.windows)", "(None,)")),
+    ],
+    ids=["a state takes a rejected sibling", "a window keeps a rejected sibling"],
+)
+@pytest.mark.slow
+def test_a_mistake_that_keeps_the_lengths_right_is_found(plant, target, change):
+    plant(*change)
+    setup = Setup(drafter=DrafterSetup(kind=DrafterKind.MODEL), tree=BUSHY)
+    failure = search(target(), setups=st.just(setup), examples=20).failure
+    assert failure.name in ("same-tokens", "same-logprobs", "never-rejected")
 
 
 @pytest.mark.slow

@@ -18,7 +18,10 @@ from phases.machine.expressions import always
 from phases.requests import State
 from phases.scheduler import Scheduler
 from phases.stages import STAGES, DraftExtend, Extend, Verify
+from phases.toy.situations import Situation
 from tests.phases.fuzz.planted import BUGS
+
+CACHE_SITUATIONS = {Situation.SAVE, Situation.CACHE_HIT, Situation.DRAFTER_HIT}
 
 
 def narrow(drafter="none", overlap=False, requests=1, ranks=1, **bounds):
@@ -53,10 +56,11 @@ def names(report):
 
 @pytest.mark.slow
 def test_the_shipped_machine_holds_and_takes_every_row(caplog):
-    report = check_table()
+    report = check_table(bounds=Bounds(hybrid=True))
     assert report.ok, report
     assert report.untaken == ()
     assert len(report.states) == 16
+    assert set(report.met) == set(Situation) - CACHE_SITUATIONS
     assert f"Explored {sum(report.states.values()):,} states" in str(report)
     assert not caplog.records
     assert not logging.getLogger("specphase").filters
@@ -292,7 +296,9 @@ class TestSearch:
         assert check_table(bounds=bounds, every_row=False) == cheap
 
     @pytest.mark.parametrize(
-        "bounds", [narrow("model", True), narrow("head", True), narrow("none", True, requests=2)], ids=str
+        "bounds",
+        [narrow("model", True, hybrid=True), narrow("head", True), narrow("none", True, requests=2)],
+        ids=str,
     )
     @pytest.mark.slow
     def test_what_the_key_leaves_out_leads_to_no_other_state(self, monkeypatch, bounds):
@@ -337,6 +343,16 @@ class TestSearch:
 def test_bad_bounds_are_refused(bounds, message):
     with pytest.raises(InvalidInputError, match=message):
         Bounds(**bounds)
+
+
+@pytest.mark.slow
+def test_saved_states_hold(monkeypatch):
+    bounds = narrow("model", True, requests=2, prefix_cache=True, hybrid=True)
+    cached = bounds.scenarios[-1:]
+    monkeypatch.setattr(Bounds, "scenarios", cached)
+    report = check_table(bounds=bounds, every_row=False)
+    assert report.ok, report
+    assert set(report.met) >= CACHE_SITUATIONS
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import attrs
 import pytest
 
 from phases import Chain, Config, Loop, Phase, SamplingParams, StaticTree
@@ -21,9 +22,9 @@ MODEL = ToyModel(ends=False)
 TREE = StaticTree([[0], [1], [0, 0], [1, 0]])
 
 
-def start(drafter, **settings):
+def start(drafter, model=MODEL, **settings):
     config = Config(**{"max_context": 40, "pages": 20, "page_size": 2, "eos_token_ids": {EOS}} | settings)
-    return Loop(ToyExecutor(config, drafter, MODEL, (2, 4)), config, decode=decode)
+    return Loop(ToyExecutor(config, drafter, model, (2, 4)), config, decode=decode)
 
 
 def finish(loop):
@@ -114,6 +115,28 @@ def test_work_waits_in_the_queue_and_snapshots_carry_on_alike():
     copies = [copy.deepcopy(loop), pickle.loads(pickle.dumps(loop))]
     assert len({each.executor.fingerprint() for each in (loop, *copies)}) == 1
     assert finish(copies[0]) == finish(copies[1]) == finish(loop)
+
+
+@pytest.mark.parametrize(
+    ("table", "key", "matters"),
+    [
+        ("states", -1, True),
+        # Positions 3 and 4 are in the window of the row at 5, and position 2 is not.
+        ("window_cells", 4, True),
+        ("window_cells", 3, True),
+        ("window_cells", 2, False),
+    ],
+)
+def test_a_wrong_state_or_a_wrong_cell_in_the_window_changes_the_output(table, key, matters):
+    params = SamplingParams(max_tokens=3, logprobs=0)
+    loop = start(None, attrs.evolve(MODEL, recurrent=True, windows=(3,)))
+    loop.submit([1, 2, 3, 4, 5], params)
+    loop.step()
+    values = getattr(loop.executor.kv, table)
+    value = values[key := sorted(values)[key]]
+    values[key] = attrs.evolve(value, feature=value.feature + 1) if table == "states" else value + 1
+    plain = plain_output(MODEL, loop.scheduler.config, [1, 2, 3, 4, 5], params)
+    assert (finish(loop)[0].logprobs != plain.logprobs) == matters
 
 
 def test_any_one_wrong_kv_cell_changes_the_output():
