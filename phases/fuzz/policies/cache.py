@@ -157,7 +157,7 @@ class CacheModel:
                 yield Property.CACHE_REUSE, f"page {page} was evicted before the longer unused {older}"
         moved = {key: cached.get(key) for key, page in self._cached.items() if cached.get(key) != page}
         for model in (self._target, self._drafter):
-            yield from model.audit_evictions(plan, moved)
+            yield from model.audit_evictions(plan, moved, freed=freed)
         self._has_lost_any |= None in moved.values()
         self._cached_before = self._cached
         self._moment += 1

@@ -84,15 +84,21 @@ class ResumeModel:
                     self._states.put_first(stay.reply_save, surely=stay.reply_save in self._states.idle)
                 stay.reply_save = content
 
-    def audit_evictions(self, plan: Plan | None, moved: Mapping[Content, int | None]) -> Breaches:
-        """`moved` has the contents that have left their main page, with the page that they have now."""
+    def audit_evictions(
+        self, plan: Plan | None, moved: Mapping[Content, int | None], *, freed: bool
+    ) -> Breaches:
+        """`moved` has the contents that have left their main page, with the page that they have now.
+
+        With `freed`, a preemption has let go of pages and states, which may have been evicted at once.
+        """
         entries = self._entries(plan) if plan else ()
         for window, pool in self._windows.items():
-            yield from self._audit_pool(pool, [page for e in entries for page in e.window_pages[window]], ())
+            used = [page for entry in entries for page in entry.window_pages[window]]
+            yield from self._audit_pool(pool, used, pool.cached if freed else ())
         if states := self._states:
             before = states.cached
             saves = [e.state.save for e in entries if e.state and e.state.save]
-            yield from self._audit_pool(states, saves, moved)
+            yield from self._audit_pool(states, saves, before if freed else moved)
             for content in (content for content, page in moved.items() if page is None):
                 if (slot := before.get(content)) and states.cached.get(content) == slot:
                     yield Property.CACHE_REUSE, f"saved state {slot} outlives its page"
