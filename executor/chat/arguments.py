@@ -68,6 +68,8 @@ def properties_of(schema: Json) -> Json:
 class Syntax(ABC):
     """A syntax writes the grammar for the arguments of one tool, whose schema is `root`."""
 
+    escapes_strings = True  # Line breaks and quotes are written as in JSON.
+
     def __init__(self, lark: Lark, root: Json) -> None:
         self._lark, self._root = lark, root
 
@@ -152,7 +154,7 @@ class _MemberSyntax(Syntax):
 class XmlSyntax(_MemberSyntax):
     """It writes `<parameter=city>`, the value on lines of its own, and `</parameter>`."""
 
-    separator, _END = "", "</parameter>"
+    separator, escapes_strings, _END = "", False, "</parameter>"
 
     def _member(self, name: str, schema: Any) -> str:
         if not re.fullmatch(r"[^>\n]+", name):
@@ -189,7 +191,7 @@ def _python_constants(schema: Json) -> list[str]:
 class GemmaSyntax(_MemberSyntax):
     """It writes `city:<|"|>Paris<|"|>,days:2`. The parser also takes JSON, which serves for the rest."""
 
-    separator, QUOTE = ",", '<|"|>'
+    separator, escapes_strings, QUOTE = ",", False, '<|"|>'
 
     def __init__(self, lark: Lark, root: Json) -> None:
         super().__init__(lark, root)

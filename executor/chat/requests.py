@@ -17,9 +17,10 @@ from executor.chat.response_template import CALLS, REASONING, adopted_template, 
 from executor.chat.template import ChatTemplate
 from executor.models.tokenization import Tokenizer
 from phases import InvalidInputError, SamplingParams
-from phases.host.params import MAX_TOKEN_IDS, Grammar
+from phases.host.params import MAX_PREDICTION_TOKENS, MAX_TOKEN_IDS, Grammar
 from phases.host.text import TextStream, Vocabulary
 
+_ESCAPED_CHARS = 32_768  # This is about as much text as lookup's window holds.
 _LAST_TOKENS = 32  # A chat template begins the reply within this many tokens of the prompt's end.
 
 
@@ -50,6 +51,11 @@ class ChatRequests:
                     "this model's calls can be parsed but not constrained: leave out strict, tool_choice, "
                     "parallel_tool_calls and the reply's schema"
                 )
+        escapes = params.json_schema or (
+            calls and conversation.callable_tools and calls.syntax.escapes_strings
+        )
+        if escapes and params.speculate and not params.lookup_ids:
+            params = attrs.evolve(params, lookup_ids=self._escaped(conversation))
         if not (conversation.tools or reasoning or self._own_template):
             return params, None
 
@@ -64,6 +70,13 @@ class ChatRequests:
             subject = "the tools' schemas" if calls else "regex" if params.regex else "json_schema"
             params = attrs.evolve(params, grammar=Grammar(text, self.marker_ids, subject))
         return params, reader
+
+    def _escaped(self, conversation: Conversation) -> list[int]:
+        """Tokenize the newest messages as a JSON string, so that lookup can follow a copy across lines."""
+        text = "\n".join(message.content[-_ESCAPED_CHARS:] for message in conversation.messages)
+        escaped = json.dumps(text[-_ESCAPED_CHARS:], ensure_ascii=False).encode(errors="replace").decode()
+        ids: list[int] = self._tokenizer.encode(escaped, add_special_tokens=False, verbose=False)
+        return ids[-MAX_PREDICTION_TOKENS:]
 
     def _reader(
         self,

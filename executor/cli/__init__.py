@@ -1,6 +1,7 @@
 """This is the engine's `specphase`. Its parts import what they need as they run, so most load no torch."""
 
 from executor.cli.bench import bench
+from executor.cli.chat import chat
 from executor.cli.engine_options import ENGINE_FLAGS
 from executor.cli.generate import generate
 from executor.cli.serve import serve
@@ -16,7 +17,7 @@ def _describe_kernels(
 
 
 app = create_app(_describe_kernels)
-for command in (generate, bench, serve):
+for command in (generate, chat, bench, serve):
     app.command()(command)
 
 

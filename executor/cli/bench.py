@@ -11,6 +11,7 @@ import typer
 
 from executor.cli import engine_options as options
 from executor.cli.prompts_file import PromptLine, located, read_prompts
+from executor.cli.sampling_options import sampling_flags
 from phases import InvalidInputError, SamplingParams
 from phases.cli.backend_options import BackendOption
 from phases.cli.shape_option import parse_shape
@@ -69,7 +70,7 @@ def bench(
     from executor.bench.peers import read_peer
     from executor.bench.report import PLAIN, Report, Setup, read_report, to_json
 
-    flags = options.sampling_flags(max_tokens, temperature, seed)
+    flags = sampling_flags(max_tokens, temperature, seed)
     whole_number("--repeats", repeats, 1, MAX_REPEATS)
     batches = sorted({whole_number("--batch", size, 1, MAX_BATCH) for size in batch or ()})
     lengths = sorted({whole_number("--context", size, 1, MAX_CONTEXT) for size in context or ()})

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Unpack
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 import attrs
 import typer
@@ -56,15 +56,6 @@ class Resolved:
 def keyword(value: str) -> str | None:
     word = value.strip().lower()
     return None if word == "none" else word
-
-
-def sampling_flags(max_tokens: int | None, temperature: float | None, seed: int | None) -> dict[str, Any]:
-    """Check the flags, and leave out a temperature that was not given, since a line's filter then sets it."""
-    flags: dict[str, Any] = {"max_tokens": max_tokens, "seed": seed}
-    flags |= {} if temperature is None else {"temperature": temperature}
-    with naming_flags(flags):
-        SamplingParams(**flags)
-    return flags
 
 
 def open_engine(

@@ -11,8 +11,10 @@ import attrs
 import typer
 
 from executor.cli import engine_options as options
+from executor.cli import sampling_options as sampling
 from executor.cli.prompts_file import PromptLine, located, read_prompts, sampling_params
 from executor.cli.standard_input import STDIN, has_unread_input, prompt_from
+from executor.cli.terminal import note, show_text, summary
 from executor.ranks.place import DEFAULT_TIMEOUT, Place
 from phases import Config, Event, InvalidInputError, Result
 from phases.cli.backend_options import BackendOption, KernelsOption, kernel_names
@@ -22,9 +24,6 @@ from phases.host.files import replacing
 
 if TYPE_CHECKING:
     from executor.engine.engine import Engine
-
-# A model's text must not drive the terminal.
-_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n"), ord("\r")}, "\ufffd")
 
 
 def generate(
@@ -45,11 +44,22 @@ def generate(
     max_batch: options.MaxBatchOption = None,
     max_context: options.MaxContextOption = None,
     kv_tokens: options.KvTokensOption = None,
-    max_tokens: Annotated[
-        int | None, typer.Option(help="The most new tokens for each prompt.", show_default="to the end")
-    ] = None,
-    temperature: options.TemperatureOption = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    system: sampling.System = None,
+    max_tokens: sampling.MaxTokens = None,
+    min_tokens: sampling.MinTokens = None,
+    temperature: sampling.Temperature = None,
+    top_p: sampling.TopP = None,
+    top_k: sampling.TopK = None,
+    min_p: sampling.MinP = None,
+    repetition_penalty: sampling.RepetitionPenalty = None,
+    frequency_penalty: sampling.FrequencyPenalty = None,
+    presence_penalty: sampling.PresencePenalty = None,
+    seed: sampling.Seed = None,
+    stop: sampling.Stop = None,
+    ignore_eos: sampling.IgnoreEos = False,
+    json_schema: sampling.JsonSchema = None,
+    regex: sampling.Regex = None,
+    logprobs: sampling.Logprobs = None,
     trace: Annotated[Path | None, typer.Option(help="Write a trace of every step to this file.")] = None,
     trace_tokens: Annotated[
         bool, typer.Option("--trace-tokens", help="Put the prompts, drafts and answers in the trace too.")
@@ -58,13 +68,23 @@ def generate(
 ) -> None:
     """Generate text. In a terminal, tokens that came from a draft are green.
 
+    Decoding is greedy unless you give a temperature, or a filter such as --top-p.
+
     Under torchrun, rank 0 reads the prompts, shares them out and prints the results.
     """
     if trace_tokens and not trace:
         raise InvalidInputError("--trace-tokens needs --trace FILE")
-    flags = options.sampling_flags(max_tokens, temperature, seed)
+    if system and raw:
+        raise InvalidInputError("--system needs the chat template, which --raw leaves out")
+    flags = sampling.sampling_flags(
+        max_tokens, temperature, seed, top_p=top_p, top_k=top_k, min_p=min_p, stop=stop,
+        repetition_penalty=repetition_penalty, frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty, min_tokens=min_tokens, ignore_eos=ignore_eos or None,
+        json_schema=json_schema, regex=regex, logprobs=logprobs,
+    )  # fmt: skip
     draft_shape, place = parse_shape(shape), Place.from_environment()
-    lines = _prompt_lines(prompt or [], prompts) if place.rank == 0 else []
+    given = _prompt_lines(prompt or [], prompts) if place.rank == 0 else []
+    lines = [line.with_default_system(system) for line in given]
     params = [line.params(flags) for line in lines]
     if trace and place.ranks > 1:
         trace = trace.parent / f"{trace.stem}.rank{place.rank}{trace.suffix}"
@@ -105,7 +125,7 @@ def generate(
             _note_unread_input(prompts)  # A slow writer may have begun by now.
         if place.rank == 0:
             _note_early_endings(lines, results, max_tokens, config)
-            print(_summary(results, engine.backend.name), file=sys.stderr)
+            print(summary(results, engine.backend.name), file=sys.stderr)
         if any(result.finish_reason == "error" for result in results):
             # This spares an earlier trace. Were another rank to fail, torchrun would kill rank 0 too soon.
             raise typer.Exit(0 if place.rank else 1)
@@ -173,24 +193,17 @@ def _in_order(engine: "Engine", requests: Sequence[int]) -> Iterator[Event]:
 
 
 def _show(event: Event, index: int, line: PromptLine, as_json: bool) -> None:
-    if not as_json and not sys.stdout.isatty():
-        print(event.text, end="", flush=True)
-    elif not as_json:
-        for piece, drafted in zip(event.pieces, event.drafted, strict=True):
-            typer.secho(piece.translate(_CONTROLS), fg="green" if drafted else None, nl=False)
+    if not as_json:
+        show_text(event)
     if event.result is not None:
         record = {"index": index, "id": line.id, **attrs.asdict(event.result)}
         print(json.dumps(record) if as_json else "", flush=True)
 
 
-def _note(text: str) -> None:
-    print(f"specphase: {text}", file=sys.stderr)
-
-
 def _note_unread_input(prompts: Path | None) -> bool:
     if is_unread := has_unread_input(prompts):
         advice = "--prompts /dev/stdin reads it" if prompts else "put - after the prompt to append it"
-        _note(f"standard input was not read: {advice}")
+        note(f"standard input was not read: {advice}")
     return is_unread
 
 
@@ -214,19 +227,4 @@ def _note_early_endings(
         places.setdefault(cause, []).append(line.where)
     for cause, (first, *others) in places.items():
         where = f"{first} and {len(others)} more" if others else first
-        _note(f"{where}: {cause}" if where else cause)
-
-
-def _summary(results: Sequence[Result], backend: str) -> str:
-    tokens = sum(len(result.token_ids) for result in results)
-    stats = [result.stats for result in results]
-    parts = [f"{tokens} tokens on {backend}"]
-    if seconds := sum(own.decode_seconds for own in stats):
-        parts.append(
-            f"{(tokens - len(results)) / seconds:.1f} tokens/s" + " per request" * (len(results) > 1)
-        )
-    if drafted := sum(own.drafted for own in stats):
-        parts.append(f"{sum(own.accepted for own in stats) / drafted:.0%} of drafts accepted")
-    if passes := sum(own.target_passes for own in stats):
-        parts.append(f"{tokens / passes:.2f} tokens per target pass")
-    return ", ".join(parts)
+        note(f"{where}: {cause}" if where else cause)

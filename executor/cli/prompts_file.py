@@ -15,7 +15,7 @@ MAX_LINE_CHARS = 16 << 20
 
 # JSON cannot hold a function, and these commands have no drafter that reads a prediction.
 _SAMPLING_FIELDS = {field.alias or field.name for field in attrs.fields(SamplingParams) if field.init}
-_SAMPLING_FIELDS -= {"logits_processors", "prediction", "grammar"}
+_SAMPLING_FIELDS -= {"logits_processors", "prediction", "lookup_ids", "grammar"}
 _OWN_FIELDS = {
     "prompt": (str | list, "text or token ids"),
     "messages": (str | list, "a list of chat messages"),
@@ -47,6 +47,12 @@ class PromptLine:
         if prompt[0].get("role") == "system":
             raise InvalidInputError('give "system" or a system message, not both')
         return [{"role": "system", "content": self.system}, *prompt]
+
+    def with_default_system(self, system: str | None) -> "PromptLine":
+        """A line's own system message overrides the command's."""
+        first = self.content[0] if isinstance(self.content, list) and self.content else None
+        has_own = self.system is not None or (isinstance(first, dict) and first.get("role") == "system")
+        return self if has_own or not system else attrs.evolve(self, system=system)
 
     def params(self, flags: Mapping[str, Any]) -> SamplingParams:
         with located(self.where):

@@ -26,11 +26,13 @@ class LookupDrafter(Drafter):
         self._history = ""
         # Each request has its newest tokens here, and its length when they were read.
         self._texts: dict[int, tuple[str, int]] = {}
+        self._given: dict[int, str] = {}  # These are a request's `lookup_ids`, if it has any.
 
     def propose(self, plan: DraftPlan) -> Drafts:
         return Drafts([self._draft(entry) for entry in plan.entries])
 
     def release(self, request: int) -> None:
+        self._given.pop(request, None)
         held = self._texts.pop(request, None)
         if held and self._history_size:
             self._history = (self._history + held[0] + GAP)[-self._history_size :]
@@ -44,6 +46,9 @@ class LookupDrafter(Drafter):
         if len(best.following) < entry.rows:
             # A match this near the end means that the text is repeating with that period.
             best = Match(best.length, [*best.following] * entry.rows)
-        best = max(best, find_suffix(text, self._history, entry.rows), key=lambda match: match.length)
+        if entry.params.lookup_ids and entry.request not in self._given:
+            self._given[entry.request] = pack(entry.params.lookup_ids)
+        for source in filter(None, (self._given.get(entry.request), self._history)):
+            best = max(best, find_suffix(text, source, entry.rows), key=lambda match: match.length)
         # The longer the text has agreed, the longer it is likely to go on agreeing.
         return list(best.following[: min(entry.rows, max(0, 2 * best.length - 1))])

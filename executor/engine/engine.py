@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -26,6 +27,7 @@ from executor.ranks.place import DEFAULT_TIMEOUT, Place
 from phases import (
     TABLE,
     Config,
+    ContextLengthError,
     DrafterCapabilities,
     Event,
     Executor,
@@ -129,9 +131,12 @@ class Engine:
         """Return the prompt's token ids, if `submit` would take the request. It never waits for a step."""
         return self.intake.prepare([(prompt, params)], self.loop)[0].prompt
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """Return the prompt's token ids, however many there are."""
-        return self.intake.encode(prompt)
+    def encode(self, prompt: Prompt, *, limit: int | None = None) -> list[int]:
+        """Return the prompt's token ids, whether or not they fit. Past `limit`, it is refused early."""
+        ids = self.intake.encode(prompt, sys.maxsize if limit is None else limit)
+        if limit is not None and len(ids) > limit:
+            raise ContextLengthError(f"the prompt has {len(ids)} tokens; the limit is {limit}")
+        return ids
 
     def token_bytes(self, token: int) -> bytes:
         """Return the bytes that a token adds to the text, which may be part of a character."""

@@ -1,6 +1,5 @@
 """A prompt of any kind is tokenized and checked here, on the caller's thread, before anything is queued."""
 
-import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -32,7 +31,7 @@ class Intake:
         if self._chats:
             self._constraints.prepare(self._chats.marker_ids)
 
-    def encode(self, prompt: Prompt, max_context: int = sys.maxsize) -> list[int]:
+    def encode(self, prompt: Prompt, max_context: int) -> list[int]:
         if not isinstance(prompt, Conversation):
             return list(tokenization.encode(prompt, self._tokenizer, max_context))
         if self._chats is None:

@@ -7,7 +7,7 @@ import typer
 from phases.cli.app import create_app, run_app
 from phases.errors import InvalidInputError
 
-ENGINE_COMMANDS = ("generate", "bench", "serve")
+ENGINE_COMMANDS = ("generate", "chat", "bench", "serve")
 
 
 def _refuse(command: str) -> NoReturn:

@@ -125,11 +125,15 @@ def _processors(processors: Sequence[LogitsProcessor] | None) -> tuple[LogitsPro
     return tuple(processors)
 
 
-def _prediction(ids: Sequence[int] | None) -> tuple[int, ...]:
+def _prediction(ids: Sequence[int] | None, name: str = "prediction") -> tuple[int, ...]:
     ids = () if ids is None else ids
     if not isinstance(ids, list | tuple) or len(ids) > MAX_PREDICTION_TOKENS:
-        raise InvalidInputError(f"prediction must be a list of at most {MAX_PREDICTION_TOKENS} token ids")
-    return tuple(token_ids("prediction", ids))
+        raise InvalidInputError(f"{name} must be a list of at most {MAX_PREDICTION_TOKENS} token ids")
+    return tuple(token_ids(name, ids))
+
+
+def _lookup_ids(ids: Sequence[int] | None) -> tuple[int, ...]:
+    return _prediction(ids, "lookup_ids")
 
 
 @attrs.frozen(kw_only=True)
@@ -159,6 +163,8 @@ class SamplingParams:
     cache_salt: str | None = None  # Only requests with equal salts share pages of the prefix cache.
     # The prompt's tokens are scored too, with this many alternatives. Such a prompt is always computed.
     prompt_logprobs: int | None = None
+    # Lookup searches these ids as well as the request's own.
+    lookup_ids: tuple[int, ...] = attrs.field(default=(), converter=_lookup_ids)
     grammar: Grammar | None = attrs.field(default=None, repr=False)
 
     def __attrs_post_init__(self) -> None:

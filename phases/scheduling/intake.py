@@ -36,7 +36,7 @@ def check_request(
             raise ContextLengthError(
                 f"the prompt has {len(prompt)} tokens, but the {name} holds {room}, output included"
             )
-    for name in ("stop_token_ids", "logit_bias", "prediction"):
+    for name in ("stop_token_ids", "logit_bias", "prediction", "lookup_ids"):
         whole_number(f"a token id in {name}", max(getattr(params, name), default=0), 0, vocab_size - 1)
     if params.min_tokens and len(config.eos_token_ids.union(params.stop_token_ids)) >= vocab_size:
         raise InvalidInputError("min_tokens cannot be met: every token is a stop token")
