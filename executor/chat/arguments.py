@@ -174,12 +174,15 @@ class PythonSyntax(_MemberSyntax):
     """It writes `city="Paris", days=2`. The parser takes JSON for any value."""
 
     separator = ", "
+    _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1F]|\\['"\\nrtbf])*'/"""
 
     def _member(self, name: str, schema: Any) -> str:
         if not re.fullmatch(r"[A-Za-z_]\w*(-\w+)*", name, re.ASCII):
             raise ValueError(f"this model cannot write the parameter {name!r:.40}")
         options = branches(schema, self._root)
         values = [value for own in options for value in (self._json(own), *_python_constants(own))]
+        if any(own.get("type", "string") == "string" and _keywords(own) <= {"type"} for own in options):
+            values.append(self._lark.lexeme(self._SINGLE_QUOTED))
         return f"{quoted(name + '=')} {either(values)}"
 
 

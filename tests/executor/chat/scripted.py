@@ -99,7 +99,7 @@ SAMPLES = {
         calls=CALLS[:1],
     ),
     "lfm2": Sample(
-        raw_calls='<|tool_call_start|>[get_weather(city="Paris", days=2), '
+        raw_calls="<|tool_call_start|>[get_weather(city='Paris', days=2), "
         f"write_file(content={json.dumps(CODE, ensure_ascii=False)})]<|tool_call_end|>",
         special=("<|tool_call_start|>", "<|tool_call_end|>"),
     ),

@@ -67,7 +67,7 @@ def test_reasoning_is_dim_and_ctrl_c_stops_only_the_answer(requests, monkeypatch
     assert TEXT.startswith(requests[1][0][1][1])
     parts = [part.partition("m") for part in out.split("\x1b[")[1:]]
     assert "".join(text for style, _, text in parts if style == "2") == f"{REASONING}\n\n" * 2
-    assert "Paris" in "".join(text for style, _, text in parts if style == "32")
+    assert "°C" in "".join(text for style, _, text in parts if style == "32")
 
 
 def test_generate_passes_its_options_on(tiny, tiny_model):
