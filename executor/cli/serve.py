@@ -41,24 +41,38 @@ def serve(
         bool, typer.Option("--share-prefix-cache", help="Share it between callers who trust each other.")
     ] = False,
     drain_seconds: Annotated[int, typer.Option(help="How long SIGTERM waits for requests.")] = 300,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The name that clients ask for.", show_default="--model")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(help="Let web pages from this origin call the server. It may repeat.")
+    ] = None,
+    generation_config: Annotated[
+        bool, typer.Option(help="Take the sampling defaults from the checkpoint, and not from OpenAI's API.")
+    ] = True,
 ) -> None:
-    """Serve OpenAI's API."""
+    """Serve OpenAI's and Anthropic's APIs."""
     draft_shape = parse_shape(shape)
     whole_number("--max-requests", max_requests, 1)
     whole_number("--drain-seconds", drain_seconds, 0)
+    name = model if served_model_name is None else served_model_name
+    if served_model_name is not None and not name.strip():
+        raise InvalidInputError("--served-model-name is empty")
     place = Place.from_environment()
     port = whole_number("--port", port, 0, 65536 - place.ranks) and port + place.rank
     try:
         import uvicorn
 
         from executor.serve import create_app
-        from executor.serve.access import checked_key, is_loopback
+        from executor.serve.access import checked_key, checked_origins, is_loopback
+        from executor.serve.loading import answering_while_loading
     except ModuleNotFoundError as error:
         raise InvalidInputError(
             f"serve needs {error.name}: install the extra, `pip install '.[serve]'`"
         ) from None
     # Typer would take an empty variable for one that is not set.
     api_key = checked_key(os.environ.get("SPECPHASE_API_KEY") if api_key is None else api_key)
+    origins = checked_origins(cors_origin or (), api_key)
     if not (api_key or allow_unauthenticated or is_loopback(host)):
         raise InvalidInputError(
             f"--host {host!r} may be reached from other machines, and there is no API key: "
@@ -71,36 +85,39 @@ def serve(
         raise InvalidInputError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
     from executor import AsyncEngine, PredictionDrafter
 
-    engine, _ = options.open_engine(
-        model,
-        draft,
-        backend,
-        more_drafters=[PredictionDrafter()],
-        shape=draft_shape,
-        quantize=options.keyword(quantize),
-        draft_quantize=options.keyword(draft_quantize),
-        kernels=kernel_names(kernels),
-        rank_timeout=rank_timeout,
-        max_batch=max_batch,
-        max_context=max_context,
-        kv_tokens=kv_tokens,
-        prefix_cache=prefix_cache,
-    )
-    stepping = AsyncEngine(engine, max_requests=max_requests)
-    app = create_app(
-        stepping,
-        model,
-        api_key,
-        allow_unauthenticated=allow_unauthenticated,
-        share_prefix_cache=share_prefix_cache,
-    )
+    with answering_while_loading(listener):
+        engine, _ = options.open_engine(
+            model,
+            draft,
+            backend,
+            more_drafters=[PredictionDrafter()],
+            shape=draft_shape,
+            quantize=options.keyword(quantize),
+            draft_quantize=options.keyword(draft_quantize),
+            kernels=kernel_names(kernels),
+            rank_timeout=rank_timeout,
+            max_batch=max_batch,
+            max_context=max_context,
+            kv_tokens=kv_tokens,
+            prefix_cache=prefix_cache,
+        )
+        stepping = AsyncEngine(engine, max_requests=max_requests)
+        app = create_app(
+            stepping,
+            name,
+            api_key,
+            allow_unauthenticated=allow_unauthenticated,
+            share_prefix_cache=share_prefix_cache,
+            cors_origins=origins,
+            generation_config=generation_config,
+        )
     # Once it has drained, uvicorn raises the signal again.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     address = f"[{host}]" if ":" in host else host
     rank = f" as rank {place.rank} of {place.ranks}" * (place.ranks > 1)
     url = f"http://{address}:{listener.getsockname()[1]}/v1"
     # One write keeps the ranks' lines apart.
-    print(f"Serving {model} on {engine.backend.name}{rank} at {url}\n", end="", flush=True)
+    print(f"Serving {name} on {engine.backend.name}{rank} at {url}\n", end="", flush=True)
 
     class Server(uvicorn.Server):
         async def on_tick(self, counter: int) -> bool:

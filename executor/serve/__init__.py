@@ -1,4 +1,4 @@
-"""This package serves OpenAI's API, and uses only the names that `executor` and `phases` export."""
+"""This package serves the HTTP APIs, and uses only the names that `executor` and `phases` export."""
 
 from executor.serve.app import create_app
 

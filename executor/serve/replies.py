@@ -1,148 +1,144 @@
-"""This module turns one request's events into OpenAI's responses."""
+"""A reply turns one HTTP request's events into a response, whole or streamed. Each API has its own kind."""
 
 import asyncio
-import itertools
 import json
-import time
-import uuid
-from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Literal
 
-from executor import Event, PredictionDrafter, Result, Stream
-from executor.serve.bodies import ChatBody, Common
-from executor.serve.errors import ApiError
-from phases import TokenLogprob
-
-Json = dict[str, Any]
+from executor import Event, Result, Stream, ToolCall
+from executor.serve.bodies import Json
+from executor.serve.errors import ApiError, as_api_error
 
 EVENT_STREAM = "text/event-stream"
-LAST_EVENT = b"data: [DONE]\n\n"
+QUIET_SECONDS = 10  # Clients give up on a silent stream, and a long prompt or tool call gives no text.
+
+BlockKind = Literal["reasoning", "text"]
 
 
-def server_sent(chunk: Json) -> bytes:
-    return f"data: {json.dumps(chunk)}\n\n".encode()
+class Reply(ABC):
+    def __init__(self) -> None:
+        self.results: dict[int, Result] = {}
+        self.on_result: Callable[[Result], None] = lambda result: None
+        self.error: ApiError | None = None  # It ended the stream.
+
+    @abstractmethod
+    async def whole(self, stream: Stream) -> list[bytes]:
+        """Return the reply's JSON in pieces."""
+
+    @abstractmethod
+    def _opening(self) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def _chunks(self, index: int, event: Event) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def _closing(self) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def _keep_alive(self) -> bytes: ...
+
+    @abstractmethod
+    def _failure(self, error: ApiError) -> bytes: ...
+
+    async def streamed(self, stream: Stream) -> AsyncIterator[bytes]:
+        try:
+            async with stream:
+                async for chunks in self._steps(stream):
+                    for chunk in chunks:
+                        yield chunk
+                        await asyncio.sleep(0)  # A reader that has fallen behind must not catch up at once.
+        except Exception as error:  # The status line has gone already.
+            yield self.fail(as_api_error(error))
+
+    def fail(self, error: ApiError) -> bytes:
+        """Return the end of a stream that cannot go on."""
+        self.error = error
+        return self._failure(error)
+
+    async def _steps(self, stream: Stream) -> AsyncIterator[Iterator[bytes]]:
+        yield self._opening()
+        while True:
+            try:
+                async with asyncio.timeout(QUIET_SECONDS):
+                    item = await anext(stream, None)
+            except TimeoutError:
+                yield iter([self._keep_alive()])
+                continue
+            if item is None:
+                break
+            self._note(*item)
+            yield self._chunks(*item)
+        yield self._closing()
+
+    def _note(self, index: int, event: Event) -> None:
+        if (result := event.result) is not None:
+            self.results[index] = result
+            self.on_result(result)
+            if result.finish_reason in ("abort", "error"):
+                raise ApiError(500, result.error or "the request was aborted")
 
 
-class Reply:
-    def __init__(
-        self, body: Common, token_bytes: Callable[[int], bytes], ended: Callable[[Result], None]
-    ) -> None:
-        self._body, self._token_bytes, self._ended = body, token_bytes, ended
-        self._is_chat = isinstance(body, ChatBody)
-        self._head = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": body.model,
-        }
-        self._results: dict[int, Result] = {}
-        self._shown: Counter[int] = Counter()  # Characters of tokens so far, by choice.
+class BlockReply(Reply):
+    """Responses and Messages both give a list of blocks, each of which a stream begins, extends and ends.
+
+    Calls come last, so that the blocks are the same however speculation grouped the tokens.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: list[Json] = []  # These have ended.
+        self._kind: BlockKind | None = None
+        self._texts: list[str] = []
+
+    @abstractmethod
+    def _begin(self, kind: BlockKind) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def _extend(self, kind: BlockKind, text: str) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def _end(self, kind: BlockKind, text: str) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def _call(self, call: ToolCall) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def _finished(self) -> Json: ...
 
     async def whole(self, stream: Stream) -> list[bytes]:
-        """Returns the reply's JSON in pieces.
+        async for _ in self.streamed(stream):
+            pass
+        if self.error:
+            raise self.error
+        return [json.dumps(self._finished()).encode()]
 
-        Logprobs are encoded as they arrive. There can be millions, and encoding them at the end would stop
-        every other stream meanwhile.
-        """
-        choices: dict[int, Json] = {}
-        logprobs: dict[int, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        async for index, event in self._events(stream):
-            result = event.result
-            choices[index] = self._choice(
-                index, result.text if result else "", event.logprobs, result, "message"
-            )
-            for name, items in (choices[index].pop("logprobs") or {}).items():
-                logprobs[index][name].append(json.dumps(items)[1:-1])
+    def _chunks(self, index: int, event: Event) -> Iterator[bytes]:
+        parts: dict[BlockKind, str] = {"reasoning": event.reasoning, "text": event.text}
+        for kind, text in parts.items():
+            if text:
+                yield from self._turn_to(kind)
+                self._texts.append(text)
+                yield from self._extend(kind, text)
+        if event.result:
+            if not (self._kind or event.result.tool_calls):
+                yield from self._turn_to("text")  # Programs read the first block without looking.
+            yield from self._turn_to(None)
+            for call in event.result.tool_calls:
+                yield from self._call(call)
 
-        kind = "chat.completion" if self._is_chat else "text_completion"
-        pieces = [_left_open({**self._head, "object": kind, "usage": self._usage()}, "choices") + b"["]
-        for index, choice in sorted(choices.items()):
-            arrays = ",".join(f'"{name}":[{",".join(runs)}]' for name, runs in logprobs[index].items())
-            own = f"{{{arrays}}}" if arrays else "null"
-            pieces.append(b"," * (index > 0) + _left_open(choice, "logprobs") + own.encode() + b"}")
-            await asyncio.sleep(0)
-        return [*pieces, b"]}"]
-
-    async def chunks(self, stream: Stream) -> AsyncIterator[Json]:
-        head = {**self._head, "object": "chat.completion.chunk" if self._is_chat else "text_completion"}
-        for index in range(self._body.n if self._is_chat else 0):
-            opening = {"role": "assistant", "content": ""}
-            yield {
-                **head,
-                "choices": [{"index": index, "delta": opening, "logprobs": None, "finish_reason": None}],
-            }
-        async for index, event in self._events(stream):
-            choice = self._choice(index, event.text, event.logprobs, event.result, "delta")
-            yield {**head, "choices": [choice]}
-        if self._body.stream_options.include_usage:
-            yield {**head, "choices": [], "usage": self._usage()}
-
-    async def _events(self, stream: Stream) -> AsyncIterator[tuple[int, Event]]:
-        async with stream:
-            async for index, event in stream:
-                if (result := event.result) is not None:
-                    self._results[index] = result
-                    self._ended(result)
-                    if result.finish_reason not in ("stop", "length"):
-                        raise ApiError(500, result.error or "the request was aborted")
-                yield index, event
-
-    def _choice(
-        self,
-        index: int,
-        text: str,
-        logprobs: Sequence[TokenLogprob] | None,
-        result: Result | None,
-        field: str,
-    ) -> Json:
-        choice: Json = {"index": index, "finish_reason": result and result.finish_reason}
-        if self._is_chat:
-            role = {"role": "assistant"} if field == "message" else {}  # A stream's first chunks have it.
-            records = logprobs and {"content": [self._chat_logprob(record) for record in logprobs]}
-            return choice | {field: role | {"content": text}, "logprobs": records or None}
-        return choice | {"text": text, "logprobs": self._text_logprobs(index, logprobs) if logprobs else None}
-
-    def _token(self, token: int) -> str:
-        return self._token_bytes(token).decode(errors="backslashreplace")
-
-    def _chat_logprob(self, record: TokenLogprob) -> Json:
-        def described(token: int, logprob: float) -> Json:
-            return {"token": self._token(token), "logprob": logprob, "bytes": list(self._token_bytes(token))}
-
-        alternatives = list(itertools.starmap(described, record.top))
-        return described(record.token_id, record.logprob) | {"top_logprobs": alternatives}
-
-    def _text_logprobs(self, index: int, records: Sequence[TokenLogprob]) -> Json:
-        # A character starts with any byte but a continuation byte.
-        sizes = (sum(byte >> 6 != 2 for byte in self._token_bytes(record.token_id)) for record in records)
-        *offsets, self._shown[index] = itertools.accumulate(sizes, initial=self._shown[index])
-        return {
-            "tokens": [self._token(record.token_id) for record in records],
-            "token_logprobs": [record.logprob for record in records],
-            "top_logprobs": [
-                {self._token(token): logprob for token, logprob in (*r.top, (r.token_id, r.logprob))}
-                for r in records
-            ],
-            "text_offset": offsets,
-        }
-
-    def _usage(self) -> Json:
-        results = self._results.values()
-        firsts = [result for index, result in self._results.items() if index % self._body.n == 0]
-        prompt, output = sum(r.prompt_tokens for r in firsts), sum(len(r.token_ids) for r in results)
-        predicted = [own for r in results if (own := r.stats.by_drafter.get(PredictionDrafter.name))]
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": output,
-            "total_tokens": prompt + output,
-            "prompt_tokens_details": {"cached_tokens": sum(result.stats.cached_tokens for result in firsts)},
-            "completion_tokens_details": {
-                "accepted_prediction_tokens": sum(own.accepted for own in predicted),
-                "rejected_prediction_tokens": sum(own.drafted - own.accepted for own in predicted),
-            },
-        }
+    def _turn_to(self, kind: BlockKind | None) -> Iterator[bytes]:
+        if kind != self._kind:
+            if self._kind:
+                yield from self._end(self._kind, "".join(self._texts))
+            self._kind, self._texts = kind, []
+            if kind:
+                yield from self._begin(kind)
 
 
-def _left_open(fields: Json, last: str) -> bytes:
-    """Encodes an object up to the value of one more field."""
-    return f'{json.dumps(fields)[:-1]}, "{last}": '.encode()
+def named_event(data: Json) -> bytes:
+    return f"event: {data['type']}\ndata: {json.dumps(data)}\n\n".encode()
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)

@@ -3,11 +3,12 @@
 import asyncio
 
 import attrs
+from fastapi import Request
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from executor.serve.errors import ApiError
-from executor.serve.replies import EVENT_STREAM, LAST_EVENT, server_sent
+from executor.serve.replies import EVENT_STREAM
 
 
 @attrs.frozen
@@ -35,8 +36,8 @@ class AnswerAtShutdown:
         except asyncio.CancelledError:
             error = ApiError(503, "the server shut down before this request had finished", "server_shutdown")
             if not has_begun:
-                await error.response(scope, receive, send)
+                await error.response(Request(scope))(scope, receive, send)
             elif is_streaming:
-                await send({"type": "http.response.body", "body": server_sent(error.body) + LAST_EVENT})
+                await send({"type": "http.response.body", "body": scope["state"]["reply"].fail(error)})
             else:
                 raise

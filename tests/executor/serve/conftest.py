@@ -1,12 +1,13 @@
 import asyncio
 
 import pytest
-from starlette.testclient import TestClient
+from tests.executor.chat.scripted import ScriptedEngine
 from transformers import AutoTokenizer
 
 from executor import AsyncEngine, Checkpoint
 from executor.serve import create_app
 from tests.executor.models.families import build
+from tests.executor.serve.clients import Caller, Clients
 from tests.executor.test_real_model import MODEL
 from tests.executor.tiny import CONFIG, tiny_engine
 
@@ -24,20 +25,6 @@ def tiny_directory(tmp_path_factory, tokenizer):
     return directory
 
 
-class Caller(TestClient):
-    """It calls the application directly, so any address and Host can be tried with no socket."""
-
-    def __init__(self, app, address="127.0.0.1"):
-        super().__init__(app, "http://127.0.0.1:8000", client=(address, 50_000))
-
-    def complete(self, headers=None, **options):
-        body = {"model": "tiny", "prompt": list(range(100, 121)), "max_tokens": 2} | options
-        return self.post("/v1/completions", json=body, headers=headers)
-
-    def at(self, address):
-        return Caller(self.app, address)
-
-
 @pytest.fixture(scope="package")
 def caller_of(tokenizer):
     """Gives a function from `create_app`'s options to a caller. The applications share one engine."""
@@ -49,3 +36,25 @@ def caller_of(tokenizer):
 
     yield caller
     asyncio.run(engine.close())
+
+
+@pytest.fixture(scope="package")
+def _shared_clients():
+    stepping = AsyncEngine(ScriptedEngine("hermes", draft=None))
+    yield Clients(stepping)
+    asyncio.run(stepping.close())
+
+
+@pytest.fixture
+def clients(_shared_clients):
+    """They are real clients of a server whose model says what it is told."""
+    _shared_clients.engine.say("Yes.")
+    return _shared_clients
+
+
+@pytest.fixture
+def submitted(monkeypatch):
+    """It lists each prompt that reaches an engine, with its options."""
+    requests, submit = [], AsyncEngine.submit
+    monkeypatch.setattr(AsyncEngine, "submit", lambda self, own: requests.extend(own) or submit(self, own))
+    return requests

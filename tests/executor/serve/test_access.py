@@ -9,6 +9,11 @@ import pytest
 from executor.cli.serve import serve
 from phases import InvalidInputError
 
+POSTED = [
+    *(f"/v1/{name}" for name in ("completions", "chat/completions", "responses", "messages")),
+    *("/v1/messages/count_tokens", "/tokenize", "/detokenize"),
+]
+
 
 class ReachedError(Exception):
     pass
@@ -106,6 +111,9 @@ CALLERS = [
     {"address": "127.0.0.2"},
     {"headers": {"authorization": "Bearer a"}},
     {"headers": {"authorization": "Bearer b"}},
+    {"headers": {"x-api-key": "a"}},
+    {"headers": {"x-api-key": "b"}},
+    {"safety_identifier": "ab"},
     {"headers": {"x-forwarded-for": "127.0.0.2"}},
     {"headers": {"forwarded": "for=127.0.0.2"}},
     {"user": "ab"},
@@ -136,3 +144,64 @@ def test_a_shared_cache_is_divided_only_by_the_salt_that_a_request_gives(caller_
     first, again = hits(caller_of(share_prefix_cache=True))
     assert first == [bool(own) and "cache_salt" not in own for own in CALLERS]
     assert all(again)
+
+
+def test_every_route_that_takes_a_body_has_every_guard(caller_of):
+    keyless, keyed = caller_of(), caller_of(api_key="key")
+    for path in POSTED:
+        assert keyless.post(path, json={}, headers={"origin": "https://page.invalid"}).status_code == 403
+        assert keyless.post(path, json={}, headers={"host": "page.invalid"}).status_code == 403
+        assert keyless.post(path, content="{}").status_code == 415
+        assert keyless.post(path, json={"prompt": "x" * (2 << 20)}).status_code == 413
+        assert "65536" in keyless.post(path, json={"x": [[]] * 70_000}).json()["error"]["message"]
+        for wrong in ({}, {"x-api-key": ""}, {"x-api-key": "other"}, {"authorization": "Basic key"}):
+            assert keyed.post(path, json={}, headers=wrong).status_code == 401
+        for right in ({"x-api-key": "key"}, {"authorization": "Bearer key", "x-api-key": "other"}):
+            assert keyed.post(path, json={}, headers=right).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("api", "others"),
+    [
+        ("chat", [{"user": "b"}]),
+        ("responses", [{"user": "b"}, {"safety_identifier": "b"}]),
+        ("messages", [{"metadata": {"user_id": "b"}}]),
+    ],
+)
+def test_each_chat_api_keeps_callers_apart(clients, api, others):
+    def is_hit(options):
+        return getattr(clients, api)(most=1, extra_body={"cache_salt": api} | options).cached > 0
+
+    assert [is_hit(own) for own in ({}, {}, *others, {"cache_salt": api * 2})] == [
+        False,
+        True,
+        *[False] * (len(others) + 1),
+    ]
+
+
+def test_only_a_named_origin_may_read_replies(caller_of):
+    def allowed(caller, origin, **headers):
+        asking = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
+        preflight = caller.options("/v1/messages", headers={"origin": origin} | asking)
+        reply = caller.complete({"origin": origin} | headers)
+        return [
+            reply.status_code,
+            *(r.headers.get("access-control-allow-origin") for r in (preflight, reply)),
+        ]
+
+    page, named = "https://page.invalid", caller_of(cors_origins=["https://Page.invalid/"])
+    assert allowed(caller_of(), page) == [403, None, None]
+    assert allowed(caller_of(), "http://localhost:3000") == [200, None, None]
+    assert allowed(named, page) == [200, page, page]
+    assert allowed(named, f"{page}.other.invalid") == [403, None, None]
+    assert allowed(named, page, host="page.invalid") == [403, page, page]
+    assert allowed(caller_of(api_key="key", cors_origins=["*"]), page) == [401, "*", "*"]
+
+
+@pytest.mark.usefixtures("never_listening")
+@pytest.mark.parametrize(
+    "origin", ["*", "null", "", "page.invalid", "https://page.invalid/chat", "https://*.invalid"]
+)
+def test_an_origin_that_is_unsafe_or_could_never_match_is_refused(origin):
+    with pytest.raises(InvalidInputError, match="--cors-origin"):
+        serve(cors_origin=[origin])

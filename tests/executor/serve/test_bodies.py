@@ -7,18 +7,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor import Engine, SamplingParams
-from executor.serve.bodies import ChatBody, CompletionBody, _count_nodes
+from executor import SamplingParams
+from executor.serve.bodies import Reading
+from executor.serve.chat import ChatBody
+from executor.serve.completions import CompletionBody
 from executor.serve.errors import ApiError, as_api_error
 from tests.executor.drafters.test_lookup import lines_run
 
 MESSAGE = {"role": "user", "content": "a"}
-MANY = 20_000
+MANY = 70_000
+CALL = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 1000})}}
 
 
 def parse(**options):
     kind, plain = (ChatBody, {}) if "messages" in options else (CompletionBody, {"prompt": "a"})
-    return kind.parse(json.dumps({"model": "tiny"} | plain | options).encode())
+    return kind.parse(json.dumps({"model": "tiny"} | plain | options).encode(), Reading())
 
 
 def texts(caller, **options):
@@ -36,11 +39,12 @@ def test_unseeded_choices_never_repeat(caller_of, seed):
     assert len({text for _ in range(2) for text in texts(caller_of(), seed=seed, temperature=2)}) == 6
 
 
-def test_the_defaults_are_openais():
-    assert parse().params([], "") == [SamplingParams(max_tokens=16, temperature=1, cache_salt="")]
+def test_with_none_from_the_checkpoint_the_defaults_are_openais():
+    assert parse().params(None, {}, "") == [SamplingParams(max_tokens=16, temperature=1, cache_salt="")]
     chat = parse(messages=[MESSAGE], temperature=None)
-    assert chat.params([], "") == [SamplingParams(max_tokens=None, temperature=1, cache_salt="")]
-    assert parse(temperature=0, top_p=0.5, top_k=3).params([], "")[0].greedy
+    assert chat.params(None, {}, "") == [SamplingParams(max_tokens=None, temperature=1, cache_salt="")]
+    assert parse(temperature=0, top_p=0.5, top_k=3).params(None, {}, "")[0].greedy
+    assert parse(temperature=2, top_p=0).params(None, {}, "")[0].greedy
 
 
 @pytest.mark.parametrize(
@@ -48,7 +52,7 @@ def test_the_defaults_are_openais():
     [("a", ["a"]), ([1, 2], [[1, 2]]), (["a", "b"], ["a", "b"]), ([[1], [2]], [[1], [2]]), ([], [[]])],
 )
 def test_a_prompt_or_a_batch(prompt, prompts):
-    assert parse(prompt=prompt).prompts == prompts
+    assert parse(prompt=prompt).prompt == prompts
 
 
 @pytest.mark.parametrize(
@@ -59,12 +63,13 @@ def test_a_prompt_or_a_batch(prompt, prompts):
         ({"prompt": ["a"] * MANY}, "prompt: .* at most 16 items"),
         ({"stop": [1] * MANY}, "stop.0: Input should be a valid string"),
         ({"stop_token_ids": ["a"] * MANY}, "stop_token_ids.0: "),
-        ({"messages": [1] * MANY}, "messages.0: "),
+        ({"messages": [1] * 8000}, "messages.0: "),
+        ({"messages": [MESSAGE] * 8193}, "messages: .* at most 8192"),
         ({"messages": [MESSAGE | {"content": [1] * MANY}]}, "messages.0.content.0: "),
         ({"prompt": "\ud800"}, "prompt.0: .* unicode"),
         ({"messages": [MESSAGE | {"content": "\ud800"}]}, "messages.0.content: .* unicode"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_list_is_refused_at_its_first_wrong_item(options, message):
     with pytest.raises(pydantic.ValidationError) as caught:
@@ -83,12 +88,13 @@ def test_a_list_is_refused_at_its_first_wrong_item(options, message):
         {"messages": [MESSAGE] * MANY},
         {"messages": [{}] * MANY},
         {"user": "\\", "prompt": [[]] * MANY},
-        {"messages": [MESSAGE | {"content": [{"type": "text", "text": ""}] * 100}] * 100},
+        {"messages": [MESSAGE | {"content": [{"type": "text", "text": ""}] * 200}] * 200},
+        {"messages": [{"role": "assistant", "tool_calls": [CALL]}] * 100},
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_too_much_structure_is_refused_before_it_is_parsed(options):
-    with pytest.raises(ApiError, match="more than 16384 arrays, objects and fields"):
+    with pytest.raises(ApiError, match="more than 65536 arrays, objects and fields"):
         parse(**options)
 
 
@@ -105,23 +111,32 @@ def test_what_is_inside_a_string_is_no_structure(value, ensure_ascii):
             return len(value) + nodes(list(value.values()))
         return 1 + sum(map(nodes, value)) if isinstance(value, list) else 0
 
-    assert _count_nodes(json.dumps(value, ensure_ascii=ensure_ascii)) == nodes(value)
+    reading = Reading()
+    assert reading.load(json.dumps(value, ensure_ascii=ensure_ascii)) == value
+    assert reading.nodes == nodes(value)
+
+
+def test_nesting_has_a_limit():
+    assert Reading().load("[" * 128 + '"[[["' + "]" * 128)
+    with pytest.raises(ApiError, match="nested more than 128 deep"):
+        Reading().load("[" * 129 + "]" * 129)
 
 
 def test_a_body_from_a_file_with_a_byte_order_mark_is_read():
-    assert CompletionBody.parse('{"model": "m",\r\n"prompt": "é"}\r\n'.encode("utf-8-sig")).prompts == ["é"]
+    content = '{"model": "m",\r\n"prompt": "é"}\r\n'.encode("utf-8-sig")
+    assert CompletionBody.parse(content, Reading()).prompt == ["é"]
 
 
 def test_the_largest_prediction_runs_no_python_for_each_token():
     body = parse(n=16, seed=1)
-    assert lines_run(lambda: body.params([5] * 65_536, "")) < 65_536 / 4
+    assert lines_run(lambda: body.params(None, {"prediction": [5] * 65_536}, "")) < 65_536 / 4
 
 
-def test_a_prompt_is_tokenized_once_for_all_its_choices(caller_of, monkeypatch):
-    checked, check = [], Engine.check
-    monkeypatch.setattr(Engine, "check", lambda *own: checked.append(own[1]) or check(*own))
+def test_a_prompt_is_tokenized_once_for_all_its_choices(caller_of, tokenizer, monkeypatch):
+    encoded, encode = [], tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **own: encoded.append(text) or encode(text, **own))
     assert len(texts(caller_of(), prompt="one two")) == 3
-    assert checked.count("one two") == 1
+    assert encoded.count("one two") == 1
 
 
 @pytest.mark.parametrize("number", ["NaN", "Infinity", "1e999", "9" * 400, "9" * 5000])

@@ -148,11 +148,7 @@ def test_a_prediction_is_a_draft_and_changes_nothing(client):
     ("options", "status", "message"),
     [
         ({"model": "other"}, 404, "not served"),
-        (
-            {"tools": [{"type": "function", "function": {"name": "f"}}]},
-            400,
-            "tools: this option is not supported",
-        ),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0.content"),
         ({"messages": []}, 400, "messages"),
         ({"n": 17}, 400, "n: "),

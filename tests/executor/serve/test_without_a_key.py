@@ -8,6 +8,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import pytest
 
@@ -44,13 +45,22 @@ def test_at_the_end_of_the_drain_every_client_gets_an_error_in_the_apis_shape(ti
             uploading.sendall(f"{head}Content-Length: 99\r\n\r\n{{".encode())
             whole = pool.submit(client.completions.create, **endless)
             stream = client.completions.create(**endless, stream=True)
-            while server.metrics()["specphase_unfinished_requests"] < 2:
+            chat = {"model": endless["model"], "stream": True, "extra_body": endless["extra_body"]}
+            response = client.responses.create(**chat, input="a")
+            message = anthropic.Anthropic(
+                base_url=server.url.removesuffix("/v1"), api_key="none"
+            ).messages.create(**chat, messages=[{"role": "user", "content": "a"}], max_tokens=90_000)
+            while server.metrics()["specphase_unfinished_requests"] < 4:
                 assert not whole.done()
                 time.sleep(0.02)
             server.process.send_signal(signal.SIGTERM)
 
             with pytest.raises(openai.APIError) as streamed:
                 list(stream)
+            with pytest.raises(openai.APIError, match="shut down"):
+                list(response)
+            with pytest.raises(anthropic.APIStatusError, match="overloaded_error"):
+                list(message)
             with pytest.raises(openai.InternalServerError) as refused:
                 whole.result()
             assert uploading.recv(1000).startswith(b"HTTP/1.1 503")
