@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from executor import Conversation, Engine, ToolCall
-from executor.serve.bodies import Body, Function, Json, List, Messages, Text, joined, named_tool
+from executor.serve.bodies import Body, Function, Json, List, Messages, Text, named_tool
 from executor.serve.errors import ApiError
 from executor.serve.generating import Generating
 from executor.serve.replies import BlockKind, BlockReply, arguments_text, named_event
@@ -36,11 +36,23 @@ class _ToolUse(Body):
     input: Json
 
 
+class _ToolReference(Body):
+    """Claude Code's search for a tool gives this. The tool is in the prompt, so its name is enough."""
+
+    type: Literal["tool_reference"]
+    text: str = Field(alias="tool_name")
+
+
 class _ToolResult(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = ""
+    content: str | List[Annotated[_Text | _ToolReference, Field(discriminator="type")]] = ""
     is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        texts = [self.content] if isinstance(self.content, str) else [part.text for part in self.content]
+        return "Error: " * self.is_error + "\n".join(texts)
 
 
 class _Message(Body):
@@ -54,8 +66,7 @@ class _Message(Body):
             return
         results = [block for block in blocks if isinstance(block, _ToolResult)]
         for result in results:
-            content = "Error: " * result.is_error + joined(result.content)
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": result.text}
         texts = [block.text for block in blocks if isinstance(block, _Text)]
         turn: Json = {"role": self.role, "content": "\n".join(texts)}
         if self.role == "assistant":

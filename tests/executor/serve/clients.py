@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import anthropic
 import openai
 from starlette.testclient import TestClient
-from tests.executor.chat.scripted import TOOLS
 
 from executor.serve import create_app
+from tests.executor.chat.scripted import TOOLS
 
 APIS = ("chat", "responses", "messages")
 QUESTION = {"role": "user", "content": "Go on."}

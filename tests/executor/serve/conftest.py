@@ -1,11 +1,11 @@
 import asyncio
 
 import pytest
-from tests.executor.chat.scripted import ScriptedEngine
 from transformers import AutoTokenizer
 
 from executor import AsyncEngine, Checkpoint
 from executor.serve import create_app
+from tests.executor.chat.scripted import ScriptedEngine
 from tests.executor.models.families import build
 from tests.executor.serve.clients import Caller, Clients
 from tests.executor.test_real_model import MODEL

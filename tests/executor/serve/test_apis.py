@@ -7,10 +7,10 @@ import attrs
 import openai
 import pydantic
 import pytest
-from tests.executor.chat.scripted import MARKUPS, ScriptedEngine
 
 from executor import AsyncEngine, Conversation, Stream, ToolCall
 from executor.serve import replies
+from tests.executor.chat.scripted import MARKUPS, ScriptedEngine
 from tests.executor.serve.clients import APIS, FUNCTIONS, QUESTION, Answer, Clients
 
 every_api = pytest.mark.parametrize("api", APIS)
@@ -176,6 +176,16 @@ def test_system_prompts_and_text_parts(clients, submitted):
     assert [[(m.role, m.content) for m in conversation.messages] for conversation, _ in submitted] == [
         [("system", "Be\nbrief"), ("user", "Hi\nthere")]
     ] * 3
+
+
+def test_anthropics_tool_results_come_before_the_users_text(clients, submitted):
+    found = [{"type": "text", "text": "Try"}, {"type": "tool_reference", "tool_name": NAME}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": found, "is_error": True}
+    clients.messages(user(result, {"type": "text", "text": "Well?"}))
+    assert [(m.role, m.content, m.tool_call_id) for m in submitted[0][0].messages[1:]] == [
+        ("tool", f"Error: Try\n{NAME}", "a"),
+        ("user", "Well?", ""),
+    ]
 
 
 def test_tokens_are_counted_as_generation_counts_them(clients):
