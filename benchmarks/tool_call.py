@@ -15,8 +15,8 @@ import typer
 from executor import Conversation, Engine, Result, SamplingParams
 from executor.cli.engine_options import keyword
 
-FILE = '''\
-"""A shelf holds counted items."""
+FILE = """\
+import sys
 
 LIMIT = 10
 
@@ -51,12 +51,12 @@ def main():
     shelf.add("tea", 3)
     shelf.take("tea")
     for line in shelf.report():
-        print(line)
+        print(line, file=sys.stderr)
 
 
 if __name__ == "__main__":
     main()
-'''
+"""
 OLD, NEW = "LIMIT = 10", "LIMIT = 25"
 _STRINGS = {"path": {"type": "string"}, "content": {"type": "string"}}
 WRITE_FILE = {
@@ -69,7 +69,7 @@ WRITE_FILE = {
 
 
 def conversation(file: str) -> Conversation:
-    request = f"This is shelf.py:\n\n```python\n{file}```\n\nSet LIMIT to 25, and write the whole file back."
+    request = f"In shelf.py, change LIMIT to 25 and keep all else exactly as it is. Its content is:\n\n{file}"
     messages = [{"role": "user", "content": request}]
     return Conversation(messages, tools=[WRITE_FILE], tool_choice="write_file", reasoning_effort="none")
 

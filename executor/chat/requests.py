@@ -12,6 +12,7 @@ from executor.chat.arguments import branches, properties_of
 from executor.chat.conversation import Conversation, Json, Tool
 from executor.chat.grammar import Reasoning, constrains_calls, reply_grammar
 from executor.chat.lark import Lark
+from executor.chat.likely_text import likely_text
 from executor.chat.reader import ReplyReader, StopGate
 from executor.chat.response_template import CALLS, REASONING, adopted_template, built_template, without_calls
 from executor.chat.template import ChatTemplate
@@ -20,7 +21,6 @@ from phases import InvalidInputError, SamplingParams
 from phases.host.params import MAX_PREDICTION_TOKENS, MAX_TOKEN_IDS, Grammar
 from phases.host.text import TextStream, Vocabulary
 
-_ESCAPED_CHARS = 32_768  # This is about as much text as lookup's window holds.
 _LAST_TOKENS = 32  # A chat template begins the reply within this many tokens of the prompt's end.
 
 
@@ -51,11 +51,9 @@ class ChatRequests:
                     "this model's calls can be parsed but not constrained: leave out strict, tool_choice, "
                     "parallel_tool_calls and the reply's schema"
                 )
-        escapes = params.json_schema or (
-            calls and conversation.callable_tools and calls.syntax.escapes_strings
-        )
-        if escapes and params.speculate and not params.lookup_ids:
-            params = attrs.evolve(params, lookup_ids=self._escaped(conversation))
+        if params.speculate and not params.lookup_ids and (text := likely_text(conversation, params, calls)):
+            ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            params = attrs.evolve(params, lookup_ids=ids[-MAX_PREDICTION_TOKENS:])
         if not (conversation.tools or reasoning or self._own_template):
             return params, None
 
@@ -70,13 +68,6 @@ class ChatRequests:
             subject = "the tools' schemas" if calls else "regex" if params.regex else "json_schema"
             params = attrs.evolve(params, grammar=Grammar(text, self.marker_ids, subject))
         return params, reader
-
-    def _escaped(self, conversation: Conversation) -> list[int]:
-        """Tokenize the newest messages as a JSON string, so that lookup can follow a copy across lines."""
-        text = "\n".join(message.content[-_ESCAPED_CHARS:] for message in conversation.messages)
-        escaped = json.dumps(text[-_ESCAPED_CHARS:], ensure_ascii=False).encode(errors="replace").decode()
-        ids: list[int] = self._tokenizer.encode(escaped, add_special_tokens=False, verbose=False)
-        return ids[-MAX_PREDICTION_TOKENS:]
 
     def _reader(
         self,

@@ -187,3 +187,9 @@ def test_lookup_follows_a_file_that_a_call_escapes(engine_of):
     helped, alone = (reply_to(engine, *script, conversation=asked, lookup_ids=own) for own in ((), [0]))
     assert calls_of(helped) == calls_of(alone) == [(CALLS[1][0], {"content": file})]
     assert helped.stats.target_passes * 1.5 < alone.stats.target_passes
+
+
+def test_lookup_knows_how_a_call_of_each_tool_goes(engine_of):
+    engine = engine_of("hermes")
+    helped, alone = (reply_to(engine, engine.sample.raw_calls, lookup_ids=own) for own in ((), [0]))
+    assert helped.stats.target_passes < alone.stats.target_passes - 5
