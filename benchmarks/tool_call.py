@@ -15,11 +15,11 @@ import typer
 from executor import Conversation, Engine, Result, SamplingParams
 from executor.cli.engine_options import keyword
 
+# SmolLM3 turns double quotes into single ones and two blank lines into one, so the file has neither.
 FILE = """\
 import sys
 
 LIMIT = 10
-
 
 class Shelf:
     def __init__(self):
@@ -31,7 +31,7 @@ class Shelf:
     def add(self, name, amount=1):
         total = self.count(name) + amount
         if total > LIMIT:
-            raise ValueError("too many")
+            raise ValueError('too many')
         self.items[name] = total
 
     def take(self, name):
@@ -39,22 +39,23 @@ class Shelf:
             raise KeyError(name)
         self.items[name] -= 1
 
+    def is_empty(self):
+        return not any(self.items.values())
+
     def report(self):
         lines = []
         for name in sorted(self.items):
-            lines.append(f"{name}: {self.count(name)}")
+            lines.append(f'{name}: {self.count(name)}')
         return lines
-
 
 def main():
     shelf = Shelf()
-    shelf.add("tea", 3)
-    shelf.take("tea")
+    shelf.add('tea', 3)
+    shelf.take('tea')
     for line in shelf.report():
         print(line, file=sys.stderr)
 
-
-if __name__ == "__main__":
+if __name__ == '__main__':
     main()
 """
 OLD, NEW = "LIMIT = 10", "LIMIT = 25"

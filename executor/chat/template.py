@@ -70,8 +70,7 @@ class ChatTemplate:
     def _write(self, conversation: Conversation, arguments: Json, mask: Mask) -> Chat:
         messages: Sequence[Message] = conversation.messages
         if any(message.role == "system" for message in messages[1:]) and not self._shows_late_system:
-            system = "\n\n".join(message.content for message in messages if message.role == "system")
-            messages = [Message("system", system), *(m for m in messages if m.role != "system")]
+            messages = _with_one_system_message(messages)
         return Chat(self._plain([self._folded(message, mask) for message in messages]), mask(arguments))
 
     def _folded(self, message: Message, mask: Mask) -> Message:
@@ -137,3 +136,18 @@ class ChatTemplate:
             return _PROBE in render(Chat(self._plain(messages), arguments), self._tokenizer)
         except InvalidInputError:
             return False
+
+
+def _with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """A late one is said by the user. Moved to the front, it would change every page of the cached prompt."""
+    merged, follows_system = list[Message](), False
+    for message in messages:
+        is_system, previous = message.role == "system", merged[-1].role if merged else "system"
+        role = "user" if is_system and previous != "system" else message.role
+        # Some templates insist that the user and the assistant take turns.
+        if merged and role == previous and (is_system or follows_system):
+            merged[-1] = Message(role, f"{merged[-1].content}\n\n{message.content}")
+        else:
+            merged.append(attrs.evolve(message, role=role))
+        follows_system = is_system
+    return merged

@@ -124,15 +124,15 @@ def test_a_template_gets_objects_names_and_joined_parts():
     assert text.endswith("|system  Hi|user  Hi\nthere|assistant  [('a', 1)]|tool f 1")
 
 
-@pytest.mark.parametrize(
-    ("late", "expected"), [("{{ m.content }}", "a|b|c|"), ("", "a\n\nc|b|"), ("{{ 1 // 0 }}", "a\n\nc|b|")]
-)
-def test_a_late_system_message_moves_only_if_the_template_cannot_show_it(late, expected):
+@pytest.mark.parametrize("late", ["s{{ m.content }}", "", "{{ 1 // 0 }}"])
+def test_a_late_system_message_is_the_users_only_if_the_template_cannot_show_it(late):
     template = (
         "{% for m in messages %}{% if m.role == 'system' and not loop.first %}" + late + "{% else %}"
-        "{{ m.content }}{% endif %}|{% endfor %}"
+        "{{ m.role[0] }}{{ m.content }}{% endif %}|{% endfor %}"
     )
-    assert rendered(template, said("system", "a"), said("user", "b"), said("system", "c")) == expected
+    roles = ["system", "system", "user", "system", "assistant", "system", "user"]
+    text = rendered(template, *(said(role, str(number)) for number, role in enumerate(roles)))
+    assert text == ("s0|s1|u2|s3|a4|s5|u6|" if "content" in late else "s0\n\n1|u2\n\n3|a4|u5\n\n6|")
 
 
 @pytest.mark.parametrize(
