@@ -175,13 +175,17 @@ def _check_pages(plan: Plan, scheduler: Scheduler) -> None:
 def _check_windows_and_slots(plan: Plan, scheduler: Scheduler) -> None:
     ledger, drafts = scheduler.ledger, isinstance(plan, DraftPlan | DraftExtendPlan)
     memory, shift = (ledger.drafter, plan.shift) if drafts else (ledger.target, 0)
+    # Such a draft sees what the target's newest KV saw, which lies two positions before the first node.
+    borrows = isinstance(plan, DraftPlan) and scheduler.drafter_reads_target_kv
+    groups, shift = (ledger.target.windows, 2) if borrows else (memory.windows, shift)
     for pool in memory.pools:
         if (use := pool.use).free + use.held + use.cached != pool.total:
             raise RuleViolationError(Rule.PAGE_LEDGER, plan.phase, f"{use} is not a pool of {pool.total}")
     for entry in plan.entries:
-        for window, group in memory.windows.items():
+        for window, group in groups.items():
             table, held = entry.window_pages.get(window, ()), group.held.get(entry.request)
-            first, end = max(0, entry.start - shift - window + 1), entry.end - shift
+            start = entry.start - shift
+            first, end = max(0, start - window + 1), start + (1 if borrows else entry.rows)
             if table != held or end > len(table) * ledger.page_size or not table[first // ledger.page_size]:
                 detail = f"request {entry.request} needs slots {first} to {end} in {table}, and holds {held}"
                 raise RuleViolationError(Rule.PAGE_LEDGER, plan.phase, f"window {window}: {detail}")

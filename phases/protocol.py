@@ -30,6 +30,7 @@ class DrafterCapabilities:
     # Only `DRAFT_EXTEND` advances a recurrent drafter's state, and never by tokens that are in flight.
     recurrent: bool = False
     windows: tuple[int, ...] = ()  # See `Capabilities`.
+    reads_target_kv: bool = False  # It attends to the target's KV, so `DRAFT` gets the target's window pages.
 
     def __attrs_post_init__(self) -> None:
         if self.recurrent and self.feature_size:

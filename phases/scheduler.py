@@ -85,6 +85,11 @@ class Scheduler:
         return drafter.feature_size if drafter else 0
 
     @property
+    def drafter_reads_target_kv(self) -> bool:
+        drafter = self.capabilities.drafter
+        return drafter is not None and drafter.reads_target_kv
+
+    @property
     def draft_context(self) -> int:
         drafter, context = self.capabilities.drafter, self.config.max_context
         return min(context, drafter.max_context or context) if drafter else context

@@ -242,6 +242,9 @@ def _draft_entry(scheduler: Scheduler, budget: budgets.DraftBudget) -> Entry:
     """The drafter's windows cover its scratch slots too. Its state is only read, so nothing is copied."""
     start = len(budget.request.tokens)
     entry = scheduler.entry(budget.request, start, budget.slots - start, scheduler.ledger.drafter)
+    if scheduler.drafter_reads_target_kv:
+        groups = scheduler.ledger.target.windows
+        entry = attrs.evolve(entry, window_pages={w: groups[w].held[entry.request] for w in groups})
     return attrs.evolve(entry, rows=budget.nodes, state=entry.state and StateUse(entry.state.slot))
 
 

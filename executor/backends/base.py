@@ -219,14 +219,23 @@ class Backend(ABC):
         weights: WeightSource,
         quantize: str | None = None,
         kernels: Choice | None = None,
+        target: Model[Any] | None = None,
     ) -> Model[Any]:
-        """`quantize` is one of `quantizations`."""
+        """`quantize` is one of `quantizations`.
+
+        A head that borrows weights or reads KV gets them from `target`, whose pools are allocated first.
+        """
         self._check_operations(description)
-        return self._load(description, weights, quantize, kernels or self.choose_kernels(description))
+        return self._load(description, weights, quantize, kernels or self.choose_kernels(description), target)
 
     @abstractmethod
     def _load(
-        self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
+        self,
+        description: Description,
+        weights: WeightSource,
+        quantize: str | None,
+        kernels: Choice,
+        target: Any,
     ) -> Model[Any]: ...
 
     def in_use(self) -> contextlib.AbstractContextManager[object]:

@@ -34,7 +34,7 @@ ModelOption = Annotated[
 DraftOption = Annotated[
     str,
     typer.Option(
-        help="The drafter: auto, lookup, none or a model, as for --model. Join several with commas."
+        help="The drafter: auto, lookup, mtp, none or a model, as for --model. Commas join several."
     ),
 ]
 QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8, q4_k or int4.")]
@@ -83,6 +83,7 @@ def open_engine(
     import huggingface_hub.utils
 
     from executor.backends import open_backend
+    from executor.engine.drafters import KEYWORDS
     from executor.engine.engine import Engine
     from executor.engine.pretrained import open_pretrained
     from executor.models.tokenization import encode
@@ -94,7 +95,7 @@ def open_engine(
     place = Place.from_environment() if options.setdefault("distributed", True) else Place()
     flags = {*ENGINE_FLAGS, *options} - {"distributed"}
     names = [name.strip() for name in draft.split(",")] if keyword(draft) is not None else []
-    wanted = [name.lower() if name.lower() in ("auto", "lookup") else name for name in names]
+    wanted = [name.lower() if name.lower() in KEYWORDS else name for name in names]
     with naming_flags(flags):
         opened = open_backend(backend.strip().lower(), place)
         target, drafters, tokenizer = open_pretrained(model, [*wanted, *more_drafters] or None)

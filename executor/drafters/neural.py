@@ -77,6 +77,9 @@ class NeuralDrafter(Drafter, ABC):
     def propose(self, plan: DraftPlan) -> Drafts:
         logits, states = zip(*(self._roots.pop(entry.request) for entry in plan.entries), strict=True)
         roots = Frontier(torch.stack(logits), None if states[0] is None else torch.stack(states))
+        return self.grow(plan, roots)
+
+    def grow(self, plan: DraftPlan, roots: Frontier) -> Drafts:
         if isinstance(plan.shape, DynamicTree):
             grow = priced_tree.grow if plan.orders[0].prices else dynamic_tree.grow
             return grow(plan, plan.shape.top_k, roots, self.forward, self._sampler)

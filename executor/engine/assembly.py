@@ -7,7 +7,7 @@ import attrs
 
 from executor.backends.base import Backend, Model
 from executor.backends.kernel_table import DRAFTER_PHASES, TARGET_PHASES, Choice
-from executor.engine.drafters import Draft, Member, build_drafter, members_of
+from executor.engine.drafters import Draft, Member, Unloaded, build_drafter, members_of
 from executor.engine.options import (
     Options,
     Progress,
@@ -70,9 +70,9 @@ def assemble(
         if own_share.description.is_sharded:
             backend.connect(peers)
 
-    models = [
-        _load(spec, own, backend, options.get("progress")) for spec, own in zip(specs, weights, strict=True)
-    ]
+    models: list[Model[Any]] = []
+    for spec, own in zip(specs, weights, strict=True):
+        models.append(_load(spec, own, backend, options.get("progress"), next(iter(models), None)))
     windows = [grouped_windows(description, config, options) for description in descriptions]
     sampler = _sampler(backend, target.description.vocab_size, config, tokenizer)
     drafter = build_drafter(members, (models[1], weights[1]) if models[1:] else None, sampler, windows[-1])
@@ -81,7 +81,7 @@ def assemble(
     config = size_pools(descriptions, config, backend, options, peers)
     with backend.allocating(f"a KV pool of {config.kv_tokens} tokens"):
         for model, own_windows in zip(models, windows, strict=True):
-            allocate_pools(model, config, own_windows)
+            allocate_pools(model, config, windows[0] if model.description.reads_target_kv else own_windows)
 
     runner_type = ShardedRunner if own_share.description.is_sharded else Runner
     drafter_kernels = [kernel for spec in specs[1:] for kernel in spec.kernels.values()]
@@ -98,9 +98,10 @@ def _specify_models(
     target: Checkpoint, members: Sequence[Member], config: Config, backend: Backend, options: Options
 ) -> list[_ModelSpec]:
     """Return the specs of the models to load, with the target's first."""
-    drafter = next((member for member in members if isinstance(member, Checkpoint | Head)), None)
+    drafter = next((member for member in members if isinstance(member, Unloaded)), None)
     if isinstance(drafter, Head):
         check_candidates(config.shape, drafter.config.draft_vocab_size)
+    if drafter is not None and not isinstance(drafter, Checkpoint):
         target, drafter = drafter.pair_with(target)
     quantize = quantization(backend, options, of_drafter=False)
     draft_quantize = quantization(backend, options, of_drafter=True)
@@ -114,10 +115,16 @@ def _specify_models(
     return specs
 
 
-def _load(spec: _ModelSpec, weights: WeightSource, backend: Backend, progress: Progress | None) -> Model[Any]:
+def _load(
+    spec: _ModelSpec,
+    weights: WeightSource,
+    backend: Backend,
+    progress: Progress | None,
+    target: Model[Any] | None,
+) -> Model[Any]:
     source = weights if progress is None else _Counted(spec.checkpoint, weights, progress)
     with backend.allocating("the weights"):
-        return backend.load(spec.checkpoint.description, source, spec.quantize, spec.kernels)
+        return backend.load(spec.checkpoint.description, source, spec.quantize, spec.kernels, target)
 
 
 def _sampler(backend: Backend, vocab_size: int, config: Config, tokenizer: Tokenizer | None) -> Sampler:

@@ -1,30 +1,43 @@
 """The `draft` argument becomes a list of members, and those become one drafter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from executor.backends.base import Model
+from executor.drafters.assistant import AssistantDrafter
 from executor.drafters.base import Drafter
-from executor.drafters.eagle import EagleDrafter
 from executor.drafters.ensemble import Ensemble, check_members, keeps_state
+from executor.drafters.head import HeadDrafter
 from executor.drafters.lookup import LookupDrafter
 from executor.drafters.model import ModelDrafter
 from executor.models.checkpoint import Checkpoint
-from executor.models.head import Head, HeadWeights
+from executor.models.head import Head, HeadWeights, MtpHead
+from executor.models.heads.assistant import AssistantConfig
+from executor.models.heads.base import HeadConfig
+from executor.models.heads.eagle import EagleConfig
 from executor.models.weights import WeightSource
 from executor.sampling.sampler import Sampler
 from phases import InvalidInputError
 
-Member = Checkpoint | Head | Drafter  # The first two still need their weights loaded.
+Unloaded = Checkpoint | Head | MtpHead  # These still need their weights loaded.
+Member = Unloaded | Drafter
 OneDraft = Member | str
 Draft = OneDraft | Sequence[OneDraft] | None
+
+KEYWORDS = ("auto", "lookup", "mtp")  # Any other string names a model.
+
+# Each kind of head has this drafter. It takes the model, its weights, the sampler and the grouped windows.
+_DRAFTERS: dict[type[HeadConfig], Callable[[Model[Any], HeadWeights, Sampler, Sequence[int]], Drafter]] = {
+    AssistantConfig: lambda model, weights, sampler, _: AssistantDrafter(model, weights, sampler),
+    EagleConfig: lambda model, weights, *rest: HeadDrafter("eagle3", model, *rest, weights.token_ids),
+}
 
 
 def members_of(draft: Draft) -> list[Member]:
     if draft is None:
         return []
     members = [_member(one) for one in (draft if isinstance(draft, list | tuple) else [draft])]
-    check_members([isinstance(member, Checkpoint | Head) or keeps_state(member) for member in members])
+    check_members([isinstance(member, Unloaded) or keeps_state(member) for member in members])
     return members
 
 
@@ -37,12 +50,14 @@ def build_drafter(
     """At most one member has weights, and `loaded` is its model. Its `windows` have page groups."""
 
     def build(member: Member) -> Drafter:
-        if not isinstance(member, Checkpoint | Head):
+        if not isinstance(member, Unloaded):
             return member
         assert loaded is not None
         model, weights = loaded
         if isinstance(weights, HeadWeights):
-            return EagleDrafter(model, weights.token_ids, sampler, windows)
+            return _DRAFTERS[type(weights.config)](model, weights, sampler, windows)
+        if isinstance(member, MtpHead):
+            return HeadDrafter("mtp", model, sampler, windows)
         return ModelDrafter(model, sampler, windows)
 
     drafters = list(map(build, members))
@@ -50,13 +65,15 @@ def build_drafter(
 
 
 def _member(draft: object) -> Member:
-    if isinstance(draft, Checkpoint | Head):
+    if isinstance(draft, Unloaded):
         return draft
     if draft == "lookup":
         return LookupDrafter()
+    if draft == "mtp":
+        return MtpHead()
     if not isinstance(draft, Drafter):
         raise InvalidInputError(
-            f"draft must be a model, 'lookup', a Drafter, a list of those or None, not {draft!r:.60}"
+            f"draft must be a model, 'lookup', 'mtp', a Drafter, a list of those or None, not {draft!r:.60}"
         )
     if draft.capabilities.needs_target_features:
         raise InvalidInputError("the drafter needs target features, which only an EAGLE-3 head is given")

@@ -7,13 +7,12 @@ from typing import Any
 
 from executor.drafters.base import Drafter
 from executor.drafters.ensemble import keeps_state
-from executor.engine.drafters import Draft, OneDraft
+from executor.engine.drafters import KEYWORDS, Draft, OneDraft, Unloaded
 from executor.models.checkpoint import Checkpoint, checkpoint_of
-from executor.models.eagle import is_head
 from executor.models.files import ModelFiles
 from executor.models.gguf.container import GgufFile
 from executor.models.gguf.locate import open_files
-from executor.models.head import Head, head_of
+from executor.models.head import MtpHead, head_of
 from executor.models.siblings import small_sibling
 from executor.models.tokenization import Tokenizer
 from executor.models.tokenizer_files import check_same_tokens, load_tokenizer
@@ -39,25 +38,31 @@ def open_pretrained(model: Named, draft: NamedDraft) -> tuple[Checkpoint, Draft,
 
 
 def resolve_auto(draft: Draft, target: Checkpoint, tokenizer: Tokenizer | None) -> Draft:
-    """Replace "auto", alone or in a list, with lookup and the target's small sibling if it has one."""
+    """Replace "auto", alone or in a list, with lookup and the target's MTP head or else its small sibling."""
     listed: list[Any] = list(draft) if isinstance(draft, list | tuple) else [draft]
     if "auto" not in listed:
         return draft
     others = [member for member in listed if member not in ("auto", "lookup")]
     try:
-        sibling = _open_sibling(target, tokenizer, others)
+        companion = _open_companion(target, tokenizer, others)
     except InvalidInputError as reason:
-        _log.info("drafting with lookup and no small sibling: %s", reason)
+        _log.info("drafting with lookup, and no MTP head or small sibling: %s", reason)
         return ["lookup", *others]
-    _log.info("drafting with lookup and %s", sibling.name)
-    return ["lookup", sibling, *others]
+    _log.info("drafting with lookup and %s", companion.name)
+    return ["lookup", companion, *others]
 
 
-def _open_sibling(target: Checkpoint, tokenizer: Tokenizer | None, others: Sequence[OneDraft]) -> Checkpoint:
-    if (name := small_sibling(target.origin or target.name)) is None:
-        raise InvalidInputError(f"none is known for {target.name}")
-    if any(isinstance(m, Checkpoint | Head) or (isinstance(m, Drafter) and keeps_state(m)) for m in others):
+def _open_companion(target: Checkpoint, tokenizer: Tokenizer | None, others: Sequence[OneDraft]) -> Unloaded:
+    if any(
+        m == "mtp" or isinstance(m, Unloaded) or (isinstance(m, Drafter) and keeps_state(m)) for m in others
+    ):
         raise InvalidInputError("another of the drafters keeps state, and only one may")
+    try:
+        MtpHead().pair_with(target)
+        return MtpHead()
+    except InvalidInputError as reason:
+        if (name := small_sibling(target.origin or target.name)) is None:
+            raise InvalidInputError(f"{reason}; of siblings, none is known") from reason
     sibling = _open_model(ModelFiles.open(name), tokenizer)
     sibling.open_weights()  # Weights that are absent or damaged must fail here, where lookup can stand in.
     return sibling
@@ -66,11 +71,11 @@ def _open_sibling(target: Checkpoint, tokenizer: Tokenizer | None, others: Seque
 def _open_drafter(draft: OneDraft | Named, tokenizer: Tokenizer | None) -> OneDraft:
     if not isinstance(draft, str | os.PathLike):
         return draft
-    if draft in ("lookup", "auto"):
+    if draft in KEYWORDS:
         return str(draft)
     files = open_files(draft)
-    if isinstance(files, ModelFiles) and is_head(files.read_config()):
-        return head_of(files)
+    if isinstance(files, ModelFiles) and (head := head_of(files)):
+        return head
     return _open_model(files, tokenizer)
 
 

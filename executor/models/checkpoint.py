@@ -7,7 +7,8 @@ from typing import Any
 
 import attrs
 
-from executor.models import eagle, quantization
+from executor.models import quantization
+from executor.models.decoder import Decoder
 from executor.models.description import Description
 from executor.models.families import decoder_of
 from executor.models.families.config import text_settings
@@ -17,6 +18,7 @@ from executor.models.gguf.container import GgufFile
 from executor.models.gguf.locate import open_files
 from executor.models.gguf.tokenizer import GgufVocabulary
 from executor.models.gguf.weights import GgufWeights
+from executor.models.heads import kind_of, mtp
 from executor.models.random import RandomWeights
 from executor.models.safetensors_weights import SafetensorsWeights
 from executor.models.siblings import origin_of
@@ -34,6 +36,8 @@ class Checkpoint:
     eos_token_ids: frozenset[int] = frozenset()
     family: str = "llama"  # This is the config's `model_type`.
     origin: str | None = None  # A GGUF file seems to be made from the model with this hub id.
+    # This opens the MTP head in the same files, or says why it cannot. It may download the head's files.
+    open_mtp: Callable[[], "Checkpoint"] | None = None
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
@@ -44,11 +48,11 @@ class Checkpoint:
     def random(cls, config: Mapping[str, Any], *, seed: int = 0, device: str = "cpu") -> "Checkpoint":
         """Draw seeded weights for the keys of a `config.json`. `model_type` defaults to Llama."""
         config = {"model_type": "llama", **config}
-        description = decoder_of(config).whole_model()
-        weights = functools.partial(RandomWeights, seed, device)
-        return cls(
-            "a random model", description, weights, _eos_token_ids(config, description), config["model_type"]
-        )
+        name, decoder = "a random model", decoder_of(config)
+        description, weights = decoder.whole_model(), functools.partial(RandomWeights, seed, device)
+        head = functools.partial(_open_mtp, name, decoder, description, lambda _: weights())
+        eos, has_head = _eos_token_ids(config, description), mtp.listed_layers(text_settings(config))
+        return cls(name, description, weights, eos, config["model_type"], open_mtp=head if has_head else None)
 
     def with_eos_of(self, tokenizer: Tokenizer | None) -> "Checkpoint":
         """The tokenizer's EOS ends a request too, since a fine-tune's configs often name the base model's."""
@@ -63,14 +67,17 @@ def _of_gguf(file: GgufFile) -> Checkpoint:
     weights = GgufWeights(file, layout, description, decoder.idle_modules)
     eos = GgufVocabulary(file).eos_token_ids()
     origin = origin_of(file.metadata, description)
-    return Checkpoint(file.name, description, lambda: weights, eos, family, origin)
+    head = functools.partial(
+        _open_mtp, file.name, decoder, description, functools.partial(GgufWeights, file, layout)
+    )
+    return Checkpoint(file.name, description, lambda: weights, eos, family, origin, open_mtp=head)
 
 
 def checkpoint_of(files: ModelFiles | GgufFile) -> Checkpoint:
     if isinstance(files, GgufFile):
         return _of_gguf(files)
     name, config = files.name, files.read_config()
-    if eagle.is_head(config):
+    if kind_of(config):
         raise InvalidInputError(f"{name!r} is a draft head, not a whole model: give its path as `draft`")
     text = text_settings(config)
     form, decoder = quantization.parse(text, files.read_json("hf_quant_config.json")), decoder_of(config)
@@ -80,7 +87,19 @@ def checkpoint_of(files: ModelFiles | GgufFile) -> Checkpoint:
     generation = files.read_json("generation_config.json") or {}
     eos = _eos_token_ids(generation, description) or _eos_token_ids(text, description)
     weights = functools.partial(SafetensorsWeights, files, description.weights, form, decoder.idle_modules)
-    return Checkpoint(name, description, weights, eos, config["model_type"])
+
+    def head_weights(head: Description) -> WeightSource:
+        return SafetensorsWeights(files, head.weights, form, prefix=mtp.PREFIX)
+
+    head = functools.partial(_open_mtp, name, decoder, description, head_weights)
+    return Checkpoint(name, description, weights, eos, config["model_type"], open_mtp=head)
+
+
+def _open_mtp(
+    name: str, decoder: Decoder, target: Description, open_weights: Callable[[Description], WeightSource]
+) -> Checkpoint:
+    weights = open_weights(description := mtp.describe(name, decoder, target))
+    return Checkpoint(f"the MTP head of {name}", description, lambda: weights)
 
 
 def _eos_token_ids(config: Mapping[str, Any], description: Description) -> frozenset[int]:

@@ -13,6 +13,7 @@ from executor.models.operations import (
     RESIDUAL,
     AddNorm,
     Attend,
+    Embed,
     Mixture,
     Operation,
     Recurrence,
@@ -49,6 +50,8 @@ class Description:
     stored_bits: float = 16  # A quantised weight takes this many in the files on average, with its scales.
     scaling: Scaling | None = None  # A GPU's kernel for quantised safetensors depends on this.
     only_drafts: bool = False  # A back end may then approximate the logits of unlikely tokens.
+    # A head's embedding or output head may be this weight of its target, and is then not held again.
+    borrowed: Mapping[Weight, Weight] = attrs.field(factory=dict, hash=False)
 
     @functools.cached_property
     def layers(self) -> int:
@@ -63,6 +66,15 @@ class Description:
         """Return the layer that writes each KV cache, which has the cache's sizes and window."""
         return tuple(attend for attend in self.attentions if attend.writes)
 
+    @property
+    def reads_target_kv(self) -> bool:
+        return bool(self.attentions) and not self.caches
+
+    @functools.cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        """List the windows of its attention layers. None stands for no window."""
+        return tuple(dict.fromkeys(attend.settings.window for attend in self.attentions))
+
     @functools.cached_property
     def recurrences(self) -> tuple[Recurrence, ...]:
         """Return the operation that owns each recurrent state."""
@@ -70,9 +82,20 @@ class Description:
 
     @functools.cached_property
     def weights(self) -> tuple[Weight, ...]:
+        """List the weights that it holds itself."""
         groups = (group for operation in self.operations for group in weight_groups(operation))
         experts = ((*e.matrices, *e.biases) for mixture in self.mixtures for e in mixture.experts)
-        return tuple(dict.fromkeys(weight for group in (*groups, *experts) for weight in group))
+        listed = dict.fromkeys(weight for group in (*groups, *experts) for weight in group)
+        return tuple(weight for weight in listed if weight not in self.borrowed)
+
+    @property
+    def embedding(self) -> Weight:
+        *_, main = (operation for operation in self.operations if isinstance(operation, Embed))
+        return main.table
+
+    @property
+    def output_head(self) -> Weight:
+        return weight_groups(self.operations[-1])[0][0]
 
     @functools.cached_property
     def mixtures(self) -> tuple[Mixture, ...]:
@@ -89,12 +112,13 @@ class Description:
 
     @functools.cached_property
     def feature_size(self) -> int:
-        return sum(self.hidden_size for operation in self.operations if isinstance(operation, Tap))
+        return sum(op.width or self.hidden_size for op in self.operations if isinstance(op, Tap))
 
     def state_size(self, level: int) -> int:
         """Return the width of the hidden states that a forward takes, which is 0 unless this is a head."""
-        first = self.operations[0]
-        return first.projection.shape[0 if level else 1] if isinstance(first, TakeStates) else 0
+        if not isinstance(first := self.operations[0], TakeStates):
+            return 0
+        return first.projection.shape[1] if first.projection and not level else first.width
 
     @functools.cached_property
     def kv_values_by_window(self) -> Mapping[int | None, int]:
@@ -121,6 +145,11 @@ class Description:
         for layer in sorted(layers, reverse=True):
             operations.insert(entrances[layer] + 1, Tap(RESIDUAL))
         return attrs.evolve(self, operations=tuple(operations))
+
+    def tapped_at_the_end(self) -> "Description":
+        """Also output the hidden state after the last norm."""
+        end = 1 + max(index for index, op in enumerate(self.operations) if isinstance(op, AddNorm))
+        return attrs.evolve(self, operations=(*self.operations[:end], Tap(), *self.operations[end:]))
 
     def sharded(self, rank: int, ranks: int) -> "Description":
         """Keep one rank's equal share of each layer's experts."""

@@ -52,8 +52,11 @@ class ModelFiles:
             raise InvalidInputError(f"found no model at {self.name!r}: there is no {CONFIG}")
         return config
 
-    def find_weights(self, *other_formats: str) -> list[Path]:
-        """Return the safetensors files, or else the first file of `other_formats` that the model has."""
+    def find_weights(self, *other_formats: str, naming: str = "") -> list[Path]:
+        """Return the safetensors files, or else the first file of `other_formats` that the model has.
+
+        Of several shards, only those count where a tensor's name has `naming` in it.
+        """
         names = (_WEIGHTS, _INDEX, *other_formats)
         if (first := next(filter(None, map(self.find, names)), None)) is None:
             raise InvalidInputError(f"{self.name} has neither {' nor '.join(names)}")
@@ -63,7 +66,7 @@ class ModelFiles:
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise InvalidInputError(f"the safetensors index of {self.name} has no weight_map of file names")
         paths = []
-        for shard in sorted(set(shards.values())):
+        for shard in sorted({shard for name, shard in shards.items() if naming in name}):
             if (path := self.find(shard)) is None:
                 raise InvalidInputError(f"{self.name} has no {shard}, which its safetensors index lists")
             paths.append(path)

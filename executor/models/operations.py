@@ -136,6 +136,7 @@ class Attend:
     """x is [queries | keys | values]: rotate, append to the cache, attend.
 
     Without `writes`, x is the queries alone, and an earlier layer of the same sizes and window has appended.
+    If no layer of a head writes, the caches are its target's, and its rows stand in for their last tokens.
     """
 
     cache: int  # Caches are numbered from 0, in the order of the layers that write them.
@@ -273,28 +274,31 @@ class Tap:
     """features = [features | the buffer, or else x], for every row."""
 
     buffer: int | None = None
+    width: int | None = None  # It has this many columns, if not the hidden size.
 
 
 @attrs.frozen
 class TakeStates:
     """x = states; residual = 0.
 
-    At a batch's level 0 the states are the target's features, and x = states @ projection.T. Before that
-    they are cut into an equal part for each of `norms`, if there are any: part = rmsnorm(part) * norm.
+    At a batch's level 0 the states are the target's features, and with a projection x = states @ its
+    transpose. Before that they are cut into an equal part for each of `norms`: part = rmsnorm(part) * norm.
     """
 
-    projection: Weight  # [hidden, the target's feature size]
-    norms: tuple[Weight, ...]
-    eps: float
+    width: int
+    projection: Weight | None = None  # [width, the target's feature size]
+    norms: tuple[Weight, ...] = ()
+    eps: float = 0.0
 
 
 @attrs.frozen
 class JoinEmbedding:
-    """x = [rmsnorm(table[tokens]) * norm | x]."""
+    """x = [rmsnorm(table[tokens]) * norm | x], or without a norm [table[tokens] * scale | x]."""
 
-    table: Weight  # [the target's vocab, hidden]
-    norm: Weight
-    eps: float
+    table: Weight  # [the target's vocab, as wide as x]
+    norm: Weight | None = None
+    eps: float = 0.0
+    scale: float = 1.0
 
 
 Operation = (
@@ -325,7 +329,7 @@ def weight_groups(operation: Operation) -> list[tuple[Weight, ...]]:
             singles = [operation.log_rates, operation.time_biases]
         case Mixture():
             singles = [operation.router, operation.router_bias, operation.expert_scales]
-        case TakeStates(projection, norms):
+        case TakeStates(_, projection, norms):
             singles = [projection, *norms]
         case JoinEmbedding(table, norm):
             singles = [table, norm]

@@ -21,7 +21,7 @@ _ROWS = 256  # Two embedding tables are compared this many rows at a time, to ke
 # What is read from an open file stays mapped, as a second copy; but each opening parses the whole header.
 MAPPED_BYTES = 32 << 20
 # A multimodal model holds its text model's tensors under one of these prefixes.
-_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.|^model\.(?=mtp\.)")
 
 
 class _Header(NamedTuple):
@@ -40,14 +40,18 @@ class SafetensorsWeights:
         weights: Sequence[Weight],
         quantization: Quantization | None = None,
         idle_modules: Collection[str] = (),
+        prefix: str = "",
     ) -> None:
+        """With a `prefix`, the other tensors are another model's."""
         self._name, self._quantization = files.name, quantization
         self._schemes: dict[str, Scheme] = {}  # Each quantised weight has one, under its name.
         self._open: dict[Path, Any] = {}
         self._mapped = 0
         self._headers: dict[str, _Header] = {}
-        for path in files.find_weights():
-            self._headers |= _read_headers(path)
+        for path in files.find_weights(naming=prefix):
+            self._headers |= {
+                name: own for name, own in _read_headers(path).items() if name.startswith(prefix)
+            }
         self._expected: dict[str, None] = {}
         for weight in weights:
             self._check(weight)
@@ -57,7 +61,9 @@ class SafetensorsWeights:
             self._check_tied_head(files.name)
         unused = self._headers.keys() - {OUTPUT_HEAD, *self._expected}
         unused = {name for name in unused if name.rpartition(".")[0] not in idle_modules}
-        refuse_unused(files.name, (name for name in unused if not name.endswith(_INPUT_RANGES)))
+        refuse_unused(
+            files.name, (name.removeprefix(prefix) for name in unused if not name.endswith(_INPUT_RANGES))
+        )
 
     def read(self, weight: Weight) -> Stored:
         if scheme := self._schemes.get(weight.name):

@@ -53,11 +53,17 @@ class ShadowedBackend(Backend):
         return self.primary.choose_kernels(description, phases, allowed)
 
     def _load(
-        self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
+        self,
+        description: Description,
+        weights: WeightSource,
+        quantize: str | None,
+        kernels: Choice,
+        target: Any,
     ) -> Model[None]:
+        primary, oracle = target._models if target else (None, None)
         models = (
-            self.primary.load(description, weights, kernels=kernels),
-            self.oracle.load(description, weights),
+            self.primary.load(description, weights, kernels=kernels, target=primary),
+            self.oracle.load(description, weights, target=oracle),
         )
         return _ShadowedModel(*models, self.errors)
 

@@ -4,7 +4,7 @@ import attrs
 from torch import Tensor
 
 from executor import Checkpoint, Head, SamplingParams
-from executor.drafters.eagle import EagleDrafter
+from executor.drafters.head import HeadDrafter
 from tests.executor.tiny import CONFIG
 
 TARGET_CONFIG = CONFIG | {"num_hidden_layers": 8}
@@ -25,7 +25,7 @@ class Guess:
 def record_guesses(monkeypatch):
     """One for each root that is drafted from, and for each node that is expanded."""
     guesses, roots, entries, scratch, latest = [], {}, {}, {}, []
-    forward, catch_up, propose = EagleDrafter.forward, EagleDrafter.catch_up, EagleDrafter.propose
+    forward, catch_up, propose = HeadDrafter.forward, HeadDrafter.catch_up, HeadDrafter.propose
 
     def noting_catch_up(self, plan, backlog):
         forwards = catch_up(self, plan, backlog)
@@ -51,7 +51,7 @@ def record_guesses(monkeypatch):
                 guesses.append(Guess(text, path, latest[row]))
         return frontier, report
 
-    monkeypatch.setattr(EagleDrafter, "catch_up", noting_catch_up)
-    monkeypatch.setattr(EagleDrafter, "propose", noting_propose)
-    monkeypatch.setattr(EagleDrafter, "forward", noting_forward)
+    monkeypatch.setattr(HeadDrafter, "catch_up", noting_catch_up)
+    monkeypatch.setattr(HeadDrafter, "propose", noting_propose)
+    monkeypatch.setattr(HeadDrafter, "forward", noting_forward)
     return guesses

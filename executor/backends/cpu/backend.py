@@ -93,17 +93,25 @@ class CpuBackend(Backend):
         self._context = _native.Context(self.isa, self.threads)
 
     def _load(
-        self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
+        self,
+        description: Description,
+        weights: WeightSource,
+        quantize: str | None,
+        kernels: Choice,
+        target: CpuModel | None,
     ) -> CpuModel:
         from executor.backends.cpu.loading import build_program
 
-        program, row_work = build_program(self._context, description, weights, quantize)
-        return CpuModel(description, kernels, program, row_work, self.group)
+        loaded = build_program(
+            self._context, description, weights, quantize, target.loaded if target else None
+        )
+        return CpuModel(description, kernels, loaded, self.group)
 
     def weight_bytes(self, description: Description, quantize: str | None) -> int:
         from executor.backends.cpu.loading import float_formats
 
-        bits = {weight: held_as.bits for weight, held_as in float_formats(description, quantize).items()}
+        formats = float_formats(description, quantize)
+        bits = {weight: formats[weight].bits for weight in formats.keys() - description.borrowed.keys()}
         bits |= dict.fromkeys(_stored_quantized(description, bits.keys()), description.stored_bits)
         return int(sum(count_values([weight]) * each for weight, each in bits.items())) // 8
 

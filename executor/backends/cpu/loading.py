@@ -2,13 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, assert_never
+from collections.abc import Iterator, Mapping, Sequence
+from typing import assert_never
 
 from executor.backends.cpu import formats
 from executor.backends.cpu._native import Activation, Context, Format, Gate, Program
 from executor.backends.cpu.formats import Role
-from executor.backends.cpu.model import RowWork
+from executor.backends.cpu.model import Held, Loaded, RowWork
 from executor.backends.sizes import count_values, format_bytes
 from executor.models import operations as op
 from executor.models.description import Description
@@ -23,12 +23,22 @@ _log = logging.getLogger("specphase")
 
 
 def build_program(
-    context: Context, description: Description, source: WeightSource, quantize: str | None
-) -> tuple[Program, RowWork]:
+    context: Context,
+    description: Description,
+    source: WeightSource,
+    quantize: str | None,
+    target: Loaded | None,
+) -> Loaded:
     """`quantize` applies to the weights that are stored as floats, or that have to be widened."""
     d = description
     program = Program(context, d.logit_cap or 0)
     loader = _Loader(program, source, float_formats(description, quantize))
+    windows = d.windows
+    if target:
+        loader.borrow(target, d.borrowed)
+        if d.reads_target_kv:
+            program.borrow_caches(target.program)
+            windows = target.windows
     matrix, values = loader.matrix, loader.values
     has_cheap_head = d.only_drafts and quantize is not None and d.vocab_size >= CHEAP_HEAD_VOCABULARY
     distinct_ropes = dict.fromkeys(attend.rope for attend in d.attentions if attend.rope)
@@ -82,14 +92,15 @@ def build_program(
                 program.keep_logit_rows()
             case op.Tap(source_buffer):
                 program.tap(source_buffer)
-            case op.TakeStates(projection, norms, eps):
-                program.take_states(matrix(projection), [values(norm) for norm in norms], eps)
-            case op.JoinEmbedding(table, norm, eps):
-                program.join_embedding(matrix(table), values(norm), eps)
+            case op.TakeStates(width, projection, norms, eps):
+                projected = matrix(projection) if projection else None
+                program.take_states(width, projected, [values(norm) for norm in norms], eps)
+            case op.JoinEmbedding(table, norm, eps, scale):
+                program.join_embedding(matrix(table), values(norm), eps, scale)
             case _:
                 assert_never(operation)
     loader.report_widening()
-    return program, loader.row_work(context, _weights_of_one_row(description))
+    return Loaded(program, loader.held, loader.row_work(context, _weights_of_one_row(d)), windows)
 
 
 def _gate(gate: op.Gate) -> Gate:
@@ -111,7 +122,7 @@ def _roles(operations: Sequence[op.Operation]) -> Iterator[tuple[Weight, Role]]:
         match operation:
             case op.Embed(table) | op.JoinEmbedding(table):
                 yield table, Role.TABLE
-            case op.TakeStates(projection):
+            case op.TakeStates(_, Weight() as projection):
                 yield projection, Role.LAYER
             case op.Linear(weights):
                 linear, is_down = operation, isinstance(previous, op.SiluGate | op.GeluGate)
@@ -152,16 +163,16 @@ def _weights_of_one_row(description: Description) -> Iterator[Weight]:
             yield from (operation.router, *operation.experts[0].matrices * operation.top_k)
 
 
-class _Held(NamedTuple):
-    number: int
-    format: Format
-
-
 class _Loader:
     def __init__(self, program: Program, source: WeightSource, for_floats: dict[Weight, Format]) -> None:
         self._program, self._source, self._for_floats = program, source, for_floats
-        self._held: dict[Weight, _Held] = {}
+        self.held: dict[Weight, Held] = {}
         self._widened: Counter[str] = Counter()  # Each type that was widened takes this many more bytes.
+
+    def borrow(self, target: Loaded, weights: Mapping[Weight, Weight]) -> None:
+        for own, theirs in weights.items():
+            number, held_as = target.matrices[theirs]
+            self.held[own] = Held(self._program.borrow_matrix(target.program, number), held_as)
 
     def values(self, *weights: Weight | None) -> list[float]:
         """Join vectors. One that is absent has no values."""
@@ -172,18 +183,18 @@ class _Loader:
         return as_floats(self._read(weight)).flatten(1).T.flatten().tolist()
 
     def matrix(self, weight: Weight) -> int:
-        if weight not in self._held:
+        if weight not in self.held:
             stored, for_floats = self._read(weight), self._for_floats[weight]
             number, exact = (
                 formats.new_matrix(self._program, stored, for_floats),
                 formats.exact_format(stored),
             )
-            self._held[weight] = _Held(number, exact or for_floats)
+            self.held[weight] = Held(number, exact or for_floats)
             if isinstance(stored, Quantized) and exact is None:
                 name = stored.kind.name if isinstance(stored, GgmlBlocks) else "weights in small groups"
                 stored_bytes = sum(tensor.nbytes for tensor in stored.tensors.values())
                 self._widened[name] += self._program.matrix_bytes(number) - stored_bytes
-        return self._held[weight].number
+        return self.held[weight].number
 
     def report_widening(self) -> None:
         if self._widened:
@@ -193,7 +204,7 @@ class _Loader:
     def row_work(self, context: Context, weights: Iterator[Weight]) -> RowWork:
         read, multiply_adds = 0, Counter[str]()
         for weight in weights:
-            number, held_as = self._held[weight]
+            number, held_as = self.held[weight]
             bits = context.operand_bits(held_as.codes)
             read += self._program.matrix_bytes(number)
             multiply_adds[f"int{bits}" if bits else "float"] += count_values([weight])

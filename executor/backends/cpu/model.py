@@ -17,13 +17,14 @@ from executor.backends.kernel_table import Choice
 from executor.backends.reporting import LayerAttention, merge_layers
 from executor.models.description import Description
 from executor.models.operations import attention_settings
+from executor.models.weights import Weight
 from executor.ranks.exchange import Exchange
 from executor.ranks.group import Group
 from phases.contract.kernels import GATE_UP
 from phases.contract.reports import AttentionSettings, Forward
 
 if TYPE_CHECKING:
-    from executor.backends.cpu._native import Plan, Program, Report
+    from executor.backends.cpu._native import Format, Plan, Program, Report
 
 KERNEL = "cpu"  # This is the kernel table's name for the native products, which serve every forward.
 NO_WINDOW = 0  # The native side has this for None.
@@ -36,26 +37,33 @@ class RowWork(NamedTuple):
     multiply_adds: dict[str, int]  # They are keyed by the operands: "float", "int8" or "int16".
 
 
+class Held(NamedTuple):
+    number: int  # The program knows the matrix by this.
+    format: Format
+
+
+class Loaded(NamedTuple):
+    program: Program
+    matrices: dict[Weight, Held]
+    row_work: RowWork
+    windows: tuple[int | None, ...]  # The program's KV pools have these.
+
+
 class CpuModel(Model["Plan"]):
     def __init__(
-        self,
-        description: Description,
-        kernels: Choice,
-        program: Program,
-        row_work: RowWork,
-        group: Group | None,
+        self, description: Description, kernels: Choice, loaded: Loaded, group: Group | None
     ) -> None:
         super().__init__(description, kernels)
-        self._program, self.row_work = program, row_work
+        self.loaded, self._program, self.row_work = loaded, loaded.program, loaded.row_work
         # Each layer's scale, window and soft cap are rounded here as the kernels hold them.
         self._layer_settings = [
             (_float32(own.scale), own.window, own.soft_cap and _float32(own.soft_cap))
             for own in attention_settings(description.operations)
         ]
         # This gives each window's page group.
-        self._groups: dict[int | None, int | None] = dict.fromkeys(description.kv_values_by_window)
+        self._groups: dict[int | None, int | None] = dict.fromkeys(loaded.windows)
         self._exchange = (
-            Exchange(group, description, functools.partial(_run_held, program)) if group else None
+            Exchange(group, description, functools.partial(_run_held, self._program)) if group else None
         )
 
     @property

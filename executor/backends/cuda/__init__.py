@@ -82,7 +82,12 @@ class CudaBackend(Backend):
         self.group, self._timeout = self.gpu.connect(peers), peers.timeout
 
     def _load(
-        self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
+        self,
+        description: Description,
+        weights: WeightSource,
+        quantize: str | None,
+        kernels: Choice,
+        target: CudaModel | None,
     ) -> CudaModel:
         for_floats = kernels
         if any(entry_named(kernel.name).keeps for kernel in kernels.values()):
@@ -97,7 +102,7 @@ class CudaBackend(Backend):
         kernel = next(iter(kernels.values()))
         linear = LINEAR_KERNELS.get(kernel.name)
         kept = {w: linear for matrix in kept_matrices(description, kernel) for w in matrix} if linear else {}
-        layers = Layers(description, weights, self.gpu, mixtures, kept)
+        layers = Layers(description, weights, self.gpu, mixtures, kept, target.layers if target else None)
         if not layers.quantized and all(mixture.kernels is for_floats for mixture in mixtures):
             kernels = for_floats
         return CudaModel(layers, kernels, self._graphs)

@@ -59,6 +59,9 @@ class Caches:
         ropes = {attend.rope for attend in description.attentions}
         self._ropes = {rope: _rope_table(rope, pools.max_context, device) for rope in ropes if rope}
 
+    def share(self, other: "Caches") -> None:
+        self._caches = other._caches
+
     def move(self, source: Tensor, destination: Tensor, group: int | None) -> None:
         for own_group, stack in self._stacks:
             if own_group == group:

@@ -34,7 +34,7 @@ class EagerRunner:
             attention.plan(batch)
         spans = zip(batch.rows, batch.kv_lens, strict=True)
         positions = batch.positions or [place for rows, end in spans for place in range(end - rows, end)]
-        windows = layers.description.kv_values_by_window
+        windows = layers.description.windows
         slots = (row_slots(batch, window, layers.pools.page_size) for window in windows)
         self._positions, *on_device = self._upload([positions, *slots], torch.int32)
         self._slots = dict(zip(windows, on_device, strict=True))

@@ -41,7 +41,7 @@ class GraphRunner:
     def __init__(self, layers: Layers, graphs: Graphs, key: GraphKey) -> None:
         self._layers, self._graphs = layers, graphs
         self._phase, self._level, bucket, columns, self._freezes = key
-        self._bucket, self._windows = bucket, list(layers.description.kv_values_by_window)
+        self._bucket, self._windows = bucket, layers.description.windows
         # There is a graph for each number of rows that get logits.
         self._captured: dict[int, tuple[Replay, Outputs, Launches]] = {}
 

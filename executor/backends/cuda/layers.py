@@ -63,13 +63,14 @@ class Layers:
         gpu: Gpu,
         mixtures: Sequence[MixtureLayer],
         kept: Mapping[Weight, type[QuantizedLinear[Any]]],
+        target: "Layers | None",
     ) -> None:
         """`kept` has a kernel for each matrix that may stay quantised."""
         import flashinfer
 
         self.description, self.gpu, self.flashinfer = description, gpu, flashinfer
         self.workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=gpu.device)
-        self._mixtures = mixtures
+        self._mixtures, self._target = mixtures, target
         self._fused: dict[tuple[Weight, ...], Tensor] = {}
         self.quantized: dict[tuple[Weight, ...], QuantizedLinear[Any]] = {}
         # A fused matrix is cut into runs of parts that are all quantised, or all floats.
@@ -81,7 +82,10 @@ class Layers:
         }
         groups = (group for operation in description.operations for group in op.weight_groups(operation))
         for group in dict.fromkeys(group for group in groups if group[0] not in self._exact):
-            self._runs[group] = list(self._load(group, weights, kept))
+            if target and (theirs := description.borrowed.get(group[0])):
+                self._fused[group], self._runs[group] = target._fused[theirs,], [group]
+            else:
+                self._runs[group] = list(self._load(group, weights, kept))
 
     def _load(
         self,
@@ -101,7 +105,9 @@ class Layers:
 
     def allocate(self, pools: Pools) -> None:
         self.pools = pools
-        self.caches = Caches(self.description, pools, self.gpu.device)
+        self.caches: Caches = Caches(self.description, pools, self.gpu.device)
+        if self._target and self.description.reads_target_kv:
+            self.caches.share(self._target.caches)
         self.states = States(self.description, self._exact, pools, self.gpu)
 
     def serve(self, phase: str, capacity: int) -> None:
@@ -173,9 +179,9 @@ class Layers:
                     assert inputs.states is not None
                     x = inputs.states.clone() if inputs.level else self._project(operation, inputs.states)
                     buffers[op.RESIDUAL] = torch.zeros_like(x)
-                case op.JoinEmbedding(table, norm, eps):
+                case op.JoinEmbedding(table, norm, eps, scale):
                     embedded = self._fused[table,].index_select(0, inputs.tokens)
-                    x = torch.cat([self._norm(embedded, norm, eps), x], 1)
+                    x = torch.cat([self._norm(embedded, norm, eps) if norm else embedded.mul_(scale), x], 1)
                 case _:
                     assert_never(operation)
         if cap := self.description.logit_cap:
@@ -199,6 +205,8 @@ class Layers:
             heads.copy_(self._norm(heads, weight, norm.eps))
 
     def _project(self, take: op.TakeStates, features: Tensor) -> Tensor:
+        if take.projection is None:
+            return features.clone()
         if take.norms:
             parts = zip(features.chunk(len(take.norms), 1), take.norms, strict=True)
             features = torch.cat([self._norm(part, norm, take.eps) for part, norm in parts], 1)

@@ -31,6 +31,10 @@ class CudaModel(Model[Runner]):
         super().__init__(layers.description, kernels)
         self._layers, self._graphs = layers, graphs
 
+    @property
+    def layers(self) -> Layers:
+        return self._layers
+
     def _allocate(self, pools: Pools) -> None:
         self._layers.allocate(pools)
         self._eager_runner = EagerRunner(self._layers, self._graphs)

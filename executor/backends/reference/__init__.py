@@ -20,6 +20,11 @@ class ReferenceBackend(Backend):
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else super().free_bytes()
 
     def _load(
-        self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
+        self,
+        description: Description,
+        weights: WeightSource,
+        quantize: str | None,
+        kernels: Choice,
+        target: ReferenceModel | None,
     ) -> ReferenceModel:
-        return ReferenceModel(description, weights, kernels, self.device, self.group)
+        return ReferenceModel(description, weights, kernels, self.device, self.group, target)

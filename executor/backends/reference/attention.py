@@ -25,12 +25,15 @@ class Caches:
     def __init__(
         self, description: Description, weights: Mapping[Weight, Tensor], pools: Pools, device: torch.device
     ) -> None:
-        self._weights, self._groups, self._caches = weights, [], []
+        self._weights, self._groups, self._caches = weights, list[int | None](), list[Tensor]()
         for cache in description.caches:
             slots = pools.pages_for(cache.settings.window) * pools.page_size
             shape = (2, slots, cache.kv_heads, cache.head_dim)
             self._caches.append(torch.empty(shape, dtype=torch.float32, device=device))
             self._groups.append(pools.group(cache.settings.window))
+
+    def share(self, other: "Caches") -> None:
+        self._caches = other._caches
 
     def move(self, source: Tensor, destination: Tensor, group: int | None) -> None:
         for cache, own_group in zip(self._caches, self._groups, strict=True):

@@ -60,16 +60,23 @@ class ReferenceModel(Model[_Plan]):
         kernels: Choice,
         device: torch.device,
         group: Group | None,
+        target: "ReferenceModel | None",
     ) -> None:
         super().__init__(description, kernels)
-        self._device = device
-        self._weights = {w: as_floats(weights.read(w)).to(device, torch.float32) for w in description.weights}
+        self._device, self._target = device, target
+        self._weights: dict[Weight, Tensor] = {
+            w: as_floats(weights.read(w)).to(device, torch.float32) for w in description.weights
+        }
+        if target:
+            self._weights |= {own: target._weights[theirs] for own, theirs in description.borrowed.items()}
         self._run_held = functools.partial(run_held, description, self._weights)
         self._exchange = Exchange(group, description, self._run_held) if group else None
 
     def _allocate(self, pools: Pools) -> None:
         self._page_size = pools.page_size
         self._caches = Caches(self.description, self._weights, pools, self._device)
+        if self._target and self.description.reads_target_kv:
+            self._caches.share(self._target._caches)
         self._states = States(self.description, self._weights, pools, self._device)
 
     def move(self, source: Tensor, destination: Tensor, group: int | None = None) -> None:
@@ -89,7 +96,7 @@ class ReferenceModel(Model[_Plan]):
     def _plan(self, batch: Batch) -> _Plan:
         starts, requests = batch.tree_starts or [None] * len(batch.rows), []
         for index, (rows, kv_len, start) in enumerate(zip(batch.rows, batch.kv_lens, starts, strict=True)):
-            tables = {window: batch.tables(window)[index] for window in self.description.kv_values_by_window}
+            tables = {window: batch.tables(window)[index] for window in self.description.windows}
             slots = {
                 window: torch.tensor(pool_slots(pages, self._page_size, 0, kv_len), device=self._device)
                 for window, pages in tables.items()
@@ -163,8 +170,9 @@ class ReferenceModel(Model[_Plan]):
                     assert states is not None
                     x = states.float() if batch.level else self._project(operation, states.float())
                     buffers[op.RESIDUAL] = torch.zeros_like(x)
-                case op.JoinEmbedding(table, norm, eps):
-                    x = torch.cat([self._norm(self._weights[table][tokens], norm, eps), x], -1)
+                case op.JoinEmbedding(table, norm, eps, scale):
+                    embedded = self._weights[table][tokens]
+                    x = torch.cat([self._norm(embedded, norm, eps) if norm else embedded * scale, x], -1)
                 case _:
                     assert_never(operation)
         if cap := self.description.logit_cap:
@@ -188,7 +196,7 @@ class ReferenceModel(Model[_Plan]):
         if take.norms:
             parts = zip(features.chunk(len(take.norms), -1), take.norms, strict=True)
             features = torch.cat([self._norm(part, norm, take.eps) for part, norm in parts], -1)
-        return features @ self._weights[take.projection].T
+        return features @ self._weights[take.projection].T if take.projection else features
 
     def _recur(self, recurrence: op.Recurrence, batch: Batch, visible: list[Tensor], x: Tensor) -> Tensor:
         x, rest = x.tensor_split([recurrence.input_size], 1)

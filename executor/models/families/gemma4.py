@@ -68,7 +68,7 @@ _ASIDE, _ROUTER_INPUT, _LAYER_INPUTS = 1, 2, 3  # These are buffers. The last la
 
 
 @attrs.frozen(kw_only=True)
-class _Gemma4Decoder(Decoder):
+class Gemma4Decoder(Decoder):
     attends: Sequence[op.Attend]  # Each layer has one.
     layer_input_size: int  # Without embeddings for each layer, this is 0.
 
@@ -199,7 +199,7 @@ def _experts(config: Any) -> Experts:
 def decoder(config: Any) -> Decoder:
     attends = _attends(config)
     readers = [f"model.layers.{layer}.self_attn" for layer, attend in enumerate(attends) if not attend.writes]
-    return _Gemma4Decoder(
+    return Gemma4Decoder(
         **gemma2.base_fields(config),
         attends=attends,
         ropes=[attend.rope for attend in attends],

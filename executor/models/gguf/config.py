@@ -91,6 +91,7 @@ def _settings(file: GgufFile, layout: GgufLayout) -> dict[str, Any]:
             raise InvalidInputError(f"{prefix}{key}={own[key]!r:.40} is not supported")
     settings = {name: own[key] for name, key in read.items() if key in own} | {
         "num_hidden_layers": whole_number("num_hidden_layers", blocks - drafting, 1, MAX_LAYERS),
+        "num_nextn_predict_layers": drafting,
         "vocab_size": file.tensors[EMBEDDING].shape[0],
         "num_key_value_heads": own.get("attention.head_count_kv", heads),
         "head_dim": head_dim,

@@ -25,6 +25,12 @@ _JOINED = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
+_MTP = {
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+    "mtp.norm": "nextn.shared_head_norm",
+}
 
 
 class _Place(NamedTuple):
@@ -40,6 +46,8 @@ class GgufWeights:
         self, file: GgufFile, layout: GgufLayout, description: Description, idle_modules: Iterable[str] = ()
     ) -> None:
         self._tensors, self._layout, self._description = file.tensors, layout, description
+        # An MTP head is the last block.
+        self._last_block = f"blk.{file.metadata[f'{layout.architecture}.block_count'] - 1}."
         weights = {self._name(weight.name): weight for weight in description.weights}
         self._places = {name: self._place(name, weights) for name in weights}
         if missing := [name for name, place in self._places.items() if place.tensor not in file.tensors]:
@@ -53,9 +61,7 @@ class GgufWeights:
                 )
         known = {ROPE_DIVISORS, *(place.tensor for place in self._places.values())}
         known |= {self._name(f"{module}.weight") for module in idle_modules}
-        refuse_unused(
-            file.name, (name for name in file.tensors.keys() - known if not self._drafts(name, file))
-        )
+        refuse_unused(file.name, (name for name in file.tensors.keys() - known if self._is_own(name, file)))
 
     def read(self, weight: Weight) -> Stored:
         """`weight.plus` is left out, since the converter has added it."""
@@ -85,8 +91,11 @@ class GgufWeights:
 
     def _name(self, name: str) -> str:
         words, layer = name.split("."), ""
-        if words[:2] == ["model", "layers"]:
-            words, layer = [word for word in words[3:] if not word.isdigit()], f"blk.{words[2]}."
+        if own_name := _MTP.get(name.removesuffix(".weight")):
+            return f"{self._last_block}{own_name}.weight"
+        if words[1] == "layers":
+            layer = self._last_block if words[0] == "mtp" else f"blk.{words[2]}."
+            words = [word for word in words[3:] if not word.isdigit()]
         own = self._layout.tensors
         return layer + (own.get(".".join(words)) or f"{own['.'.join(words[:-1])]}.{words[-1]}")
 
@@ -99,10 +108,12 @@ class GgufWeights:
                     return _Place(whole, sum(rows), sum(rows[: names.index(name)]))
         return _Place(name, weights[name].shape[0])
 
-    def _drafts(self, name: str, file: GgufFile) -> bool:
+    def _is_own(self, name: str, file: GgufFile) -> bool:
         """Layers for multi-token prediction follow the model's own, and add nothing to its logits."""
+        if self._description.borrowed:
+            return name.startswith(self._last_block)
         match, count = _IN_LAYER.fullmatch(name), file.metadata[f"{self._layout.architecture}.block_count"]
-        return match is not None and self._description.layers <= int(match[1]) < count
+        return match is None or not self._description.layers <= int(match[1]) < count
 
 
 def _squeezed(shape: Iterable[int]) -> list[int]:

@@ -65,8 +65,10 @@ def test_a_head_for_another_target_is_refused(tmp_path, target, message):
         ({"num_hidden_layers": 2}, "num_hidden_layers=2"),
         ({"draft_vocab_size": 62}, "draft_vocab_size"),
         ({"draft_vocab_size": 40}, r"lm_head\.weight.*\(48, 64\).*\(40, 64\)"),
-        ({"speculators_model_type": "dflash"}, "dflash"),
-        ({"speculators_model_type": "eagle3", "transformer_layer_config": {"model_type": "qwen3"}}, "qwen3"),
+        ({"speculators_model_type": "medusa"}, "medusa"),
+        ({"eagle_config": {"parallel_draft_step": 2}}, "parallel_draft_step"),
+        ({"eagle_config": {"use_input_layernorm_in_first_layer": False}}, "first_layer=false"),
+        ({"speculators_model_type": "eagle3", "transformer_layer_config": {"model_type": "lfm2"}}, "lfm2"),
     ],
 )
 def test_a_config_that_we_would_misread_is_refused(tmp_path, settings, message):
@@ -135,5 +137,7 @@ def test_what_a_head_leaves_out_is_the_targets(tmp_path, monkeypatch):
 def test_a_head_borrows_the_main_embedding_of_a_target_with_two(tmp_path):
     target = Checkpoint.random(SIZES | FAMILIES["gemma4-small"] | {"hidden_size": 64})
     head = Head.open(saved(tmp_path, {}, {"embed_tokens.weight": None}))
-    lent = HeadWeights(head, target).read(Weight("embed_tokens.weight", (61, 64)))
-    assert lent.equal(target.open_weights().read(Weight("model.embed_tokens.weight", (61, 64))))
+    borrowed = HeadWeights(head, target.description).description.borrowed
+    assert borrowed == {
+        Weight("embed_tokens.weight", (61, 64)): Weight("model.embed_tokens.weight", (61, 64))
+    }

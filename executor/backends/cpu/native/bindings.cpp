@@ -245,6 +245,15 @@ void define(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Context>, float>())
       .def("new_matrix", &Program::new_matrix)
+      .def(
+          "borrow_matrix",
+          [](Program& own, const Program& lender, size_t matrix) {
+            return own.borrow_matrix(lender, matrix);
+          },
+          nb::keep_alive<1, 2>())
+      .def(
+          "borrow_caches", [](Program& own, const Program& lender) { own.borrow_caches(lender); },
+          nb::keep_alive<1, 2>())
       .def("pack_floats", fill_with_floats, "matrix"_a, "first"_a, "weights"_a.noconvert(), WithoutGil())
       .def("pack_ggml", fill_with_ggml, "matrix"_a, "first"_a, "type"_a, "blocks"_a.noconvert(), WithoutGil())
       .def("pack_codes", fill_with_codes, "matrix"_a, "first"_a, "codes"_a.noconvert(),
@@ -277,7 +286,7 @@ void define(nb::module_& module) {
       .def("mixture", &Program::mixture, "router"_a, "experts"_a, "first"_a, "top_k"_a, "normalized"_a,
            "gate"_a, "router_input"_a.none(), "router_bias"_a, "expert_scales"_a)
       .def("keep_logit_rows", &Program::keep_logit_rows)
-      .def("take_states", &Program::take_states)
+      .def("take_states", &Program::take_states, "width"_a, "projection"_a.none(), "norms"_a, "eps"_a)
       .def("allocate", &Program::allocate, WithoutGil())
       .def("move", move_slots, "sources"_a, "destinations"_a, "windows"_a, WithoutGil())
       .def("commit", commit, "slots"_a, "paths"_a, "lengths"_a, WithoutGil())

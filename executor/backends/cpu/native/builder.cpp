@@ -24,6 +24,20 @@ size_t Builder::new_matrix(size_t outputs, size_t inputs, Format format, float f
   return matrices_.size() - 1;
 }
 
+size_t Builder::borrow_matrix(const Builder& lender, size_t matrix) {
+  require(lender.context_ == context_, "a lender must have the same context");
+  borrowed_bytes_ += bytes_of(matrices_.emplace_back(lender.matrix_at(matrix)));
+  return matrices_.size() - 1;
+}
+
+void Builder::borrow_caches(const Builder& lender) {
+  require(lender.context_ == context_, "a lender must have the same context");
+  require(architecture_.operations.empty(), "caches must be borrowed before the first operation");
+  lender_ = &lender;
+  caches_ = lender.caches_;
+  architecture_.pools = lender.architecture_.pools;
+}
+
 const Matrix& Builder::matrix_at(size_t matrix) const {
   return matrices_[checked_index(matrix, matrices_.size(), "matrix")];
 }
@@ -31,7 +45,7 @@ const Matrix& Builder::matrix_at(size_t matrix) const {
 size_t Builder::weight_bytes() const {
   size_t bytes = 0;
   for (const Matrix& matrix : matrices_) bytes += bytes_of(matrix);
-  return bytes;
+  return bytes - borrowed_bytes_;
 }
 
 size_t Builder::new_rope(Floats frequencies, float factor) {
@@ -96,10 +110,11 @@ void Builder::embed(size_t table) {
   fill(kResidual, width_);
 }
 
-void Builder::join_embedding(size_t table, Floats norm, float eps) {
+void Builder::join_embedding(size_t table, Floats norm, float eps, float scale) {
   const Matrix& matrix = table_at(table);
-  require(matrix.inputs == width_ && norm.size() == width_, "JoinEmbedding needs the hidden width");
-  append_for_rows(JoinEmbedding{matrix, std::move(norm), eps}, 2 * width_);
+  require(matrix.inputs == width_ && (norm.empty() || norm.size() == width_),
+          "JoinEmbedding needs the hidden width");
+  append_for_rows(JoinEmbedding{matrix, std::move(norm), eps, scale}, 2 * width_);
 }
 
 void Builder::add_norm(Floats weight, float eps) {
@@ -224,6 +239,7 @@ void Builder::find_cache(size_t cache, Attend& attend) {
   };
   attend.pool = std::find_if(pools.begin(), pools.end(), fits) - pools.begin();
   if (attend.writes) {
+    require(!lender_, "borrowed caches can only be read");
     require(cache == caches_.size(), "caches are numbered in the order of the layers that write them");
     if (attend.pool == pools.size()) pools.push_back({attend.settings.window, attend.head_dim, 0});
     attend.first_head = pools[attend.pool].heads;
@@ -239,6 +255,7 @@ void Builder::find_cache(size_t cache, Attend& attend) {
 
 StatePlace Builder::new_state(size_t state_floats, size_t input_size) {
   require_every_row("A recurrence");
+  require(!lender_, "a model that borrows caches can have no states");
   const StatePlace place{architecture_.state_floats, architecture_.kept_floats, input_size};
   architecture_.state_floats += round_up(state_floats, kPanel);
   architecture_.kept_floats += round_up(input_size, kPanel);
@@ -305,15 +322,18 @@ void Builder::keep_logit_rows() {
   keeps_logit_rows_ = true;
 }
 
-void Builder::take_states(size_t projection, std::vector<Floats> norms, float eps) {
+void Builder::take_states(size_t width, std::optional<size_t> projection, std::vector<Floats> norms,
+                          float eps) {
   require(architecture_.operations.empty(), "TakeStates can only be the first operation");
-  const Matrix& matrix = matrix_at(projection);
+  const std::optional<Matrix> matrix = projection ? std::optional(matrix_at(*projection)) : std::nullopt;
+  const size_t features = matrix ? matrix->inputs : width;
+  require(width > 0 && (!matrix || matrix->outputs == width), "a projection must give the states' width");
   for (const Floats& norm : norms) {
-    require(norm.size() * norms.size() == matrix.inputs, "the norms must share the features equally");
+    require(matrix && norm.size() * norms.size() == features, "the norms must share the features equally");
   }
-  append(TakeStates{matrix, std::move(norms), eps}, matrix.outputs);
+  append(TakeStates{matrix, std::move(norms), eps}, width);
   fill(kResidual, width_);
-  architecture_.widest = std::max(matrix.inputs, width_);
+  architecture_.widest = std::max(features, width_);
 }
 
 }  // namespace specphase

@@ -23,6 +23,9 @@ class Builder {
 
   // Returns the number by which the operations name the matrix. The functions of packing.h fill it.
   size_t new_matrix(size_t outputs, size_t inputs, Format format, float factor);
+  // These two copy nothing, so the lender must outlive this builder. Borrowed caches can only be read.
+  size_t borrow_matrix(const Builder& lender, size_t matrix);
+  void borrow_caches(const Builder& lender);
   const Matrix& matrix_at(size_t matrix) const;
   Context& context() const { return *context_; }
   size_t weight_bytes() const;
@@ -31,7 +34,7 @@ class Builder {
 
   // Each appends one operation.
   void embed(size_t table);
-  void join_embedding(size_t table, Floats norm, float eps);
+  void join_embedding(size_t table, Floats norm, float eps, float scale);
   void add_norm(Floats weight, float eps);
   void norm(Floats weight, float eps);
   void head_norm(std::vector<std::pair<size_t, Floats>> runs, float eps);
@@ -56,7 +59,7 @@ class Builder {
                bool normalized, Gate gate, std::optional<size_t> router_input, Floats router_bias,
                Floats expert_scales);
   void keep_logit_rows();
-  void take_states(size_t projection, std::vector<Floats> norms, float eps);
+  void take_states(size_t width, std::optional<size_t> projection, std::vector<Floats> norms, float eps);
 
  protected:
   template <class Kind>
@@ -69,6 +72,7 @@ class Builder {
   std::vector<size_t> mixtures_;  // These are their places among the operations.
   size_t width_ = 0;              // x has this width after the last operation.
   bool keeps_logit_rows_ = false;
+  const Builder* lender_ = nullptr;   // The caches are this one's, if there is one.
   std::shared_ptr<Storage> storage_;  // It is sized for the operations so far, so a new one drops it.
 
  private:
@@ -84,6 +88,7 @@ class Builder {
 
   Arena weights_;
   std::vector<Matrix> matrices_;
+  size_t borrowed_bytes_ = 0;
   std::vector<size_t> buffer_widths_;  // These are as of the last operation. An unfilled buffer has 0.
   std::vector<Attend> caches_;         // Each is known by the operation that writes it.
 };

@@ -190,17 +190,18 @@ class Forward {
 
   void apply(const TakeStates& take) {
     const States& states = inputs_.states;
-    const std::optional<Codes> codes = states.are_features ? take.projection.format.codes : next_codes_;
+    const bool projects = states.are_features && take.projection;
+    const std::optional<Codes> codes = projects ? take.projection->format.codes : next_codes_;
     each_row(x_, states.width, codes, [&](size_t row) {
       float* x = row_of(x_, row);
       std::fill_n(row_of(registers_.buffers[kResidual], row), width_, 0.f);
       std::copy_n(states.values + row * states.width, states.width, x);
-      if (!states.are_features) return;
+      if (!projects) return;
       for (const std::vector<float>& norm : take.norms) {
         kernels_.norm(std::exchange(x, x + norm.size()), norm.data(), norm.size(), take.eps);
       }
     });
-    if (states.are_features) apply(Linear{{take.projection}});
+    if (projects) apply(Linear{{*take.projection}});
   }
 
   Context& context_;

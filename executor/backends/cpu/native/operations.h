@@ -19,8 +19,8 @@ struct Embed {
 
 struct JoinEmbedding {
   Matrix table;
-  std::vector<float> norm;
-  float eps;
+  std::vector<float> norm;  // If this is empty, the embedding is scaled instead.
+  float eps, scale;
 };
 
 struct AddNorm {
@@ -149,7 +149,7 @@ struct KeepLogitRows {
 };
 
 struct TakeStates {
-  Matrix projection;
+  std::optional<Matrix> projection;
   std::vector<std::vector<float>> norms;
   float eps;
 };

@@ -11,8 +11,9 @@ namespace specphase {
 void Program::allocate(const std::map<size_t, size_t>& pages, size_t page_size, size_t max_context,
                        size_t state_slots, size_t kept_columns) {
   const auto held = context_->pool.lock();
-  storage_ =
-      std::make_shared<Storage>(architecture_, pages, page_size, max_context, state_slots, kept_columns);
+  storage_ = lender_ ? static_cast<const Program*>(lender_)->storage()
+                     : std::make_shared<Storage>(architecture_, pages, page_size, max_context, state_slots,
+                                                 kept_columns);
 }
 
 const std::shared_ptr<Storage>& Program::storage() const {
@@ -54,8 +55,8 @@ Plan Program::plan(const Batch& batch) const {
 void Program::check_states(const States& states, size_t rows) const {
   const auto* const take = std::get_if<TakeStates>(&architecture_.operations.front());
   if (!take) return require(states.width == 0, "only a head takes states");
-  const Matrix& projection = take->projection;
-  const size_t width = states.are_features ? projection.inputs : projection.outputs;
+  const bool projects = states.are_features && take->projection;
+  const size_t width = projects ? take->projection->inputs : architecture_.widths.front();
   require(states.rows == rows && states.width == width, "states must be [rows, state size]");
 }
 

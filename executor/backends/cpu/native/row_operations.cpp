@@ -21,6 +21,7 @@ struct Row {
   void operator()(const JoinEmbedding& join) const {
     std::copy_n(x, width, x + width);
     kernels.decode(join.table, registers.tokens[row], x);
+    if (join.norm.empty()) return scale(x, width, join.scale);
     kernels.norm(x, join.norm.data(), width, join.eps);
   }
 
