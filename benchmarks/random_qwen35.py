@@ -32,10 +32,10 @@ class Sizes(NamedTuple):
 TINY = Sizes(vocab=1024, layers=4, hidden=256, inner=512, heads=2, kv_heads=1, delta_heads=2)
 
 
-def write(path: Path, attention_only: bool = False, tiny: bool = False) -> Path:
+def write(path: Path, attention_only: bool = False, tiny: bool = False, mtp: bool = False) -> Path:
     sizes, interval = TINY if tiny else Sizes(), 1 if attention_only else 4
-    writer, tensors = gguf.GGUFWriter(path, "qwen35"), list(_tensors(sizes, interval))
-    _add_settings(writer, sizes, interval)
+    writer, tensors = gguf.GGUFWriter(path, "qwen35"), list(_tensors(sizes, interval, mtp))
+    _add_settings(writer, sizes, interval, mtp)
     _add_tokenizer(writer, sizes.vocab)
     for name, shape, kind in tensors:
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
@@ -51,7 +51,7 @@ def write(path: Path, attention_only: bool = False, tiny: bool = False) -> Path:
     return path
 
 
-def _tensors(sizes: Sizes, interval: int) -> Iterator[tuple[str, tuple[int, ...], Type]]:
+def _tensors(sizes: Sizes, interval: int, mtp: bool) -> Iterator[tuple[str, tuple[int, ...], Type]]:
     hidden, queries, keys = sizes.hidden, sizes.heads * HEAD_DIM, sizes.kv_heads * HEAD_DIM
     values = sizes.delta_heads * DELTA_HEAD_DIM
     attention = {
@@ -80,9 +80,12 @@ def _tensors(sizes: Sizes, interval: int) -> Iterator[tuple[str, tuple[int, ...]
         "ffn_up.weight": (sizes.inner, hidden),
         "ffn_down.weight": (hidden, sizes.inner),
     }
+    head = {f"nextn.{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head_norm")}
+    blocks = [delta_net if (layer + 1) % interval else attention for layer in range(sizes.layers)]
+    blocks += [{**attention, **head, "nextn.eh_proj.weight": (hidden, 2 * hidden)}] * mtp
     yield "token_embd.weight", (sizes.vocab, hidden), Type.Q6_K  # It is the output head too.
-    for layer in range(sizes.layers):
-        for name, shape in ((delta_net if (layer + 1) % interval else attention) | others).items():
+    for layer, block in enumerate(blocks):
+        for name, shape in (block | others).items():
             is_wider = layer % 2 and name in ("attn_v.weight", "ffn_down.weight")
             is_float = len(shape) == 1 or shape[1] == TAPS
             yield f"blk.{layer}.{name}", shape, Type.F32 if is_float else Type.Q6_K if is_wider else Type.Q4_K
@@ -111,10 +114,12 @@ def _blocks(generator: np.random.Generator, shape: tuple[int, ...], kind: Type) 
     return blocks
 
 
-def _add_settings(writer: gguf.GGUFWriter, sizes: Sizes, interval: int) -> None:
+def _add_settings(writer: gguf.GGUFWriter, sizes: Sizes, interval: int, mtp: bool) -> None:
     writer.add_name("random weights")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
-    writer.add_block_count(sizes.layers)
+    writer.add_block_count(sizes.layers + mtp)
+    if mtp:
+        writer.add_nextn_predict_layers(1)
     writer.add_context_length(262144)
     writer.add_embedding_length(sizes.hidden)
     writer.add_feed_forward_length(sizes.inner)
@@ -149,8 +154,9 @@ def main(
     path: Annotated[Path, typer.Argument(dir_okay=False, help="The file to write.")],
     attention_only: Annotated[bool, typer.Option(help="Put attention in place of each delta net.")] = False,
     tiny: Annotated[bool, typer.Option(help="Write four narrow layers, to try a benchmark out.")] = False,
+    mtp: Annotated[bool, typer.Option(help="Add an MTP head.")] = False,
 ) -> None:
-    print(f"{write(path, attention_only, tiny)}: {path.stat().st_size:,} bytes")
+    print(f"{write(path, attention_only, tiny, mtp)}: {path.stat().st_size:,} bytes")
 
 
 if __name__ == "__main__":
