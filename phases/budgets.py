@@ -55,9 +55,10 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
         nodes = min(nodes, scheduler.draft_room(request), free_slots - 1, share)
         if depth > 0 and nodes > 0:
             in_context = scheduler.draft_context - len(request.tokens)
-            budget = DraftBudget(
-                request, nodes, depth, min(shape.scratch_slots(nodes), free_slots, in_context)
-            )
+            in_windows = scheduler.config.max_rows if drafter.windows else in_context
+            scratch = min(drafter.scratch_slots(shape, nodes), free_slots, in_context, in_windows)
+            # A block's depth is its rows of logits, so it has no more than its nodes can use.
+            budget = DraftBudget(request, nodes, min(depth, nodes) if drafter.block_rows else depth, scratch)
             spare.promise(request.id, budget.slots)
             yield budget
 

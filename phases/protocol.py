@@ -7,6 +7,7 @@ import attrs
 from phases.contract.kernels import GATE_UP, Kernel
 from phases.errors import InvalidInputError
 from phases.host.shapes import Chain, DraftShape
+from phases.host.validation import whole_number
 from phases.outcomes import (
     DecodeOutcome,
     DraftExtendOutcome,
@@ -30,18 +31,41 @@ class DrafterCapabilities:
     # Only `DRAFT_EXTEND` advances a recurrent drafter's state, and never by tokens that are in flight.
     recurrent: bool = False
     windows: tuple[int, ...] = ()  # See `Capabilities`.
+    # One `DRAFT` forward with this many rows for each request, the root's included, gives every depth.
+    block_rows: int = 0
+    max_depth: int | None = None  # Any deeper shape is cut to this.
+    # It has no KV of its own, so it takes only the newest token's features, and drafts every depth in
+    # `DRAFT`. Its entries have the target's page tables, through which it may read the target's KV.
+    newest_features_only: bool = False
     reads_target_kv: bool = False  # It attends to the target's KV, so `DRAFT` gets the target's window pages.
 
     def __attrs_post_init__(self) -> None:
         if self.recurrent and self.feature_size:
             raise InvalidInputError("a drafter that takes the target's features cannot be recurrent")
+        if self.newest_features_only and (self.state_in_pages or self.windows):
+            raise InvalidInputError("a drafter that takes only the newest features has no pages of its own")
+        whole_number("block_rows", self.block_rows, 0)
+        if self.max_depth is not None:
+            whole_number("max_depth", self.max_depth, 1)
 
     @property
     def needs_target_features(self) -> bool:
         return self.feature_size > 0
 
+    @property
+    def needs_every_feature(self) -> bool:
+        """Such a drafter cannot catch up later, since the target's features are not kept."""
+        return self.needs_target_features and not self.newest_features_only
+
     def drafted_shape(self, shape: DraftShape) -> DraftShape:
-        return shape if self.supports_trees else Chain(shape.max_draft_len)
+        shape = shape if self.supports_trees else Chain(shape.max_draft_len)
+        return shape.within(self.max_depth or shape.max_draft_len)
+
+    def scratch_slots(self, shape: DraftShape, nodes: int) -> int:
+        """Count the KV slots past the committed tokens that a draft writes. A block is always run whole."""
+        if self.newest_features_only:
+            return 0
+        return self.block_rows - 1 if self.block_rows else shape.scratch_slots(nodes)
 
 
 @attrs.frozen(kw_only=True)

@@ -21,6 +21,8 @@ from phases.scheduling.commit import cut_short
 from phases.scheduling.resume_points import ResumePoints
 from phases.scheduling.reuse import Reuse
 
+_NO_DRAFTER = DrafterCapabilities()
+
 
 @attrs.define
 class Scheduler:
@@ -50,7 +52,7 @@ class Scheduler:
 
     @ledger.default
     def _empty_ledger(self) -> Ledger:
-        models = self.capabilities, self.capabilities.drafter or DrafterCapabilities()
+        models = self.capabilities, self.drafter
         target, drafter = (ModelMemory.of(self.config, m.windows, recurrent=m.recurrent) for m in models)
         return Ledger(self.config.pages, self.config.page_size, target, drafter)
 
@@ -61,10 +63,13 @@ class Scheduler:
 
     @reuse.default
     def _configured_reuse(self) -> Reuse:
-        drafter = self.capabilities.drafter
-        in_pages = drafter is not None and drafter.state_in_pages
-        lookahead = 1 if self.feature_size else 0
+        in_pages, lookahead = self.drafter.state_in_pages, 1 if self.drafter.needs_every_feature else 0
         return Reuse(self.config.prefix_cache, in_pages, lookahead, ResumePoints(self.config))
+
+    @property
+    def drafter(self) -> DrafterCapabilities:
+        """Without a drafter, nothing is needed or supported."""
+        return self.capabilities.drafter or _NO_DRAFTER
 
     @property
     def running(self) -> list[Request]:
@@ -112,6 +117,8 @@ class Scheduler:
         memory, (page, offset) = memory or self.ledger.target, divmod(start, self.ledger.page_size)
         pages, tokens = self.ledger.pages(request.id), Prefix(request.tokens, len(request.tokens))
         windows = memory.cover(request.id, min(len(pages), self.ledger.pages_for(start + rows)))
+        if memory is self.ledger.drafter and self.drafter.newest_features_only:
+            windows = {window: group.held[request.id] for window, group in self.ledger.target.windows.items()}
         state = None
         if memory.states:
             save = self.reuse.points.next_save(request, start) == start
@@ -146,7 +153,9 @@ class Scheduler:
 
     def with_features(self) -> list[Request]:
         """List the requests with target features that the drafter has yet to take."""
-        requests = self.active.values() if self.feature_size else ()
+        if not self.feature_size:
+            return []
+        requests = self.running if self.drafter.newest_features_only else self.active.values()
         return [r for r in requests if max(r.drafter_len, 1) <= r.kv_len and self.draft_room(r)]
 
     def end_round(self) -> None:
@@ -227,8 +236,7 @@ class Scheduler:
         self.reuse.move_on(self.ledger, request, kv_len)
 
     def _take_pages(self, request: Request) -> bool:
-        # A head cannot catch up later, since the target's features are not kept.
-        needs_drafter_kv = self.feature_size > 0 and self.draft_room(request) > 0
+        needs_drafter_kv = self.drafter.needs_every_feature and self.draft_room(request) > 0
         if self.reuse.is_being_computed(
             self.ledger, request, [*self.prefilling, *self.with_features()], needs_drafter_kv=needs_drafter_kv
         ):

@@ -260,7 +260,8 @@ def _longest_paths(scheduler: Scheduler, verify: VerifyPlan) -> tuple[Entry, ...
 
 def _with_features(scheduler: Scheduler) -> tuple[Entry, ...]:
     """A head takes all the features of the last forward at once. The first token has none before it."""
-    starts = ((request, max(request.drafter_len, 1)) for request in scheduler.with_features())
+    newest_only = scheduler.drafter.newest_features_only
+    starts = ((r, r.kv_len if newest_only else max(r.drafter_len, 1)) for r in scheduler.with_features())
     memory = scheduler.ledger.drafter
     return tuple(scheduler.entry(r, start, r.kv_len + 1 - start, memory) for r, start in starts)
 

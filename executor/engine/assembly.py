@@ -78,6 +78,8 @@ def assemble(
     drafter = build_drafter(members, (models[1], weights[1]) if models[1:] else None, sampler, windows[-1])
     if drafter is not None and config.adapt:
         config = attrs.evolve(config, shape=largest_shape(drafter.capabilities, backend))
+    if drafter is not None and drafter.capabilities.block_rows > config.max_rows and windows[-1]:
+        config = attrs.evolve(config, max_draft_rows=drafter.capabilities.block_rows)
     config = size_pools(descriptions, config, backend, options, peers)
     with backend.allocating(f"a KV pool of {config.kv_tokens} tokens"):
         for model, own_windows in zip(models, windows, strict=True):

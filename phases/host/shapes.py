@@ -91,6 +91,15 @@ class DraftShape:
     def nodes_within(self, depth: int) -> int:
         return bisect.bisect_right(self.paths, depth, key=len)
 
+    def within(self, depth: int) -> "DraftShape":
+        """Cut the shape to a depth."""
+        if depth >= self.max_draft_len:
+            return self
+        if isinstance(self, DynamicTree):
+            scored = self.top_k + (depth - 1) * self.top_k**2
+            return DynamicTree(depth, self.top_k, min(len(self.paths), scored))
+        return Chain(depth) if isinstance(self, Chain) else StaticTree(self.paths[: self.nodes_within(depth)])
+
     def first(self, nodes: int) -> "DraftShape":
         """Cut the shape to its first `nodes` nodes, which are still a tree."""
         return self if nodes >= len(self.paths) else DraftShape(self.paths[:nodes])
