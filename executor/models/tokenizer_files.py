@@ -1,6 +1,7 @@
 """This module loads a checkpoint's tokenizer as its files describe it, and never runs its code."""
 
 import codecs
+import re
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from phases.errors import InvalidInputError
 _TOKENIZER, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 _MORE_SETTINGS = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+# Vendors hold ids for later use under names such as `<|reserved_special_token_7|>`, `<unused7>` and `[PAD7]`.
+_RESERVED = re.compile(
+    r"[<\[]\W?(reserved|unused|place\W?holder|dummy|extra|special|control|pad)\D*\d+\W?[>\]]", re.IGNORECASE
+)
 
 
 def load_tokenizer(files: ModelFiles | GgufFile, family: str) -> Tokenizer | None:
@@ -55,7 +60,7 @@ def load_tokenizer(files: ModelFiles | GgufFile, family: str) -> Tokenizer | Non
 
 
 def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) -> None:
-    """Every id that both know must mean the same; one may have added tokens at the end."""
+    """Every id that both know must mean the same, unless one only reserves it."""
     if (ours := target.get_vocab()) == (vocabulary := drafter.get_vocab()):
         return
     theirs = {index: token for token, index in vocabulary.items()}
@@ -64,6 +69,7 @@ def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) 
         (index, token)
         for token, index in ours.items()
         if theirs.get(index, token).replace(" ", "▁") != token.replace(" ", "▁")
+        and not (_RESERVED.fullmatch(token) or _RESERVED.fullmatch(theirs[index]))
     ]
     if differing:
         index, token = min(differing)

@@ -10,8 +10,8 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM
 
 from executor import Engine
 from phases import Chain, DynamicTree
@@ -27,12 +27,20 @@ TOKEN_IDS = torch.tensor([token for token in range(CONFIG["vocab_size"]) if toke
 LAYER = CONFIG | {"num_hidden_layers": 1, "head_dim": 32, "rope_theta": 500.0, "rms_norm_eps": 1e-3}
 TAPS = "eagle_aux_hidden_state_layer_ids"
 
+YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 32}
+MODELOPT = {
+    TAPS: [1, 3, 4], "use_aux_hidden_state": True, "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True, "use_mtp_layernorm": False, "next_layer_regular": True,
+    "parallel_draft_step": 1,
+}  # fmt: skip
+
 
 def randomized(model):
     generator = torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
         parameter.data = 1 + values / 4 if values.dim() == 1 else values * values.shape[1] ** -0.5
+        parameter.data *= not name.endswith("o_proj.bias")
     if hasattr(model, "d2t"):
         model.d2t.copy_(TOKEN_IDS - torch.arange(len(TOKEN_IDS)))
         model.t2d.zero_()[TOKEN_IDS] = True
@@ -46,15 +54,15 @@ def target(tmp_path_factory):
     return model, directory
 
 
-def speculators_head(directory, layers=1, **flags):
+def speculators_head(directory, layers=1, family="llama", layer=(), **flags):
     """Returns a function from features and shifted tokens to the last of some steps' logits."""
     # Its loader of training data, which no model uses, would need three more packages.
     sys.modules.setdefault("speculators.train.data", mock.MagicMock())
     theirs = importlib.import_module("speculators")
     greedy = importlib.import_module("speculators.proposals.greedy").GreedyTokenProposalConfig()
     config = theirs.Eagle3SpeculatorConfig(
-        transformer_layer_config=LlamaConfig(
-            **LAYER | {"num_hidden_layers": layers}, attn_implementation="eager"
+        transformer_layer_config=AutoConfig.for_model(
+            family, **LAYER | {"num_hidden_layers": layers} | dict(layer), attn_implementation="eager"
         ),
         draft_vocab_size=len(TOKEN_IDS),
         speculators_config=theirs.SpeculatorsConfig(
@@ -108,6 +116,45 @@ def original_head(directory):
     return run
 
 
+def respelled(directory, change, rename=lambda name: name):
+    """A tensor that is renamed to None is left out."""
+    config, weights = directory / "config.json", directory / "model.safetensors"
+    config.write_text(json.dumps(change(json.loads(config.read_text()))))
+    save_file({rename(name): t.clone() for name, t in load_file(weights).items() if rename(name)}, weights)
+
+
+def modelopt_head(directory, layers=1):
+    """ModelOpt computes what `speculators` does by default, and exports it with SpecForge's keys."""
+    run = speculators_head(directory, layers, layer={"rope_scaling": dict(YARN)})
+    own = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "eagle_config": MODELOPT}
+    own |= {
+        "num_hidden_layers": layers,
+        "draft_vocab_size": len(TOKEN_IDS),
+        "rope_scaling": YARN,
+        "mlp_bias": None,
+    }
+    respelled(directory, lambda _: LAYER | own)
+    return run
+
+
+def qwen2_head(directory):
+    """This is Llama's layer with biases, but none on the output of attention."""
+    run = speculators_head(directory, layer={"attention_bias": True})
+
+    def change(config):
+        layer = config["transformer_layer_config"] | {"model_type": "qwen2", "attention_bias": False}
+        return config | {"transformer_layer_config": layer}
+
+    respelled(directory, change, lambda name: None if name.endswith("o_proj.bias") else name)
+    return run
+
+
+def llama_head_named_qwen3(directory):
+    run = specforge_head(directory)
+    respelled(directory, lambda config: config | {"model_type": "qwen3"})
+    return run
+
+
 @torch.no_grad()
 def worst_difference(target, directory, run, taps, monkeypatch, shape):
     (model, target_directory), guesses = target, record_guesses(monkeypatch)
@@ -145,6 +192,10 @@ def worst_difference(target, directory, run, taps, monkeypatch, shape):
         (speculators_head, {"fc_norm": True, "norm_output": True}, USUAL_TAPS),
         (speculators_head, {TAPS: [0, 2, 6, 7], "layers": 2}, (0, 2, 6, 7)),
         (speculators_head, {TAPS: [3]}, (3,)),
+        (speculators_head, {"family": "qwen3", "layer": {"head_dim": 80}}, USUAL_TAPS),
+        (qwen2_head, {}, USUAL_TAPS),
+        (llama_head_named_qwen3, {}, USUAL_TAPS),
+        (modelopt_head, {"layers": 2}, USUAL_TAPS),
     ],
 )
 @pytest.mark.slow

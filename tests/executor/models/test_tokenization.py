@@ -150,3 +150,26 @@ def test_an_eos_that_the_model_cannot_give_is_left_out(tmp_path):
     save_tokenizer(tmp_path, eos_token="[END]")
     assert load(tmp_path).eos_token_id == 315
     assert Checkpoint.open(tmp_path).with_eos_of(load(tmp_path)).eos_token_ids == {9}
+
+
+@pytest.mark.parametrize(
+    ("name", "is_reserved"),
+    [
+        ("<|reserved_special_token_3|>", True),
+        ("<unused12>", True),
+        ("[PAD339]", True),
+        ("<tool_call>", False),
+    ],
+)
+def test_a_drafter_may_only_reserve_an_id_that_the_target_uses(tmp_path, name, is_reserved):
+    def rename(settings):
+        settings["added_tokens"][-1]["content"] = name
+
+    target, drafter = (save_with_tokenizer(tmp_path / part) for part in ("target", "drafter"))
+    save_tokenizer(drafter, change=rename)
+    for one, other in ((target, drafter), (drafter, target)):
+        if is_reserved:
+            assert open_pretrained(one, other)[1][0].name == str(other)
+        else:
+            with pytest.raises(InvalidInputError, match=r"1 ids differ.*<think>"):
+                open_pretrained(one, other)
