@@ -49,7 +49,9 @@ class AssistantDrafter(NeuralDrafter):
         features = torch.stack([self._features.pop(entry.request) for entry in plan.entries])
         batch = level_batch(plan, 0, range(plan.batch), [1] * plan.batch, [0] * plan.batch, tree=False)
         roots, forward = self.forward(batch, tokens, features, None, None)
-        drafts = self.grow(plan, roots)
+        # It needs no scratch KV, but a dynamic tree counts the nodes that it may expand by those slots.
+        orders = (attrs.evolve(order, scratch=plan.shape.scratch_slots(order.nodes)) for order in plan.orders)
+        drafts = self.grow(attrs.evolve(plan, orders=tuple(orders)), roots)
         return attrs.evolve(drafts, forwards=[forward, *drafts.forwards])
 
     def forward(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from executor.backends.base import Pools
 from executor.backends.batch import Batch, pool_slots
-from executor.backends.cuda.kernels import DTYPE
+from executor.backends.cuda.kernels import DTYPE, padded_size
 from executor.models.description import Description
 from executor.models.operations import Attend, Rope
 from phases.contract.reports import AttentionSettings
@@ -24,7 +24,7 @@ class AttentionGroup(NamedTuple):
 
     @classmethod
     def of(cls, attend: Attend) -> "AttentionGroup":
-        return cls(attend.settings, attend.heads, attend.kv_heads, attend.head_dim)
+        return cls(attend.settings, attend.heads, attend.kv_heads, padded_size(attend.head_dim))
 
 
 def row_slots(batch: Batch, window: int | None, page_size: int) -> list[int]:
@@ -41,7 +41,8 @@ class Caches:
         self.groups = list(dict.fromkeys(map(AttentionGroup.of, description.attentions)))
         alike = defaultdict[tuple[int | None, int, int], list[int]](list)
         for cache in description.caches:
-            alike[pools.group(cache.settings.window), cache.kv_heads, cache.head_dim].append(cache.cache)
+            group = pools.group(cache.settings.window)
+            alike[group, cache.kv_heads, padded_size(cache.head_dim)].append(cache.cache)
         # Caches of one page group and one shape are stacked, so that moving KV takes few launches.
         self._stacks: list[tuple[int | None, Tensor]] = []
         self._caches: dict[int, tuple[Tensor, ...]] = {}
@@ -56,7 +57,7 @@ class Caches:
             torch.tensor([0, pages], dtype=torch.int32, device=device),
             torch.tensor([pools.page_size], dtype=torch.int32, device=device),
         )
-        ropes = {attend.rope for attend in description.attentions}
+        ropes = {_padded_rope(attend) for attend in description.attentions}
         self._ropes = {rope: _rope_table(rope, pools.max_context, device) for rope in ropes if rope}
 
     def share(self, other: "Caches") -> None:
@@ -70,12 +71,13 @@ class Caches:
 
     def append(self, attend: Attend, x: Tensor, positions: Tensor, slots: Tensor, zeros: Tensor) -> Tensor:
         """Rotates in place, writes any KV to `slots`, and gives the queries. The rest are [rows] int32."""
-        queries, keys_and_values = x.view(len(x), -1, attend.head_dim).tensor_split([attend.heads], 1)
+        heads = _with_size(x.view(len(x), -1, attend.head_dim), size := padded_size(attend.head_dim))
+        queries, keys_and_values = heads.tensor_split([attend.heads], 1)
         # FlashInfer cannot rotate queries without keys.
         keys, values = keys_and_values.chunk(2, 1) if attend.writes else (queries[:, :1].clone(), None)
-        if attend.rope:
+        if rope := _padded_rope(attend):
             self._flashinfer.apply_rope_with_cos_sin_cache_inplace(
-                positions, queries.flatten(1), keys.flatten(1), attend.head_dim, self._ropes[attend.rope]
+                positions, queries.flatten(1), keys.flatten(1), size, self._ropes[rope]
             )
         if attend.writes:
             cache = self._caches[attend.cache]
@@ -91,7 +93,20 @@ class Caches:
             # A sink only enlarges the softmax's denominator, so the ordinary kernel can serve.
             _, log_sums = wrapper.run(queries, cache, out=output, return_lse=True, lse_base="ln")
             output.mul_((log_sums - sinks).sigmoid_()[..., None])
-        return output.flatten(1)
+        return _with_size(output, attend.head_dim).flatten(1)
+
+
+def _with_size(heads: Tensor, size: int) -> Tensor:
+    """Pads or cuts both halves of each head alike, so that the dimensions that turn together still do."""
+    if not (change := size - heads.shape[-1]):
+        return heads
+    return torch.nn.functional.pad(heads.unflatten(-1, (2, -1)), (0, change // 2)).flatten(-2)
+
+
+def _padded_rope(attend: Attend) -> Rope | None:
+    if attend.rope is None or not (padding := padded_size(attend.head_dim) - attend.head_dim):
+        return attend.rope
+    return Rope(attend.rope.frequencies + (0.0,) * (padding // 2), attend.rope.factor)
 
 
 def _rope_table(rope: Rope, positions: int, device: torch.device) -> Tensor:

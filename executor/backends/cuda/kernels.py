@@ -38,12 +38,20 @@ def _nvcc() -> str:
     return os.environ.get("FLASHINFER_NVCC", usual)
 
 
+def padded_size(head_dim: int) -> int:
+    return min((size for size in HEAD_SIZES if size >= head_dim), default=0)
+
+
 def check_head_sizes(descriptions: Sequence[Description]) -> None:
-    for attend in (attend for description in descriptions for attend in description.attentions):
-        if attend.head_dim not in HEAD_SIZES:
-            raise InvalidInputError(
-                f"the cuda back end needs a head size of 64, 128, 256 or 512, not {attend.head_dim}"
-            )
+    """Padding takes KV memory that the pools do not count, so only a draft head's few layers get it."""
+    for description in descriptions:
+        for attend in description.attentions:
+            turns_whole = attend.rope is None or 2 * len(attend.rope.frequencies) == attend.head_dim
+            may_pad = description.state_size(level=0) and turns_whole and padded_size(attend.head_dim)
+            if attend.head_dim not in HEAD_SIZES and not may_pad:
+                raise InvalidInputError(
+                    f"the cuda back end needs a head size of 64, 128, 256 or 512, not {attend.head_dim}"
+                )
 
 
 def compile_for(descriptions: Sequence[Description]) -> None:
@@ -52,7 +60,7 @@ def compile_for(descriptions: Sequence[Description]) -> None:
 
     # Tree forwards plan no window.
     variants = {
-        (attend.head_dim, windowed, bool(attend.settings.soft_cap))
+        (padded_size(attend.head_dim), windowed, bool(attend.settings.soft_cap))
         for description in descriptions
         for attend in description.attentions
         for windowed in (False, attend.settings.window is not None)

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from executor.sampling.sampler import Sampler
-from phases import Phase
 from tests.executor.heads import HOT
 from tests.executor.tiny import tiny_engine, tokens
 
-PROMPTS = [[1, 2, 3, 4, 5, 1, 2, 3, 11], [7], [9, 8] * 6]
-PARAMS = [HOT, attrs.evolve(HOT, temperature=0, max_tokens=8), HOT]
-TIGHT = {"chunk_tokens": 5, "kv_tokens": 32}  # Prompts go in chunks, and a request is preempted.
+PROMPTS = [[1, 2, 3, 4, 5, 1, 2, 3, 11], [9, 8] * 3, [7]]
+PARAMS = [HOT, HOT, attrs.evolve(HOT, temperature=0, max_tokens=5)]
+TIGHT = {"chunk_tokens": 5, "kv_tokens": 28}  # Prompts go in chunks, and a request is preempted.
 TOLERANCES = {"reference": 1e-4, "cpu": 0.04, "cuda": 0.08}
 
 
@@ -68,12 +67,13 @@ def errors(guesses, oracle):
 
 
 def drafted_errors(backend, target, draft, oracle, **options):
-    """The run is checked to have deep acceptances, rejections and, in a tight pool, a preemption."""
-    guesses, results, steps = guesses_of(tiny_engine(backend, target, draft=draft, max_batch=3, **options))
+    """The run is checked to have deep acceptances, rejections and a preemption."""
+    guesses, results, steps = guesses_of(
+        tiny_engine(backend, target, draft=draft, max_batch=2, **TIGHT, **options)
+    )
     assert max(len(pick.path) for step in steps for pick in step.picks) > 1
     assert any(result.stats.accepted < result.stats.drafted for result in results)
-    extends = [entry for step in steps if step.plan.phase == Phase.EXTEND for entry in step.plan.entries]
-    assert any(len(entry.tokens) > entry.prompt_len for entry in extends) == ("kv_tokens" in options)
+    assert any(result.stats.preemptions for result in results)
     return errors(guesses, oracle)
 
 
@@ -83,7 +83,7 @@ def assert_same_bits_however_it_runs(target, draft, shape):
     plain = tokens(tiny_engine("cpu", target).generate(prompts, PARAMS))
     engine = tiny_engine("cpu", target, draft=draft, **options)
     first, *_ = guesses_of(engine, prompts)
-    tight = tiny_engine("cpu", target, draft=[draft, "lookup"], chunk_tokens=5, kv_tokens=56, **options)
+    tight = tiny_engine("cpu", target, draft=[draft, "lookup"], chunk_tokens=5, kv_tokens=48, **options)
     runs = [guesses_of(engine, prompts), guesses_of(tight, prompts)]
     runs.append(guesses_of(tiny_engine("cpu", target, draft=draft, overlap=True, **options), prompts))
     assert runs[0][1][0].stats.cached_tokens

@@ -14,7 +14,6 @@ from executor.models.heads import assistant
 from executor.runner.carry import Carry
 from phases import Chain, DynamicTree, InvalidInputError, Rule, RuleViolationError, stages
 from tests.executor.drafters.guesses import (
-    TIGHT,
     TOLERANCES,
     assert_same_bits_however_it_runs,
     drafted_errors,
@@ -83,7 +82,7 @@ def pair(tmp_path_factory):
 )
 @pytest.mark.slow
 def test_every_guess_is_the_oracles(pair, backend, shape, overlap):
-    found = drafted_errors(backend, *pair.ours, pair.oracle, shape=shape, overlap=overlap, **TIGHT)
+    found = drafted_errors(backend, *pair.ours, pair.oracle, shape=shape, overlap=overlap)
     assert found[-1] < TOLERANCES[backend]
 
 
@@ -107,9 +106,7 @@ def test_a_chain_is_the_one_that_transformers_proposes_after_a_decode(pair):
     (text, drafted), guess = next(item for item in guesses.items() if len(item[0][1]) == 2)
     ids, settings = torch.tensor([text]), GenerationConfig(max_length=99, num_assistant_tokens=3)
     cache = pair.target(ids[:, :-2]).past_key_values
-    ran = pair.target(
-        ids[:, -2:-1], cache=cache, output_hidden_states=True, return_shared_kv_states=True
-    )
+    ran = pair.target(ids[:, -2:-1], cache=cache, output_hidden_states=True, return_shared_kv_states=True)
     pair.assistant.generation_config = settings
     theirs = SinglePositionMultiTokenCandidateGenerator(
         pair.assistant, pair.target.get_input_embeddings(), settings

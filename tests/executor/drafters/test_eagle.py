@@ -22,6 +22,7 @@ FLAGGED = [
     {"norm_before_residual": True, "norm_before_fc": True, "norm_output": True},
     {"architectures": ["LlamaForCausalLMEagle3"], "fc_norm": True, "norm_output": False},
     {"hidden_size": 40, "target_hidden_size": 64, "eagle_aux_hidden_state_layer_ids": [0, 8]},
+    {"model_type": "qwen3", "head_dim": 80, "eagle_config": {"use_last_layernorm": False}},
 ]
 
 

@@ -18,7 +18,6 @@ from executor.models.heads import mtp
 from executor.runner.runner import Runner
 from phases import Chain, DynamicTree, InvalidInputError
 from tests.executor.drafters.guesses import (
-    TIGHT,
     TOLERANCES,
     assert_same_bits_however_it_runs,
     drafted_errors,
@@ -61,7 +60,7 @@ def one_request(backend, model, oracle, **options):
 )
 @pytest.mark.slow
 def test_every_guess_is_the_oracles(directory, oracle, backend, shape, overlap):
-    options = {"shape": shape, "overlap": overlap, **TIGHT}
+    options = {"shape": shape, "overlap": overlap}
     assert (
         drafted_errors(backend, Checkpoint.open(directory), "mtp", oracle, **options)[-1]
         < TOLERANCES[backend]
@@ -84,7 +83,9 @@ def test_a_head_in_a_gguf_file_is_the_oracles(tmp_path, family, backend):
 @pytest.mark.slow
 def test_a_quantised_head_is_the_oracles(tmp_path):
     """As in Qwen's own FP8 files, `fc` is left as floats."""
-    decoded = write_fp8(quantised := tmp_path / "fp8", "qwen3_5_moe", **saved.WITH_HEAD)
+    decoded = write_fp8(
+        quantised := tmp_path / "fp8", "qwen3_5_moe", shared_expert_intermediate_size=256, **saved.WITH_HEAD
+    )
     store(floats := shutil.copytree(quantised, tmp_path / "floats"), decoded)
     config = json.loads((floats / "config.json").read_text())
     (floats / "config.json").write_text(
@@ -139,8 +140,8 @@ def test_a_fitted_head_reaches_the_oracles_accepted_length(directory, tmp_path):
         1,
     )
     states = target.requires_grad_(False).model(texts[4:, :-2], use_cache=False).last_hidden_state
-    optimizer = torch.optim.Adam(head.layers.parameters(), 3e-3)
-    for _ in range(30):
+    optimizer = torch.optim.Adam(head.layers.parameters(), 5e-3)
+    for _ in range(20):
         after = saved.step(head, states, texts[4:, 1:-1])
         again = saved.step(head, after[:, :-1], texts[4:, 2:-1])
         logits, labels = (
@@ -170,7 +171,6 @@ def test_a_fitted_head_reaches_the_oracles_accepted_length(directory, tmp_path):
     engine = tiny_engine("reference", Checkpoint.open(tmp_path / "fitted"), draft="mtp", shape=Chain(3))
     stats = [result.stats for result in engine.generate(prompts[:8].tolist(), params)]
     ours = 1 + sum(each.accepted for each in stats) / sum(each.drafts for each in stats)
-    print(ours, 1 + accepted / rounds, rounds)
     assert ours == pytest.approx(1 + accepted / rounds, rel=0.02)
     assert 1.5 < ours < 3.5
 
