@@ -93,7 +93,10 @@ class Model(ABC, Generic[Metadata]):
             detail = f"planned {held[0] if held else 'nothing'}, but ran {batch}"
             raise RuleViolationError(Rule.PLAN_BEFORE_RUN, batch.phase, detail)
         outputs, forward = self._run(batch, held[1], contents)
-        if not self.description.attentions:  # Nothing is planned, and the states report their own lengths.
+        if only_appends := self.description.only_appends(batch.level):
+            outputs = Outputs(outputs.logits.new_empty(0, self.description.vocab_size), None)
+        # Without attention nothing is planned. Recurrent states report their own lengths.
+        if only_appends or not self.description.attentions:
             bare = Attention(batch.rows, batch.kv_lens, ())
             forward = attrs.evolve(forward, planned=bare, ran=bare, filler_rows=0)
         return outputs, forward

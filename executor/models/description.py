@@ -17,6 +17,7 @@ from executor.models.operations import (
     Mixture,
     Operation,
     Recurrence,
+    StartBlock,
     TakeStates,
     Tap,
     weight_groups,
@@ -114,9 +115,23 @@ class Description:
     def feature_size(self) -> int:
         return sum(op.width or self.hidden_size for op in self.operations if isinstance(op, Tap))
 
+    @functools.cached_property
+    def block(self) -> StartBlock | None:
+        return next((operation for operation in self.operations if isinstance(operation, StartBlock)), None)
+
+    def only_appends(self, level: int) -> bool:
+        """Tell whether a forward at this level just fills the caches, as a block drafter's first does."""
+        return self.block is not None and level == 0
+
+    def operations_at(self, level: int) -> tuple[Operation, ...]:
+        if self.block is None:
+            return self.operations
+        start = self.operations.index(self.block)
+        return self.operations[start:] if level else self.operations[:start]
+
     def state_size(self, level: int) -> int:
         """Return the width of the hidden states that a forward takes, which is 0 unless this is a head."""
-        if not isinstance(first := self.operations[0], TakeStates):
+        if not isinstance(first := self.operations_at(level)[0], TakeStates):
             return 0
         return first.projection.shape[1] if first.projection and not level else first.width
 

@@ -150,6 +150,33 @@ class Attend:
 
 
 @attrs.frozen
+class Append:
+    """x is [keys | values]: rotate them and append them to the layer's cache, as it would. x is used up."""
+
+    layer: Attend
+
+
+@attrs.frozen
+class StartBlock:
+    """A block drafter's forward at level 0 ends here, with no outputs. At a later level it begins here."""
+
+    rows: int  # A request's whole block has this many.
+
+
+@attrs.frozen
+class ConvolveBlock:
+    """x[row] = the sum over taps of (weight[side, tap] + buffer[row, side, tap]) * x[row - tap].
+
+    Only a request's rows in this forward count, so there is no state. The buffer is [sides, taps, groups],
+    and the neighbouring channels of a group share its value.
+    """
+
+    weight: Weight  # [sides, taps, channels]
+    side: int
+    buffer: int
+
+
+@attrs.frozen
 class Convolve:
     """Each of x's first columns is convolved over the tokens, and then activated. The rest stays.
 
@@ -304,7 +331,7 @@ class JoinEmbedding:
 Operation = (
     Embed | AddNorm | Norm | HeadNorm | Linear | Bias | Scale | ScaleStream | SiluGate | GeluGate
     | Save | Restore | Split | Add | Multiply | Attend | Convolve | DeltaRule | Mixture
-    | KeepLogitRows | Tap | TakeStates | JoinEmbedding
+    | KeepLogitRows | Tap | TakeStates | JoinEmbedding | Append | StartBlock | ConvolveBlock
 )  # fmt: skip
 
 
@@ -320,6 +347,8 @@ def weight_groups(operation: Operation) -> list[tuple[Weight, ...]]:
         case Linear(weights) | Bias(weights):
             return [weights]
         case Embed(weight) | AddNorm(weight) | Norm(weight) | ScaleStream(weight) | Convolve(_, weight):
+            singles = [weight]
+        case ConvolveBlock(weight):
             singles = [weight]
         case HeadNorm(_, runs):
             singles = [weight for _, weight in runs]

@@ -14,6 +14,7 @@ class AttentionSettings:
     scale: float
     window: int | None = None  # A row sees this many keys, its own included.
     soft_cap: float | None = None
+    causal: bool = True  # Otherwise a row also sees its request's later rows, and there is no tree.
 
 
 @attrs.frozen

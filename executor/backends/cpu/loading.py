@@ -76,9 +76,16 @@ def build_program(
             case op.Multiply(buffer, activation):
                 program.multiply(buffer, Activation[activation.name])
             case op.Attend(cache, settings, heads, kv_heads, head_dim, rope, sinks, writes):
-                scoring = settings.scale, settings.window, settings.soft_cap
+                scoring = settings.scale, settings.window, settings.soft_cap, settings.causal
                 turning = ropes[rope] if rope else None
                 program.attend(cache, heads, kv_heads, head_dim, *scoring, turning, values(sinks), writes)
+            case op.Append(layer):
+                sizes = layer.cache, layer.kv_heads, layer.head_dim
+                program.append_kv(*sizes, layer.settings.window, ropes[layer.rope] if layer.rope else None)
+            case op.StartBlock():
+                program.start_block()
+            case op.ConvolveBlock(weight, side, buffer):
+                program.convolve_block(loader.side(weight, side), weight.shape[0], side, buffer)
             case op.Convolve(_, weight, activation):
                 program.convolve(operation.input_size, loader.taps(weight), Activation[activation.name])
             case op.DeltaRule(_, key_heads, value_heads, key_dim, value_dim, log_rates, time_biases, tiled):
@@ -148,7 +155,7 @@ def _dropping_rows_early(description: Description) -> list[op.Operation]:
         readers = (
             index
             for index, operation in enumerate(operations[:end])
-            if isinstance(operation, kinds)
+            if isinstance(operation, kinds | op.ConvolveBlock)
             or (isinstance(operation, op.Mixture) and operation.is_sharded)  # The ranks agreed on its rows.
         )
         operations.insert(max(readers, default=-1) + 1, operations.pop(end))
@@ -181,6 +188,9 @@ class _Loader:
     def taps(self, weight: Weight) -> list[float]:
         """Give a convolution's weights as [taps, channels], flattened."""
         return as_floats(self._read(weight)).flatten(1).T.flatten().tolist()
+
+    def side(self, weight: Weight, side: int) -> list[float]:
+        return as_floats(self._read(weight))[side].flatten().tolist()
 
     def matrix(self, weight: Weight) -> int:
         if weight not in self.held:

@@ -57,7 +57,7 @@ class CpuModel(Model["Plan"]):
         self.loaded, self._program, self.row_work = loaded, loaded.program, loaded.row_work
         # Each layer's scale, window and soft cap are rounded here as the kernels hold them.
         self._layer_settings = [
-            (_float32(own.scale), own.window, own.soft_cap and _float32(own.soft_cap))
+            (_float32(own.scale), own.window, own.soft_cap and _float32(own.soft_cap), own.causal)
             for own in attention_settings(description.operations)
         ]
         # This gives each window's page group.
@@ -117,7 +117,8 @@ class CpuModel(Model["Plan"]):
         """Sets what the native tasks ran with beside the batch and the description."""
         rows, kv_lens = tuple(report.rows), tuple(report.kv_lens)
         # Most layers are alike, and plain tuples are quick to tell apart.
-        groups = dict.fromkeys(zip(self._layer_settings, report.layers, strict=True))
+        described_layers = () if self.description.only_appends(batch.level) else self._layer_settings
+        groups = dict.fromkeys(zip(described_layers, report.layers, strict=True))
         planned, ran = merge_layers(
             (
                 LayerAttention(batch.rows, batch.kv_lens, AttentionSettings(*described)),

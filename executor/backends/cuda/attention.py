@@ -66,7 +66,7 @@ class PagedAttention:
             group.kv_heads,
             group.head_dim,
             page_size,
-            causal=batch.tree_starts is None,
+            causal=self._settings.causal and batch.tree_starts is None,
             sm_scale=self._settings.scale,
             window_left=-1 if window is None else window - 1,
             logits_soft_cap=self._settings.soft_cap,
@@ -88,6 +88,7 @@ class PagedAttention:
             scale=self.group.head_dim**-0.5 if wrapper._sm_scale is None else wrapper._sm_scale,
             window=window if wrapper._window_left < 0 else wrapper._window_left + 1,
             soft_cap=wrapper._logits_soft_cap or None,
+            causal=wrapper._causal or self.mask is not None,
         )
 
     def _last_page_lens(self, kv_lens: Sequence[int]) -> list[int]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -68,6 +69,13 @@ class Caches:
             if own_group == group:
                 slots = stack.flatten(2, 3)
                 slots.index_copy_(2, destination, slots.index_select(2, source))
+
+    def append_alone(
+        self, attend: Attend, x: Tensor, positions: Tensor, slots: Tensor, zeros: Tensor
+    ) -> None:
+        """x has no queries. FlashInfer cannot rotate keys without any, so one head stands in."""
+        with_query = torch.cat([x[:, : attend.head_dim], x], 1)
+        self.append(attrs.evolve(attend, heads=1), with_query, positions, slots, zeros)
 
     def append(self, attend: Attend, x: Tensor, positions: Tensor, slots: Tensor, zeros: Tensor) -> Tensor:
         """Rotates in place, writes any KV to `slots`, and gives the queries. The rest are [rows] int32."""

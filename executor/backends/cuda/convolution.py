@@ -34,3 +34,14 @@ def branch(states: Tensor, branches: Branches, kept: Tensor) -> tuple[Tensor, Te
 
 def convolve(inputs: Tensor, places: Tensor, weight: Tensor) -> Tensor:
     return (inputs[places] * weight.flatten(1).T).sum(1)
+
+
+def convolve_block(weight: Tensor, side: int, by_group: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    """See `ConvolveBlock`. `offsets` has each row's place in its request, as [rows]."""
+    sides, taps, _ = weight.shape
+    by_group = by_group.unflatten(1, (sides, taps, -1, 1))[:, side]  # [rows, taps, groups, 1]
+    kernels = (weight[side].view(taps, by_group.shape[2], -1).float() + by_group).flatten(2)
+    total = kernels[:, 0] * x
+    for tap in range(1, taps):
+        total.addcmul_(kernels[:, tap], x.roll(tap, 0).where(offsets[:, None] >= tap, 0))
+    return total.to(x.dtype)

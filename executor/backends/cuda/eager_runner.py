@@ -36,7 +36,8 @@ class EagerRunner:
         positions = batch.positions or [place for rows, end in spans for place in range(end - rows, end)]
         windows = layers.description.windows
         slots = (row_slots(batch, window, layers.pools.page_size) for window in windows)
-        self._positions, *on_device = self._upload([positions, *slots], torch.int32)
+        offsets = [offset for rows in batch.rows for offset in range(rows)]
+        self._positions, self._offsets, *on_device = self._upload([positions, offsets, *slots], torch.int32)
         self._slots = dict(zip(windows, on_device, strict=True))
 
     def run(self, contents: Contents) -> tuple[Outputs, Launches]:
@@ -45,6 +46,7 @@ class EagerRunner:
         inputs = Inputs(
             tokens=contents.tokens,
             positions=self._positions,
+            offsets=self._offsets,
             slots=self._slots,
             logit_rows=contents.logit_rows,
             wrappers={attention.group: attention.wrapper for attention in self.attentions},

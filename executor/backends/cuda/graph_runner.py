@@ -52,12 +52,12 @@ class GraphRunner:
         self._tokens, self._logit_rows = zeros(2, bucket.rows, dtype=torch.int64)
         self._mask = zeros(bucket.rows, columns, dtype=torch.bool)
         self._states = zeros(bucket.rows, layers.description.state_size(self._level), dtype=DTYPE)
-        self._layout = zeros(5 + len(self._windows), bucket.rows)
+        self._layout = zeros(6 + len(self._windows), bucket.rows)
         self._state_layout = zeros(5, bucket.requests, dtype=torch.int64)
 
         pools, page_size = layers.pools, layers.pools.page_size
         self.attentions: list[PagedAttention] = []
-        for group in layers.caches.groups:
+        for group in () if layers.description.only_appends(self._level) else layers.caches.groups:
             # Requests that share a cached prefix each list its pages, so the pool bounds only one request's.
             window = group.settings.window
             room = (
@@ -135,7 +135,9 @@ class GraphRunner:
         ]
         fillers = set(range(size)).difference(places)
         self.filler_pages = frozenset(pool[row] // page_size for pool in slots for row in fillers)
-        layout = [sources, starts, tree_lens, given_positions, places + [0] * (size - len(places)), *slots]
+        offsets = spread([offset for rows in batch.rows for offset in range(rows)], [0] * size)
+        padded_places = places + [0] * (size - len(places))
+        layout = [sources, starts, tree_lens, given_positions, offsets, padded_places, *slots]
         self._layout.copy_(gpu.pinned(layout, torch.int32), non_blocking=True)
         if self._layers.description.recurrences:
             layout = state_layout(batch, ends, self._bucket.requests)
@@ -174,7 +176,7 @@ class GraphRunner:
 
     def _forward(self, logit_count: int, launches: Launches) -> Outputs:
         """Gives logits for the first `logit_count` chosen rows, or with 0 for every row, real rows first."""
-        sources, starts, tree_lens, given_positions, places, *slots = self._layout
+        sources, starts, tree_lens, given_positions, offsets, places, *slots = self._layout
         positions, visible = starts, None
         if columns := self._mask.shape[1]:
             in_tree = torch.arange(columns, device=starts.device) < tree_lens[:, None]
@@ -186,6 +188,7 @@ class GraphRunner:
         inputs = Inputs(
             tokens=self._tokens.index_select(0, sources),
             positions=given_positions.where(given_positions >= 0, positions),
+            offsets=offsets,
             slots=dict(zip(self._windows, slots, strict=True)),
             logit_rows=places.index_select(0, self._logit_rows[:logit_count]) if logit_count else places,
             wrappers={attention.group: attention.wrapper for attention in self.attentions},

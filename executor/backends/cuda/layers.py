@@ -10,6 +10,7 @@ from torch import Tensor
 
 from executor.backends.base import Outputs, Pools
 from executor.backends.cuda.caches import AttentionGroup, Caches
+from executor.backends.cuda.convolution import convolve_block
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.cuda.kernels import DTYPE
 from executor.backends.cuda.linear_kernels import QuantizedLinear
@@ -30,6 +31,7 @@ WORKSPACE_BYTES = 256 << 20  # This holds the partial results of split KV for `g
 class Inputs:
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows] int32. Rope turns by these.
+    offsets: Tensor  # [rows] int32. Each row has this place among its request's.
     # Each window has [rows] int32. A row's KV goes to this place in the window's pool.
     slots: Mapping[int | None, Tensor]
     logit_rows: Tensor | None  # These rows get logits; None stands for all.
@@ -121,7 +123,7 @@ class Layers:
         only_request = torch.zeros_like(inputs.positions)
         operations, mixtures, taps = self.description.operations, iter(self._mixtures), []
         buffers: dict[int, Tensor] = {}
-        for operation in operations:
+        for operation in self.description.operations_at(inputs.level):
             match operation:
                 case op.Embed(table):
                     x = self._fused[table,].index_select(0, inputs.tokens)
@@ -159,6 +161,13 @@ class Layers:
                     x = products[0] if len(products) == 1 else torch.cat(products, 1)
                 case op.Attend():
                     x = self._attend(operation, x, inputs, only_request, launches)
+                case op.Append(layer):
+                    slots = inputs.slots[layer.settings.window]
+                    self.caches.append_alone(layer, x, inputs.positions, slots, only_request)
+                case op.StartBlock():
+                    pass
+                case op.ConvolveBlock(weight, side, buffer):
+                    x = convolve_block(self._fused[weight,], side, buffers[buffer], x, inputs.offsets)
                 case op.SiluGate():
                     x = self.flashinfer.silu_and_mul(x)
                 case op.GeluGate():

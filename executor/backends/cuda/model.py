@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -91,6 +92,8 @@ class CudaModel(Model[Runner]):
     def _runner(self, batch: Batch) -> Runner:
         """With `batch.padding`, nothing here depends on the rank's own rows, so all ranks choose alike."""
         buckets, load = self._graphs.buckets, batch.load
+        if block := self.description.block:  # Its draft has the block's width, whatever the shape.
+            buckets = attrs.evolve(buckets, widths={**buckets.widths, Phase.DRAFT: block.rows})
         bucket, columns = buckets.fit(batch.phase, load), 0
         if batch.tree_starts is not None:
             # Only a graph-mode wrapper takes a mask without a wait, so a tree is padded even with no graph.

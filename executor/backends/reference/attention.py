@@ -40,6 +40,12 @@ class Caches:
             if own_group == group:
                 cache[:, destination] = cache[:, source]
 
+    def append(self, attend: Attend, slots: Tensor, positions: Tensor, x: Tensor) -> None:
+        """x is [keys | values], and goes to the last of the request's `slots`."""
+        keys, values = x.unflatten(1, (2, -1, attend.head_dim)).unbind(1)
+        turned = _rotate(attend.rope, keys, positions)
+        self._caches[attend.cache][:, slots[-len(x) :]] = torch.stack([turned, values])
+
     def attend(
         self, attend: Attend, slots: Tensor, visible: Tensor, positions: Tensor, x: Tensor
     ) -> tuple[Tensor, Attended]:
@@ -47,11 +53,10 @@ class Caches:
         cache, settings = self._caches[attend.cache], attend.settings
         heads = x.unflatten(1, (-1, attend.head_dim))
         if attend.writes:
-            keys, values = heads[:, attend.heads :].chunk(2, 1)
-            cache[:, slots[-len(x) :]] = torch.stack([_rotate(attend.rope, keys, positions), values])
+            self.append(attend, slots, positions, heads[:, attend.heads :].flatten(1))
         queries = _rotate(attend.rope, heads[:, : attend.heads], positions)
         sinks = self._weights[attend.sinks] if attend.sinks else None
-        used = AttentionSettings(settings.scale, settings.window, settings.soft_cap)
+        used = AttentionSettings(settings.scale, settings.window, settings.soft_cap, settings.causal)
         return _attention(queries, cache, slots, visible, sinks, used)
 
 
@@ -74,9 +79,11 @@ def _attention(
     settings: AttentionSettings,
 ) -> tuple[Tensor, Attended]:
     """`queries` is [rows, heads, head_dim], and `cache` is [keys and values, slots, kv heads, head_dim]."""
+    later = torch.zeros_like(visible) if settings.causal else ~visible
     if settings.window is not None:
         key_positions = visible.cumsum(1)  # [rows, kv_len]
         visible = visible & (key_positions[:, -1:] - key_positions < settings.window)
+    visible = visible | later
     seen = visible.any(0)  # The other slots may lie in pages that were freed.
     keys, values = cache[:, slots[seen]].repeat_interleave(queries.shape[1] // cache.shape[2], 2)
     scores = torch.einsum("rhd,khd->hrk", queries, keys) * settings.scale

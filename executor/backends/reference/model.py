@@ -102,7 +102,7 @@ class ReferenceModel(Model[_Plan]):
                 for window, pages in tables.items()
             }
             requests.append(_Request(rows, kv_len, slots, start))
-        layers = op.attention_settings(self.description.operations)
+        layers = op.attention_settings(self.description.operations_at(batch.level))
         return _Plan(requests, [LayerAttention(batch.rows, batch.kv_lens, settings) for settings in layers])
 
     def _run(self, batch: Batch, plan: _Plan, contents: Contents) -> tuple[Outputs, Forward]:
@@ -118,7 +118,7 @@ class ReferenceModel(Model[_Plan]):
         mixtures = itertools.count()
         attended: list[LayerAttention] = []
         buffers: dict[int, Tensor] = {}
-        for operation in self.description.operations:
+        for operation in self.description.operations_at(batch.level):
             match operation:
                 case op.Embed(table):
                     x = self._weights[table][tokens]
@@ -157,6 +157,14 @@ class ReferenceModel(Model[_Plan]):
                     x = torch.cat(outputs)
                     query_counts, key_counts, settings = zip(*used, strict=True)
                     attended.append(LayerAttention(query_counts, key_counts, settings[0]))
+                case op.Append(layer):
+                    for request, own, part in zip(requests, positions, x.split(rows), strict=True):
+                        self._caches.append(layer, request.slots[layer.settings.window], own, part)
+                case op.StartBlock():
+                    pass
+                case op.ConvolveBlock(weight, _, buffer):
+                    blocks = zip(x.split(rows), buffers[buffer].split(rows), strict=True)
+                    x = torch.cat([_convolve_block(operation, self._weights[weight], *b) for b in blocks])
                 case op.Convolve() | op.DeltaRule():
                     x = self._recur(operation, batch, visible, x)
                 case op.Mixture(router_input=buffer):
@@ -218,3 +226,11 @@ class ReferenceModel(Model[_Plan]):
             picks = x.repeat_interleave(mixture.top_k, 0)
             outputs = self._run_held(number, picks, experts.flatten()).unflatten(0, experts.shape)
         return (shares[..., None] * outputs).sum(1)
+
+
+def _convolve_block(convolve: op.ConvolveBlock, weight: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    sides, taps, channels = weight.shape
+    by_group = offsets.unflatten(1, (sides, taps, -1))[:, convolve.side]
+    kernels = weight[convolve.side] + by_group.repeat_interleave(channels // by_group.shape[2], 2)
+    earlier = [torch.nn.functional.pad(x, (0, 0, tap, 0))[: len(x)] for tap in range(taps)]
+    return (kernels * torch.stack(earlier, 1)).sum(1)

@@ -20,18 +20,18 @@ void rotate(float* head, const float* turn, size_t half) {
 // A span holds rows of one request that attend together.
 struct Span {
   size_t request, first_row, rows;
-  size_t origin, slots;  // The slots are counted from the origin, up to the last row's.
+  size_t origin, slots;  // The slots are counted from the origin, up to the last that a row sees.
 };
 
-std::vector<Span> cut_spans(const Plan& plan, size_t most_rows, size_t window) {
+std::vector<Span> cut_spans(const Plan& plan, size_t most_rows, const AttentionSettings& settings) {
   std::vector<Span> spans;
   for (size_t number = 0; number < plan.requests.size(); ++number) {
     const Plan::Request& request = plan.requests[number];
-    const size_t origin = request.origin(window);
+    const size_t origin = request.origin(settings.window);
     for (size_t begin = 0; begin < request.rows; begin += most_rows) {
       const size_t rows = std::min(most_rows, request.rows - begin);
-      spans.push_back(
-          {number, request.first_row + begin, rows, origin, request.first_slot + begin + rows - origin});
+      const size_t end = settings.causal ? request.first_slot + begin + rows : request.kv_len();
+      spans.push_back({number, request.first_row + begin, rows, origin, end - origin});
     }
   }
   return spans;
@@ -67,9 +67,13 @@ AttentionLayers::AttentionLayers(Context& context, const Architecture& architect
 
 void AttentionLayers::apply(const Attend& attend, Rows x, Rows outputs) {
   rotate_and_append(attend, x);
+  if (attend.heads == 0) return;
+  std::optional<RowMasks> whole_blocks;
+  if (!attend.settings.causal) whole_blocks.emplace(plan_, attend.settings.window);
+  const RowMasks& row_masks = whole_blocks ? *whole_blocks : row_masks_[attend.pool];
   const size_t kv_heads = attend.kv_heads, head_dim = attend.head_dim, sharing = attend.heads / kv_heads;
   const std::vector<Span> spans =
-      cut_spans(plan_, std::max<size_t>(1, tuning::kAttentionQueries / sharing), attend.settings.window);
+      cut_spans(plan_, std::max<size_t>(1, tuning::kAttentionQueries / sharing), attend.settings);
   // With few KV heads and rows, the query heads that share one are divided too, so that no thread is idle.
   size_t parts = 1;
   while (parts < sharing && (sharing % parts || kv_heads * spans.size() * parts < context_.pool.threads()))
@@ -92,7 +96,7 @@ void AttentionLayers::apply(const Attend& attend, Rows x, Rows outputs) {
     AttentionTask work;
     work.queries = {row_of(x, span.first_row) + part * group * head_dim, x.stride};
     work.outputs = {row_of(outputs, span.first_row) + part * group * head_dim, outputs.stride};
-    work.row_masks = &row_masks_[attend.pool][span.first_row];
+    work.row_masks = &row_masks[span.first_row];
     work.rows = span.rows;
     work.group = group;
     work.head_dim = head_dim;

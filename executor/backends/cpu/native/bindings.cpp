@@ -167,12 +167,12 @@ Report run(Program& program, const Plan& plan, const Column<std::int64_t>& token
                      exchange_through(exchange));
 }
 
-// Gives each layer's (scale, window, soft cap), with None for what is off.
+// Gives each layer's (scale, window, soft cap, causal), with None for what is off.
 nb::list layers_of(const Report& report) {
   nb::list layers;
-  for (const auto& [scale, window, soft_cap] : report.attention.layers) {
+  for (const auto& [scale, window, soft_cap, causal] : report.attention.layers) {
     layers.append(nb::make_tuple(scale, window ? std::optional(window) : std::nullopt,
-                                 soft_cap > 0 ? std::optional(soft_cap) : std::nullopt));
+                                 soft_cap > 0 ? std::optional(soft_cap) : std::nullopt, causal));
   }
   return layers;
 }
@@ -280,7 +280,11 @@ void define(nb::module_& module) {
       .def("linear", &Program::linear)
       .def("cheap_head", &Program::cheap_head, WithoutGil())
       .def("attend", &Program::attend, "cache"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a,
-           "window"_a.none(), "soft_cap"_a.none(), "rope"_a.none(), "sinks"_a, "writes"_a)
+           "window"_a.none(), "soft_cap"_a.none(), "causal"_a, "rope"_a.none(), "sinks"_a, "writes"_a)
+      .def("append_kv", &Program::append_kv, "cache"_a, "kv_heads"_a, "head_dim"_a, "window"_a.none(),
+           "rope"_a.none())
+      .def("start_block", &Program::start_block)
+      .def("convolve_block", &Program::convolve_block)
       .def("convolve", &Program::convolve)
       .def("delta_rule", &Program::delta_rule)
       .def("mixture", &Program::mixture, "router"_a, "experts"_a, "first"_a, "top_k"_a, "normalized"_a,

@@ -213,23 +213,63 @@ void Builder::cheap_head(size_t matrix) {
 }
 
 void Builder::attend(size_t cache, size_t heads, size_t kv_heads, size_t head_dim, float scale,
-                     std::optional<size_t> window, std::optional<float> soft_cap, std::optional<size_t> rope,
-                     Floats sinks, bool writes) {
+                     std::optional<size_t> window, std::optional<float> soft_cap, bool causal,
+                     std::optional<size_t> rope, Floats sinks, bool writes) {
   require_every_row("Attend");
   require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, "heads must be a multiple of KV heads");
-  require(head_dim > 0 && head_dim % 2 == 0, "a head's size must be even");
+  check_head(head_dim, rope);
   require(heads <= width_ && width_ == checked_product(heads + (writes ? 2 * kv_heads : 0), head_dim),
           "Attend needs queries, keys and values, or only queries if it writes nothing");
   require(window.value_or(1) > 0 && soft_cap.value_or(1) > 0, "a window or soft cap must be positive");
   require(sinks.empty() || sinks.size() == heads, "each head needs one sink");
-  if (rope) {
-    const Rope& own = architecture_.ropes[checked_index(*rope, architecture_.ropes.size(), "rope")];
-    require(2 * own.frequencies.size() <= head_dim, "a rope cannot turn more than the whole head");
-  }
-  const AttentionSettings settings{scale, window.value_or(0), soft_cap.value_or(0)};
+  const AttentionSettings settings{scale, window.value_or(0), soft_cap.value_or(0), causal};
   Attend attend{0, 0, heads, kv_heads, head_dim, settings, rope, std::move(sinks), writes};
   find_cache(cache, attend);
   append(std::move(attend), heads * head_dim);
+}
+
+void Builder::append_kv(size_t cache, size_t kv_heads, size_t head_dim, std::optional<size_t> window,
+                        std::optional<size_t> rope) {
+  require_every_row("Append");
+  check_head(head_dim, rope);
+  require(kv_heads > 0 && kv_heads <= width_ && width_ == checked_product(2 * kv_heads, head_dim),
+          "Append needs keys and values");
+  Attend attend{};
+  attend.kv_heads = kv_heads;
+  attend.head_dim = head_dim;
+  attend.settings.window = window.value_or(0);
+  attend.rope = rope;
+  attend.writes = true;
+  find_cache(cache, attend);
+  append(std::move(attend), 0);
+}
+
+void Builder::start_block() {
+  require_start();
+  require_every_row("StartBlock");
+  require(architecture_.block_start == 0, "StartBlock may come only once");
+  architecture_.block_start = architecture_.operations.size();
+  // No forward passes this point, so nothing is carried over it.
+  std::fill(buffer_widths_.begin(), buffer_widths_.end(), 0);
+  append(StartBlock{}, 0);
+}
+
+void Builder::convolve_block(Floats weights, size_t sides, size_t side, size_t buffer) {
+  require_every_row("ConvolveBlock");
+  require(width_ > 0 && !weights.empty() && weights.size() % width_ == 0,
+          "each tap needs a weight for each channel");
+  const size_t taps = weights.size() / width_, held = width_of(buffer);
+  const size_t groups = side < sides ? held / sides / taps : 0;
+  require(groups > 0 && held == sides * taps * groups && width_ % groups == 0,
+          "ConvolveBlock's buffer must be [sides, taps, groups]");
+  append(ConvolveBlock{std::move(weights), taps, groups, buffer, side * taps * groups}, width_);
+}
+
+void Builder::check_head(size_t head_dim, std::optional<size_t> rope) const {
+  require(head_dim > 0 && head_dim % 2 == 0, "a head's size must be even");
+  if (!rope) return;
+  const Rope& own = architecture_.ropes[checked_index(*rope, architecture_.ropes.size(), "rope")];
+  require(2 * own.frequencies.size() <= head_dim, "a rope cannot turn more than the whole head");
 }
 
 void Builder::find_cache(size_t cache, Attend& attend) {
@@ -238,8 +278,9 @@ void Builder::find_cache(size_t cache, Attend& attend) {
     return pool.window == attend.settings.window && pool.head_dim == attend.head_dim;
   };
   attend.pool = std::find_if(pools.begin(), pools.end(), fits) - pools.begin();
-  if (attend.writes) {
-    require(!lender_, "borrowed caches can only be read");
+  require(!attend.writes || !lender_, "borrowed caches can only be read");
+  // A block's layers write to the caches that Append has made.
+  if (attend.writes && (architecture_.block_start == 0 || cache >= caches_.size())) {
     require(cache == caches_.size(), "caches are numbered in the order of the layers that write them");
     if (attend.pool == pools.size()) pools.push_back({attend.settings.window, attend.head_dim, 0});
     attend.first_head = pools[attend.pool].heads;

@@ -50,8 +50,12 @@ class Builder {
   void linear(const std::vector<size_t>& parts);
   void cheap_head(size_t matrix);
   void attend(size_t cache, size_t heads, size_t kv_heads, size_t head_dim, float scale,
-              std::optional<size_t> window, std::optional<float> soft_cap, std::optional<size_t> rope,
-              Floats sinks, bool writes);
+              std::optional<size_t> window, std::optional<float> soft_cap, bool causal,
+              std::optional<size_t> rope, Floats sinks, bool writes);
+  void append_kv(size_t cache, size_t kv_heads, size_t head_dim, std::optional<size_t> window,
+                 std::optional<size_t> rope);
+  void start_block();
+  void convolve_block(Floats weights, size_t sides, size_t side, size_t buffer);
   void convolve(size_t channels, Floats weights, Activation activation);
   void delta_rule(size_t key_heads, size_t value_heads, size_t key_dim, size_t value_dim, Floats log_rates,
                   Floats time_biases, bool tiled);
@@ -83,6 +87,7 @@ class Builder {
   const Matrix& table_at(size_t table);
   size_t width_of(size_t buffer) const;
   void fill(size_t buffer, size_t width);
+  void check_head(size_t head_dim, std::optional<size_t> rope) const;
   void find_cache(size_t cache, Attend& attend);
   StatePlace new_state(size_t state_floats, size_t input_size);
 

@@ -38,7 +38,9 @@ class Forward {
 
   Report run() {
     const std::vector<Operation>& operations = architecture_.operations;
-    for (size_t i = 0; i + 1 < operations.size(); ++i) {
+    const size_t first = inputs_.states.are_features ? 0 : architecture_.block_start;
+    for (size_t i = first; i + 1 < operations.size(); ++i) {
+      if (i == architecture_.block_start && i != first) return {};
       width_ = architecture_.widths[i];
       next_codes_ = first_codes(operations[i + 1]);
       std::visit([this](const auto& operation) { apply(operation); }, operations[i]);
@@ -142,6 +144,30 @@ class Forward {
   void apply(const Attend& attend) {
     attention_->apply(attend, x_, spare_);
     replace_x();
+  }
+
+  void apply(const StartBlock&) {}
+
+  void apply(const ConvolveBlock& convolve) {
+    std::vector<size_t> reach;  // Each row has this many taps that fall within its request.
+    for (const Plan::Request& request : inputs_.plan.requests) {
+      for (size_t rows = 1; rows <= request.rows; ++rows) reach.push_back(std::min(rows, convolve.taps));
+    }
+    const Rows source = replace_x();
+    const size_t width = width_, group_size = width / convolve.groups;
+    rewrite_rows([&](size_t row) {
+      float* const x = row_of(x_, row);
+      const float* by_group = row_of(registers_.buffers[convolve.buffer], row) + convolve.column;
+      std::fill_n(x, width, 0.f);
+      for (size_t tap = 0; tap < reach[row]; ++tap) {
+        const float *const earlier = row_of(source, row - tap), *const weights =
+                                                                    &convolve.weights[tap * width];
+        for (size_t begin = 0; begin < width; begin += group_size) {
+          const float offset = *by_group++;
+          for (size_t i = begin; i < begin + group_size; ++i) x[i] += (weights[i] + offset) * earlier[i];
+        }
+      }
+    });
   }
 
   void apply(const Convolve& convolve) {

@@ -20,6 +20,7 @@ struct AttentionSettings {
   float scale;
   size_t window;   // 0 is off.
   float soft_cap;  // 0 is off.
+  bool causal;
 };
 
 // A row's attention mask lists the slots that it sees. Position p is slot p below `prefix`, and slot
@@ -27,6 +28,7 @@ struct AttentionSettings {
 struct RowMask {
   size_t position, prefix;
   const size_t* branch;
+  size_t ahead;  // `position` is the last that the row sees, and lies this far past its own.
 };
 
 // A request's slots from `slot` up to the next run's lie side by side in one panel of keys.

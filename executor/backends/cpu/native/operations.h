@@ -98,6 +98,7 @@ struct Rope {
   float factor;
 };
 
+// With no query heads, this stands for Append.
 struct Attend {
   size_t pool, first_head;  // Its cache is these KV heads of that pool.
   size_t heads, kv_heads, head_dim;
@@ -105,6 +106,14 @@ struct Attend {
   std::optional<size_t> rope;
   std::vector<float> sinks;  // [heads], or empty
   bool writes;
+};
+
+struct StartBlock {};
+
+struct ConvolveBlock {
+  std::vector<float> weights;  // [taps][channels]
+  size_t taps, groups;
+  size_t buffer, column;  // Its [taps][groups] values lie in the buffer from this column on.
 };
 
 // A recurrence owns floats of each state slot, and of each kept column, from these offsets on.
@@ -155,7 +164,7 @@ struct TakeStates {
 };
 
 using Operation = std::variant<RowOperations, Linear, CheapHead, Attend, Convolve, DeltaRule, Mixture,
-                               KeepLogitRows, TakeStates>;
+                               KeepLogitRows, TakeStates, StartBlock, ConvolveBlock>;
 
 // The caches that have the same window and head size share a KV pool.
 struct PoolShape {
@@ -172,6 +181,7 @@ struct Architecture {
   size_t vocab_size = 0, feature_size = 0;
   size_t widest = 0;  // Neither x, as any operation's input, nor a router's scores are wider.
   std::vector<size_t> widest_buffers = {};
+  size_t block_start = 0;  // StartBlock has this place, if there is one. It is never the first.
 
   bool is_recurrent() const { return kept_floats > 0; }
 };

@@ -97,7 +97,7 @@ RowMasks::RowMasks(const Plan& plan, const std::optional<Mask>& mask) {
   for (const Plan::Request& request : plan.requests) {
     for (size_t slot = request.first_slot; slot < request.kv_len(); ++slot) {
       masks_.push_back(mask ? trace_branch(*mask, masks_.size(), slot, request.tree_start)
-                            : RowMask{slot, slot + 1, nullptr});
+                            : RowMask{slot, slot + 1, nullptr, 0});
       if (!plan.positions) checked_index(masks_.back().position, plan.storage->max_context, "position");
     }
   }
@@ -108,10 +108,18 @@ RowMasks::RowMasks(const Plan& plan, const RowMasks& whole, size_t window) {
   for (const Plan::Request& request : plan.requests) {
     const size_t origin = request.origin(window);
     for (size_t row = request.first_row; row < request.first_row + request.rows; ++row) {
-      const auto& [position, prefix, branch] = whole[row];
-      masks_.push_back({position - origin, prefix - origin, branches_.data() + branches_.size()});
+      const auto& [position, prefix, branch, ahead] = whole[row];
+      masks_.push_back({position - origin, prefix - origin, branches_.data() + branches_.size(), ahead});
       for (size_t i = 0; prefix + i <= position; ++i) branches_.push_back(branch[i] - origin);
     }
+  }
+}
+
+RowMasks::RowMasks(const Plan& plan, size_t window) {
+  require(!plan.has_trees, "attention that is not causal cannot take a tree");
+  for (const Plan::Request& request : plan.requests) {
+    const size_t slots = request.kv_len() - request.origin(window);
+    for (size_t ahead = request.rows; ahead-- > 0;) masks_.push_back({slots - 1, slots, nullptr, ahead});
   }
 }
 
@@ -127,7 +135,7 @@ RowMask RowMasks::trace_branch(const Mask& mask, size_t row, size_t slot, size_t
   for (; column <= own; ++column) {
     if (cells[column]) branches_.push_back(tree_start + column);
   }
-  return {prefix + branches_.size() - first - 1, prefix, branches_.data() + first};
+  return {prefix + branches_.size() - first - 1, prefix, branches_.data() + first, 0};
 }
 
 }  // namespace specphase

@@ -79,6 +79,8 @@ class RowMasks {
   RowMasks(const Plan& plan, const std::optional<Mask>& mask);
   // Counts from each request's origin for the window.
   RowMasks(const Plan& plan, const RowMasks& whole, size_t window);
+  // Does the same without causality: each row sees up to its request's last.
+  RowMasks(const Plan& plan, size_t window);
   RowMasks(const RowMasks&) = delete;
 
   const RowMask& operator[](size_t row) const { return masks_[row]; }

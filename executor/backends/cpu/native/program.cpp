@@ -54,6 +54,8 @@ Plan Program::plan(const Batch& batch) const {
 
 void Program::check_states(const States& states, size_t rows) const {
   const auto* const take = std::get_if<TakeStates>(&architecture_.operations.front());
+  if (architecture_.block_start && !states.are_features)
+    return require(!states.width, "a block takes no states");
   if (!take) return require(states.width == 0, "only a head takes states");
   const bool projects = states.are_features && take->projection;
   const size_t width = projects ? take->projection->inputs : architecture_.widths.front();

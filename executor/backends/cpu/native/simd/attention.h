@@ -33,7 +33,8 @@ size_t attention_scratch_floats(size_t queries, size_t head_dim, size_t slots) {
 }
 
 size_t first_position(const RowMask& mask, size_t window) {
-  return window && mask.position >= window ? mask.position + 1 - window : 0;
+  const size_t own = mask.position - mask.ahead;
+  return window && own >= window ? own + 1 - window : 0;
 }
 
 // Fills scores[query][slot] from `first_slot` on. A panel's other lanes may hold anything: lanes never mix.
