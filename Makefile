@@ -41,8 +41,8 @@ CPU_TORCH := torch==2.13.0+cpu
 	$(BIN)/pip install -q -e .
 	@touch $@
 
-# The tests run the Python of FlashInfer and of two EAGLE-3 trainers on the CPU, without their CUDA dependencies.
+# The tests run the Python of FlashInfer and of three drafter packages on the CPU, without their CUDA dependencies.
 .venv/dev-installed: .venv/torch-installed pyproject.toml $(NATIVE)
 	$(BIN)/pip install -q -e '.[dev]'
-	$(BIN)/pip install -q --no-deps flashinfer-python==0.7.8 speculators==0.9.0 specforge==0.2.0
+	$(BIN)/pip install -q --no-deps flashinfer-python==0.7.8 speculators==0.9.0 specforge==0.2.0 dflash==0.1.0
 	@touch $@ .venv/installed

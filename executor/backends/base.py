@@ -73,6 +73,8 @@ class Model(ABC, Generic[Metadata]):
     As in FlashInfer, `plan` takes host lengths and `run` takes device contents. A plan serves one run.
     """
 
+    has_cheap_head = False  # It only approximates the logits of unlikely tokens.
+
     def __init__(self, description: Description, kernels: Choice) -> None:
         self.description, self.kernels = description, kernels
         self._held: tuple[Batch, Metadata] | None = None

@@ -46,7 +46,7 @@ def grow(plan: DraftPlan, top_k: int, frontier: Frontier, expand: Expand, sample
             scratch if len(members) == plan.batch else scratch[backend.upload(members)], mask
         )
         tokens, log_chances = sampler.rank(frontier.logits, entries, counts, uncommitted, top_k)
-        log_chances = log_chances.clamp_(max=math.log(SUREST))
+        log_chances = frontier.weigh(log_chances).clamp_(max=math.log(SUREST))
         children = backend.upload(_child_grid(widths, top_k))  # These flat indices have -1 for no child.
         rows = children // top_k
         path_scores = (scores[:, None] + log_chances).take(children).masked_fill_(children < 0, -torch.inf)

@@ -65,9 +65,7 @@ class NeuralDrafter(Drafter, ABC):
 
     def catch_up(self, plan: DraftExtendPlan, backlog: Backlog) -> Sequence[Forward]:
         self._model.load_and_save_states(plan.entries)
-        batch = Batch.of(plan)
-        if plan.shift:
-            batch = attrs.evolve(batch, kv_lens=tuple(kv_len - plan.shift for kv_len in batch.kv_lens))
+        batch = backlog_batch(plan)
         roots, forward = self.forward(batch, backlog.tokens, backlog.features, None, backlog.last_rows)
         states = [None] * plan.batch if roots.states is None else roots.states
         for entry, logits, state in zip(plan.entries, roots.logits, states, strict=True):
@@ -88,3 +86,8 @@ class NeuralDrafter(Drafter, ABC):
 
     def release(self, request: int) -> None:
         self._roots.pop(request, None)
+
+
+def backlog_batch(plan: DraftExtendPlan) -> Batch:
+    batch = Batch.of(plan)
+    return attrs.evolve(batch, kv_lens=tuple(kv_len - plan.shift for kv_len in batch.kv_lens))

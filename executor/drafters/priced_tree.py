@@ -104,7 +104,7 @@ def grow(plan: DraftPlan, top_k: int, frontier: Frontier, expand: Expand, sample
         entries = [plan.entries[tree.index] for tree in growing]
         rows = [len(tree.frontier) for tree in growing]
         tokens, logprobs = sampler.rank(frontier.logits, entries, rows, uncommitted, top_k)  # [rows, top_k]
-        candidates = map(_Candidates, itertools.count(), tokens.tolist(), logprobs.tolist())
+        candidates = map(_Candidates, itertools.count(), tokens.tolist(), frontier.weigh(logprobs).tolist())
         for tree, count in zip(growing, rows, strict=True):
             tree.add_level(list(itertools.islice(candidates, count)), depth, top_k)
 

@@ -6,6 +6,7 @@ from typing import Any
 from executor.backends.base import Model
 from executor.drafters.assistant import AssistantDrafter
 from executor.drafters.base import Drafter
+from executor.drafters.block import BlockDrafter
 from executor.drafters.ensemble import Ensemble, check_members, keeps_state
 from executor.drafters.head import HeadDrafter
 from executor.drafters.lookup import LookupDrafter
@@ -14,6 +15,7 @@ from executor.models.checkpoint import Checkpoint
 from executor.models.head import Head, HeadWeights, MtpHead
 from executor.models.heads.assistant import AssistantConfig
 from executor.models.heads.base import HeadConfig
+from executor.models.heads.block import BlockConfig
 from executor.models.heads.eagle import EagleConfig
 from executor.models.weights import WeightSource
 from executor.sampling.sampler import Sampler
@@ -29,6 +31,7 @@ KEYWORDS = ("auto", "lookup", "mtp")  # Any other string names a model.
 # Each kind of head has this drafter. It takes the model, its weights, the sampler and the grouped windows.
 _DRAFTERS: dict[type[HeadConfig], Callable[[Model[Any], HeadWeights, Sampler, Sequence[int]], Drafter]] = {
     AssistantConfig: lambda model, weights, sampler, _: AssistantDrafter(model, weights, sampler),
+    BlockConfig: BlockDrafter,
     EagleConfig: lambda model, weights, *rest: HeadDrafter("eagle3", model, *rest, weights.token_ids),
 }
 

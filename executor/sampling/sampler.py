@@ -17,6 +17,7 @@ from phases.contract.reports import SeedKey
 from phases.plans import Entry
 
 RIVALS = 8  # A draft's chances are shared out among this many candidates.
+LEAST_LOG_CHANCE = -50
 
 
 @attrs.frozen(eq=False)
@@ -81,7 +82,8 @@ class Sampler:
         scores = logits.gather(1, tokens)
         if draws is not None:
             scores = (scores + draws.temperature[:, None] * noise(draws.keys, tokens)).cummin(1).values
-        return tokens[:, :candidates], scores.log_softmax(1)[:, :candidates].nan_to_num(-50).clamp_(min=-50)
+        log_chances = scores.log_softmax(1)[:, :candidates].nan_to_num(LEAST_LOG_CHANCE)
+        return tokens[:, :candidates], log_chances.clamp_(min=LEAST_LOG_CHANCE)
 
     def release(self, request: int) -> None:
         self.constraints.release(request)

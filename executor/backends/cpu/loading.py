@@ -107,7 +107,8 @@ def build_program(
             case _:
                 assert_never(operation)
     loader.report_widening()
-    return Loaded(program, loader.held, loader.row_work(context, _weights_of_one_row(d)), windows)
+    row_work = loader.row_work(context, _weights_of_one_row(d))
+    return Loaded(program, loader.held, row_work, windows, has_cheap_head)
 
 
 def _gate(gate: op.Gate) -> Gate:

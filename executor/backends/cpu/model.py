@@ -47,6 +47,7 @@ class Loaded(NamedTuple):
     matrices: dict[Weight, Held]
     row_work: RowWork
     windows: tuple[int | None, ...]  # The program's KV pools have these.
+    has_cheap_head: bool
 
 
 class CpuModel(Model["Plan"]):
@@ -55,6 +56,7 @@ class CpuModel(Model["Plan"]):
     ) -> None:
         super().__init__(description, kernels)
         self.loaded, self._program, self.row_work = loaded, loaded.program, loaded.row_work
+        self.has_cheap_head = loaded.has_cheap_head
         # Each layer's scale, window and soft cap are rounded here as the kernels hold them.
         self._layer_settings = [
             (_float32(own.scale), own.window, own.soft_cap and _float32(own.soft_cap), own.causal)

@@ -5,10 +5,11 @@ from typing import Any
 
 from executor.models.heads.assistant import AssistantConfig
 from executor.models.heads.base import HeadConfig
+from executor.models.heads.block import BlockConfig
 from executor.models.heads.eagle import EagleConfig
 
 # The first that recognises a config reads it. EAGLE-3's signs are the loosest, so it comes last.
-KINDS: tuple[type[HeadConfig], ...] = (AssistantConfig, EagleConfig)
+KINDS: tuple[type[HeadConfig], ...] = (AssistantConfig, BlockConfig, EagleConfig)
 
 
 def kind_of(settings: Mapping[str, Any]) -> type[HeadConfig] | None:
