@@ -147,6 +147,7 @@ class GraphRunner:
         self._stage(contents)
         rows, logit_rows = len(contents.tokens), contents.logit_rows
         few = logit_rows is not None and len(logit_rows) <= self._bucket.requests
+        few &= self._layers.description.block is None  # One graph serves a block's drafts of any depth.
         logit_count = 0 if logit_rows is None else self._bucket.requests if few else self._bucket.rows
         launches = Launches()
         forward = functools.partial(self._forward, logit_count, launches)
