@@ -79,9 +79,8 @@ def build_program(
                 scoring = settings.scale, settings.window, settings.soft_cap, settings.causal
                 turning = ropes[rope] if rope else None
                 program.attend(cache, heads, kv_heads, head_dim, *scoring, turning, values(sinks), writes)
-            case op.Append(layer):
-                sizes = layer.cache, layer.kv_heads, layer.head_dim
-                program.append_kv(*sizes, layer.settings.window, ropes[layer.rope] if layer.rope else None)
+            case op.Append(op.Attend(cache, own, _, kv_heads, head_dim, rope)):
+                program.append_kv(cache, kv_heads, head_dim, own.window, ropes[rope] if rope else None)
             case op.StartBlock():
                 program.start_block()
             case op.ConvolveBlock(weight, side, buffer):

@@ -141,6 +141,7 @@ def _shared_fields(planned: Record, ran: Record) -> Iterator[tuple[str, Any, Any
         for before, after in zip(planned["settings"], ran["settings"], strict=False):
             # A setting that only one side was given is the very mistake to catch.
             yield from ((name, before.get(name), after.get(name)) for name in ("scale", "window", "soft_cap"))
+            yield "causal", before.get("causal", True), after.get("causal", True)
 
 
 @_check(Rule.PADDING, "filler rows", "rows, and filler_rows and ran.rows in forwards")

@@ -174,15 +174,17 @@ def _borrows_its_outcome_type(step: Step) -> bool:
     return mode != step.plan.phase and mode in STAGES and type(step.outcome) is STAGES[mode].outcome_type
 
 
+def _is_unusual(field: "attrs.Attribute[object]", value: object) -> bool:
+    """Few models need these fields of a forward, so their defaults are left out."""
+    return field.name not in ("state_lens", "causal") or value != field.default
+
+
 def _reported(report: Report, *, with_seeds: bool) -> Record:
     """A request's seed is a hash of its prompt, so it would confirm a guess at that."""
     hidden = attrs.filters.exclude(*[] if with_seeds else ["seed"])
     fields = {
         "buffers": dict(report.buffers),
-        "forwards": [
-            attrs.asdict(forward, filter=None if forward.state_lens else attrs.filters.exclude("state_lens"))
-            for forward in report.forwards
-        ],
+        "forwards": [attrs.asdict(forward, filter=_is_unusual) for forward in report.forwards],
         "seed_keys": [attrs.asdict(key, filter=hidden) for key in report.seed_keys],
     }
     return {name: value for name, value in fields.items() if value}

@@ -62,8 +62,8 @@ def test_an_honest_forward_reports_its_lengths_and_every_group(backend):
     assert [(own.rows, own.kv_lens) for own in ran] == [((30, 7), (30, 7)), ((1, 1), (31, 8))]
     for own in ran:
         assert [attrs.astuple(settings) for settings in own.settings] == [
-            (pytest.approx(0.2), 5, 3.0),
-            (0.125, None, None),
+            (pytest.approx(0.2), 5, 3.0, True),
+            (0.125, None, None, True),
         ]
 
 

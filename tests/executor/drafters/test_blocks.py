@@ -31,7 +31,7 @@ DSPARK = DFLASH | {
 }  # fmt: skip
 PROMPTS = [[1, 2, 3, 4, 5, 1, 2, 3], [7], [9, 8] * 6]
 HOT = SamplingParams(max_tokens=14, temperature=2.0, seed=3, logprobs=1)
-TIGHT = {"chunk_tokens": 5, "kv_tokens": 36}  # Prompts go in chunks, and a request is preempted.
+TIGHT = {"chunk_tokens": 5, "kv_tokens": 28}  # Prompts go in chunks, and a request is preempted.
 
 
 def observed(engine):

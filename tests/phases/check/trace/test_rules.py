@@ -99,6 +99,7 @@ PRODUCTION_FAILURES = {
     "FastDeploy: a prefill kernel in decode": (
         DECODE, {"forwards": forward([1], kernel="cutlass")}, "kernel-phase", "cutlass serves only EXTEND"),
     "TGI: window": (DECODE, ran_with(window=None), "plan-before-run", "planned window 4096, but ran None"),
+    "a causal block": (DECODE, ran_with(causal=False), "plan-before-run", "causal True, but ran False"),
     "TGI: soft cap": (DECODE, ran_with(soft_cap=30.0), "plan-before-run", "soft_cap 50.0, but ran 30.0"),
     "TGI: scale": (DECODE, ran_with(scale=0.5), "plan-before-run", "scale 0.125, but ran 0.5"),
 }  # fmt: skip
