@@ -16,7 +16,7 @@ from executor.models.weights import Weight
 
 Read = Callable[[Weight], Tensor]  # It gives a tensor on the drafter's device, in its stored type.
 
-# Beside a cheap output head, the whole table would cost more than the logits do, and at every depth.
+# Beside a cheap output head, only this many tokens get a bias: all would read the whole table at every depth.
 CHEAP_SHORTLIST = 512
 
 

@@ -5,11 +5,16 @@ import pytest
 import torch
 
 from executor import Checkpoint, Head, SamplingParams
+from executor.backends.cpu.loading import build_program
+from executor.backends.cuda.attention import PagedAttention
+from executor.backends.cuda.convolution import convolve_block
 from executor.backends.reference import ReferenceBackend
 from executor.drafters import block_heads
 from executor.drafters.frontier import Frontier
+from executor.models import operations as op
+from executor.models.random import RandomWeights
 from executor.testing.shadow import ShadowedBackend
-from phases import Chain, DynamicTree, InvalidInputError, Phase
+from phases import Chain, DynamicTree, InvalidInputError, Phase, RuleViolationError
 from phases.planner import Prices
 from tests.executor.drafters.block_guesses import record_blocks
 from tests.executor.models.families import FAMILIES, SIZES
@@ -66,9 +71,7 @@ def test_on_cpu_no_bit_of_a_guess_depends_on_chunks_preemption_or_a_cache_hit(se
     assert runs[0].equal(runs[1])
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cuda"])
-@pytest.mark.slow
-def test_a_back_end_computes_what_the_reference_does(backend):
+def worst_error(backend):
     """The second prompt runs into the context's end, which cuts its blocks. A block spans tasks on cpu."""
     head = Head.random(DFLASH_2 | {"block_size": 6, "num_attention_heads": 16, "max_position_embeddings": 28})
     shadowed = ShadowedBackend(BACKENDS[backend](), ReferenceBackend())
@@ -77,7 +80,48 @@ def test_a_back_end_computes_what_the_reference_does(backend):
     scratches = [{o.scratch for o in step.plan.orders} for step in steps if step.plan.phase == Phase.DRAFT]
     assert any(len(own) > 1 for own in scratches)
     assert shadowed.errors.keys() >= {Phase.DRAFT, Phase.VERIFY}
-    assert max(shadowed.errors.values()) < 0.05
+    return max(shadowed.errors.values())
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.slow
+def test_a_back_end_computes_what_the_reference_does(backend):
+    assert worst_error(backend) < 0.05
+
+
+def test_a_convolution_that_reaches_into_another_request_shows(plant):
+    plant(convolve_block, "offsets[:, None] >= tap", "offsets[:, None] >= 0")
+    assert worst_error("cuda") > 0.1
+
+
+@pytest.mark.parametrize(
+    ("backend", "function", "right", "wrong"),
+    [
+        ("cpu", build_program, "settings.causal", "True"),
+        ("cuda", PagedAttention.plan, "self._settings.causal and ", ""),
+    ],
+)
+@pytest.mark.drafts_nothing
+def test_a_back_end_that_masks_the_block_breaks_a_rule(plant, backend, function, right, wrong):
+    plant(function, right, wrong)
+    with pytest.raises(RuleViolationError, match=r"plan-before-run.*causal=True"):
+        worst_error(backend)
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        (op.ConvolveBlock, lambda own: attrs.evolve(own, side=0, buffer=1), "sides, taps, groups"),
+        (op.Append, lambda own: op.Append(attrs.evolve(own.layer, kv_heads=1)), "keys and values"),
+        (op.Embed, lambda own: op.StartBlock(5), "only once"),
+        (op.Embed, lambda own: op.Restore(1), "before it is filled"),
+    ],
+)
+def test_cpu_refuses_a_block_whose_operations_do_not_fit_together(kind, change, message):
+    description = Head.random(DFLASH_2).config.describe()
+    operations = tuple(change(own) if isinstance(own, kind) else own for own in description.operations)
+    with pytest.raises(ValueError, match=message):
+        BACKENDS["cpu"]().load(attrs.evolve(description, operations=operations), RandomWeights())
 
 
 @pytest.mark.slow
