@@ -231,6 +231,6 @@ class ReferenceModel(Model[_Plan]):
 def _convolve_block(convolve: op.ConvolveBlock, weight: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
     sides, taps, channels = weight.shape
     by_group = offsets.unflatten(1, (sides, taps, -1))[:, convolve.side]
-    kernels = weight[convolve.side] + by_group.repeat_interleave(channels // by_group.shape[2], 2)
+    kernels: Tensor = weight[convolve.side] + by_group.repeat_interleave(channels // by_group.shape[2], 2)
     earlier = [torch.nn.functional.pad(x, (0, 0, tap, 0))[: len(x)] for tap in range(taps)]
     return (kernels * torch.stack(earlier, 1)).sum(1)
