@@ -19,7 +19,7 @@ The ferry to the northern islands will not sail on Wensday, because the harbour 
 who have alredy bought tickets may travel on any other day this month, or ask for a refund at the office \
 beside the fish market. Bicycles and dogs are still carried free of charge, but cars must be booked in \
 advanse. We are sorry for the trouble, and thank you for your pacience.""",
-    """Set the port to 9090 and turn debugging off. Reply with the whole file.
+    """Rewrite this JSON with port 9090 and debug false. Reply with the JSON alone.
 
 {
   "name": "greenhouse-monitor",

@@ -20,11 +20,16 @@ class DraftBudget(NamedTuple):
     nodes: int
     depth: int
     scratch: int  # The drafter may write this many KV slots past the committed tokens.
+    free_nodes: int = 0  # See `Order`.
+
+    @property
+    def rows(self) -> int:
+        return max(self.nodes, self.free_nodes)
 
     @property
     def slots(self) -> int:
         """Count the KV slots that the request needs, for the drafter's scratch and for the verify."""
-        return len(self.request.tokens) + max(self.nodes + 1, self.scratch)
+        return len(self.request.tokens) + max(self.rows + 1, self.scratch)
 
 
 def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]:
@@ -35,30 +40,35 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
     spare, share = ledger.spare(), _share_of_a_verify(scheduler)
     for request in scheduler.running:
         depth = min(shape.max_draft_len, max_depth)
-        nodes = _most_nodes(shape, depth)
+        nodes, free_nodes = _most_nodes(shape, depth), 0
 
         if scheduler.choice is not None:
+            # A free draft is judged once it is there, so misses never stop the drafter from being asked.
+            if drafter.drafts_for_free and scheduler.choice.tokens_per_second:
+                free_nodes = 0 if scheduler.is_behind(request) else depth
             chosen = scheduler.choice.depths.get(request.id, 0)
             if drafter.cuts_by_confidence:
                 # The drafter may go well past the average where it is sure, but a probe stays one level deep.
-                depth = min(depth, 3 * chosen - 2)
+                depth = min(depth, max(0, 3 * chosen - 2))
                 nodes = min(_most_nodes(shape, depth), 2 * depth)
             else:
                 depth = min(depth, chosen)
                 nodes = shape.nodes_within(depth)
 
         # Even if all of it is accepted, the state must not pass the point of its next save.
-        nodes = min(nodes, scheduler.rows_before_save(request, request.kv_len, ledger.target) - 1)
+        before_save = scheduler.rows_before_save(request, request.kv_len, ledger.target) - 1
 
         # A draft uses only pages that nobody holds, and older requests have had their pick of those.
         free_slots = spare.max_slots(request.id) - len(request.tokens)
-        nodes = min(nodes, scheduler.draft_room(request), free_slots - 1, share)
-        if depth > 0 and nodes > 0:
+        room = min(before_save, scheduler.draft_room(request), free_slots - 1, share)
+        nodes, free_nodes = min(nodes, room) if depth else 0, min(free_nodes, room)
+        if max(nodes, free_nodes) > 0:
             in_context = scheduler.draft_context - len(request.tokens)
             in_windows = scheduler.config.max_rows if drafter.windows else in_context
             scratch = min(drafter.scratch_slots(shape, nodes), free_slots, in_context, in_windows)
             # A block's depth is its rows of logits, so it has no more than its nodes can use.
-            budget = DraftBudget(request, nodes, min(depth, nodes) if drafter.block_rows else depth, scratch)
+            depth = min(depth, nodes) if drafter.block_rows else depth
+            budget = DraftBudget(request, nodes, depth, scratch if nodes else 0, free_nodes)
             spare.promise(request.id, budget.slots)
             yield budget
 
@@ -66,9 +76,10 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
 def _share_of_a_verify(scheduler: Scheduler) -> int:
     """The planner counts the tokens of all requests together, so it would let one's drafts stall another."""
     choice, batch, most = scheduler.choice, len(scheduler.running), scheduler.shape.max_total_draft_tokens
-    if choice is None or not choice.depths or batch == 1:
+    if choice is None or batch <= 1:
         return most
-    target, drafting = scheduler.costs.target, len(choice.depths)
+    target = scheduler.costs.target
+    drafting = batch if scheduler.drafter.drafts_for_free else len(choice.depths) or 1
     rows = _row_budget(scheduler, lambda rows: target(batch + rows) - target(batch), most * drafting)
     return max(1, rows // drafting)
 
@@ -79,7 +90,7 @@ def _most_nodes(shape: DraftShape, depth: int) -> int:
 
 def draft_orders(scheduler: Scheduler, budgets: Iterable[DraftBudget]) -> Iterator[Order]:
     """Tell the drafter its budgets, with the planner's prices if it weighs its nodes against them."""
-    choice, drafter, batch = scheduler.choice, scheduler.capabilities.drafter, len(scheduler.running)
+    choice, drafter, batch = scheduler.choice, scheduler.drafter, len(scheduler.running)
 
     @functools.cache
     def prices(choice_depth: int) -> planner.Prices:
@@ -88,9 +99,10 @@ def draft_orders(scheduler: Scheduler, budgets: Iterable[DraftBudget]) -> Iterat
             choice, choice_depth, len(scheduler.shape.paths), batch, scheduler.costs.hopeful
         )
 
-    for request, nodes, depth, scratch in budgets:
-        if choice and drafter and drafter.cuts_by_confidence:
-            yield Order(nodes, depth, prices(choice.depths[request.id]), request.calibration, scratch)
+    for request, nodes, depth, scratch, free_nodes in budgets:
+        if choice and (drafter.cuts_by_confidence or drafter.drafts_for_free):
+            own_prices = prices(choice.depths.get(request.id, 0))
+            yield Order(nodes, depth, own_prices, request.calibration, scratch, free_nodes)
         else:
             yield Order(nodes, depth, scratch=scratch)
 

@@ -22,8 +22,9 @@ def decide_round(scheduler: Scheduler) -> None:
             max_depth=min(depth, nodes, earned_depth),
             backlog=len(request.tokens) - request.drafter_len if scheduler.is_behind(request) else 0,
             remaining=request.limit - len(request.tokens),
+            is_free=request.drafted_for_free,
         )
-        for request, nodes, depth, _ in draft_budgets(scheduler, scheduler.scheduled_depth)
+        for request, nodes, depth, *_ in draft_budgets(scheduler, scheduler.scheduled_depth)
     }
     if candidates:
         scheduler.choice = planner.choose(candidates, len(scheduler.running), scheduler.costs.hopeful)

@@ -2,7 +2,7 @@
 
 from phases.estimates.acceptance import ENGINE_FADE, IDLE_FADE, REQUEST_FADE, calibrated
 from phases.estimates.costs import Costs
-from phases.outcomes import Outcome, TargetOutcome
+from phases.outcomes import DraftOutcome, Outcome, TargetOutcome
 from phases.plans import DraftExtendPlan, DraftPlan, Plan
 from phases.requests import Request
 from phases.scheduler import Scheduler
@@ -31,12 +31,23 @@ def count_drafter_prefill(scheduler: Scheduler, plan: Plan, seconds: float) -> N
 def learn_cost(costs: Costs, plan: Plan, outcome: Outcome, seconds: float) -> Costs:
     if seconds <= 0 or not plan.entries:
         return costs
-    forwards = outcome.report.forwards
     if isinstance(outcome, TargetOutcome):
         return costs.after("target", plan.rows, seconds)
     if isinstance(plan, DraftExtendPlan):
         return costs.after("drafter", plan.rows, seconds)
-    if isinstance(plan, DraftPlan) and forwards:
-        rows = sum(sum(forward.ran.rows) - forward.filler_rows for forward in forwards) / len(forwards)
-        return costs.after("drafter", rows, seconds / len(forwards))
+    if isinstance(plan, DraftPlan) and isinstance(outcome, DraftOutcome):
+        return _learn_draft_cost(costs, plan, outcome, seconds)
     return costs
+
+
+def _learn_draft_cost(costs: Costs, plan: DraftPlan, outcome: DraftOutcome, seconds: float) -> Costs:
+    forwards, kind, orders = outcome.report.forwards, costs.kind, zip(plan.entries, plan.orders, strict=True)
+    depths = [order.depth for entry, order in orders if entry.request not in outcome.proposal.free]
+    if not depths:
+        return costs
+    if kind.block_rows:
+        return costs.after("draft", kind.rows_of_blocks(depths), seconds)
+    if forwards:
+        rows = sum(sum(forward.ran.rows) - forward.filler_rows for forward in forwards) / len(forwards)
+        return costs.after("draft" if kind.drafts_apart else "drafter", rows, seconds / len(forwards))
+    return costs.after("draft", len(depths), seconds / max(1, *depths) if kind.drafts_apart else seconds)

@@ -1,6 +1,5 @@
 """The planner chooses the drafts that give the most tokens per second, from measurements alone."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -23,6 +22,7 @@ class Candidate:
     max_depth: int
     backlog: int = 0  # The drafter must take this many tokens before it can draft.
     remaining: int = HORIZON  # The request may still produce this many tokens.
+    is_free: bool = False  # Its last draft came from a member of a list that runs no forward, as lookup does.
 
 
 @attrs.frozen
@@ -40,32 +40,39 @@ class _DraftToken(NamedTuple):
 class _Round:
     """A trial round adds up its yield and its cost, as draft tokens are added to it one by one."""
 
-    def __init__(self, batch: int, costs: Costs) -> None:
-        self._batch, self._costs = batch, costs
-        self._level_seconds = functools.cache(costs.drafter.__call__)
+    def __init__(self, batch: int, candidates: int, costs: Costs) -> None:
+        self._batch, self._candidates, self._costs = batch, candidates, costs
         self._target_rows = batch
         self._expected_tokens = float(batch)
-        # Each depth takes one drafter forward. Depth 1 stands for the draft-extend after the round.
-        self._drafter_rows: Counter[int] = Counter()
+        self._drafting = 0
+        self._paid_depths: dict[int, int] = {}  # The key is a request whose draft takes forwards.
         self._backlog = 0
         self._horizon = HORIZON
 
     def add(self, token: _DraftToken, candidate: Candidate) -> None:
         self._target_rows += 1
         self._expected_tokens += token.chance
-        self._drafter_rows[token.depth] += 1
+        if not candidate.is_free:
+            self._paid_depths[token.request] = token.depth
         if token.depth == 1:
+            self._drafting += 1
             self._backlog += candidate.backlog
             self._horizon = min(self._horizon, candidate.remaining)
 
     @property
     def tokens_per_second(self) -> float:
         verifying = self._costs.target(self._target_rows)
-        drafting = sum(map(self._level_seconds, self._drafter_rows.values()))
-        # Catching up is paid for once, so each of the rounds within the horizon bears a share of it.
+        drafting = self._costs.drafting(list(self._paid_depths.values()))
+        return self._expected_tokens / (verifying + drafting + self._catch_up_seconds)
+
+    @property
+    def _catch_up_seconds(self) -> float:
+        drafter = self._costs.drafter
+        if self._costs.kind.follows_target:  # It takes each new token, even after a plain decode.
+            return drafter(self._candidates + self._expected_tokens - self._batch)
+        # A backlog is paid for once, so each of the rounds within the horizon bears a share of it.
         share = min(1.0, self._expected_tokens / self._batch / self._horizon)
-        catching_up = share * self._costs.drafter(self._backlog)
-        return self._expected_tokens / (verifying + drafting + catching_up)
+        return drafter(self._drafting) + share * drafter(self._backlog)
 
 
 def choose(candidates: Mapping[int, Candidate], batch: int, costs: Costs) -> Choice:
@@ -73,8 +80,7 @@ def choose(candidates: Mapping[int, Candidate], batch: int, costs: Costs) -> Cho
 
     `batch` counts every running request, since each has a row in the target's forward.
     """
-    plain_seconds = costs.target(batch)
-    if not plain_seconds:
+    if not costs.target(batch):
         return Choice({}, 0.0)  # Decoding once gives a first measurement.
 
     tokens = [
@@ -85,8 +91,8 @@ def choose(candidates: Mapping[int, Candidate], batch: int, costs: Costs) -> Cho
     tokens.sort(key=lambda token: (-token.chance, token.depth))
     stride = math.ceil(len(tokens) / MAX_TRIES)
 
-    best_count, best_rate = 0, MARGIN * batch / plain_seconds
-    trial = _Round(batch, costs)
+    trial = _Round(batch, len(candidates), costs)
+    best_count, best_rate = 0, MARGIN * trial.tokens_per_second
     for count, token in enumerate(tokens, 1):
         trial.add(token, candidates[token.request])
         if (count % stride == 0 or count == len(tokens)) and (rate := trial.tokens_per_second) > best_rate:
@@ -109,5 +115,6 @@ def prices(choice: Choice, own_depth: int, max_nodes: int, batch: int, costs: Co
     without = costs.target(other_rows)
     extra_seconds = (costs.target(other_rows + nodes) - without for nodes in range(1, max_nodes + 1))
     # The requests that draft share each of the drafter's forwards.
-    level_seconds = costs.drafter(len(choice.depths)) / len(choice.depths)
+    drafting = max(1, len(choice.depths))
+    level_seconds = costs.level(drafting) / drafting
     return Prices(tuple(rate * seconds for seconds in extra_seconds), rate * level_seconds)

@@ -90,6 +90,7 @@ class Proposal:
     sources: Mapping[int, str] = attrs.field(factory=dict)  # Statistics use these drafters' names.
     # A draft that the host made has its nodes' parents here. Only traces use them.
     parents: Mapping[int, Sequence[int]] = attrs.field(factory=dict)
+    free: frozenset[int] = frozenset()  # These requests' drafts came from a drafter that runs no forward.
 
 
 @attrs.frozen
@@ -101,6 +102,8 @@ class Order:
     prices: Prices | None = None  # A drafter that `cuts_by_confidence` gets these when the planner is on.
     calibration: float = 1.0  # The drafter's probabilities are multiplied by this.
     scratch: int = 0  # The drafter may write this many KV slots past the committed tokens.
+    # A draft that takes no forward may have this many nodes instead. Only then can `nodes` be 0.
+    free_nodes: int = 0
 
 
 @attrs.frozen(kw_only=True)

@@ -37,6 +37,11 @@ class DrafterCapabilities:
     # It has no KV of its own, so it takes only the newest token's features, and drafts every depth in
     # `DRAFT`. Its entries have the target's page tables, through which it may read the target's KV.
     newest_features_only: bool = False
+    # Some of its drafts take no forward. So it is asked in every round in which it is not behind, whatever
+    # the planner expects, and cuts those drafts by the planner's prices.
+    drafts_for_free: bool = False
+    # A user's drafter names its features: these of transformers' `hidden_states`, side by side.
+    feature_layers: tuple[int, ...] = ()
     reads_target_kv: bool = False  # It attends to the target's KV, so `DRAFT` gets the target's window pages.
 
     def __attrs_post_init__(self) -> None:
@@ -45,6 +50,8 @@ class DrafterCapabilities:
         if self.newest_features_only and (self.state_in_pages or self.windows):
             raise InvalidInputError("a drafter that takes only the newest features has no pages of its own")
         whole_number("block_rows", self.block_rows, 0)
+        if self.feature_layers and not self.feature_size:
+            raise InvalidInputError("a drafter with feature_layers must give their width as feature_size")
         if self.max_depth is not None:
             whole_number("max_depth", self.max_depth, 1)
 

@@ -68,6 +68,7 @@ class Request:
     drafter_failed: bool = False
     acceptance: Acceptance = NEW_REQUEST
     calibration: float = 1.0  # The drafter's probabilities are multiplied by this.
+    drafted_for_free: bool = False  # Its last draft took no forward.
 
     pieces: list[str] = attrs.field(factory=list)
     logprobs: list[TokenLogprob] = attrs.field(factory=list)

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from phases.estimates.acceptance import Acceptance
-from phases.estimates.costs import Costs
+from phases.estimates.costs import Costs, DrafterKind
 from phases.host.config import Config
 from phases.host.results import Event
 from phases.host.shapes import MAX_DRAFT_TOKENS, DraftShape
@@ -46,7 +46,7 @@ class Scheduler:
     agreed_depth: int = MAX_DRAFT_TOKENS  # No rank drafts deeper in the step that is being planned.
     carry: Handle = None  # The last target forward left this on the device.
     in_flight: Plan | None = None  # It is launched, but the host has not read its picks.
-    costs: Costs = attrs.field(factory=Costs)
+    costs: Costs = attrs.field()
     acceptance: Acceptance = attrs.field(factory=Acceptance)  # A new request starts from this average.
     events: list[Event] = attrs.field(factory=list)  # The host has yet to be given these.
 
@@ -65,6 +65,12 @@ class Scheduler:
     def _configured_reuse(self) -> Reuse:
         in_pages, lookahead = self.drafter.state_in_pages, 1 if self.drafter.needs_every_feature else 0
         return Reuse(self.config.prefix_cache, in_pages, lookahead, ResumePoints(self.config))
+
+    @costs.default
+    def _unmeasured_costs(self) -> Costs:
+        drafter = self.drafter
+        drafts_apart = drafter.block_rows > 0 or drafter.newest_features_only
+        return Costs(kind=DrafterKind(drafter.needs_target_features, drafts_apart, drafter.block_rows))
 
     @property
     def drafter(self) -> DrafterCapabilities:

@@ -157,6 +157,7 @@ class Verify(Round[VerifyPlan]):
                 continue
             if nodes:
                 request.drafts[len(request.runs)] = proposal.sources.get(request.id, "drafter"), nodes
+                request.drafted_for_free = request.id in proposal.free
             depth = min(nodes, plan.max_draft_len)
             learn_acceptance(scheduler, request, len(pick.path), depth, proposal.expected.get(request.id))
             cached = proposal.cached.get(request.id, 0) if keeps_drafts else 0
@@ -245,7 +246,7 @@ def _draft_entry(scheduler: Scheduler, budget: budgets.DraftBudget) -> Entry:
     if scheduler.drafter_reads_target_kv:
         groups = scheduler.ledger.target.windows
         entry = attrs.evolve(entry, window_pages={w: groups[w].held[entry.request] for w in groups})
-    return attrs.evolve(entry, rows=budget.nodes, state=entry.state and StateUse(entry.state.slot))
+    return attrs.evolve(entry, rows=budget.rows, state=entry.state and StateUse(entry.state.slot))
 
 
 def _longest_paths(scheduler: Scheduler, verify: VerifyPlan) -> tuple[Entry, ...]:

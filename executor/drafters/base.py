@@ -38,6 +38,7 @@ class Drafts:
     expected: Sequence[float | None] | None = None
     sources: Sequence[str] | None = None
     forwards: Sequence[Forward] = ()
+    free: Sequence[bool] | None = None  # It has a value for each entry too.
 
 
 @runtime_checkable

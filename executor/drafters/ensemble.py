@@ -1,7 +1,6 @@
 """An ensemble chooses one of several drafters for each request and round."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 from torch import Tensor
@@ -9,54 +8,20 @@ from torch import Tensor
 from executor.backends.base import Backend
 from executor.backends.reference import ReferenceBackend
 from executor.drafters.base import Backlog, Drafter, Drafts
+from executor.drafters.guesses import Guess, Record
 from executor.drafters.proposals import Values, chain_parents, checked_drafts, to_buffer
 from phases import (
     DrafterCapabilities,
     DraftExtendPlan,
     DraftPlan,
-    Entry,
     Forward,
     InvalidInputError,
 )
-from phases.estimates.acceptance import REQUEST_FADE, Acceptance
-from phases.host.shapes import ROOT, accepted_path
+from phases.host.shapes import ROOT
+from phases.plans import Order
 
-FIRST_GUESS = 0.5  # It is low enough that a stateless drafter must earn its turn.
 GOOD_ENOUGH = 2.0  # With this many expected accepted tokens, a free draft beats running a network.
 _HOST = ReferenceBackend()
-
-
-@attrs.frozen
-class _Guess:
-    """A guess holds a stateless drafter's last draft for a request, and its record before that."""
-
-    source: str
-    start: int
-    tokens: Sequence[int]
-    parents: Sequence[int]
-    record: Acceptance
-
-    @functools.cached_property
-    def depths(self) -> list[int]:
-        """List the root's depth, and then each node's."""
-        depths = [0]
-        for parent in self.parents:
-            depths.append(1 + depths[1 + parent])
-        return depths
-
-    @functools.cached_property
-    def worth(self) -> float:
-        chance = self.record.chance(FIRST_GUESS)
-        return sum(chance**depth for depth in range(1, 1 + max(self.depths)))
-
-    def record_after(self, entry: Entry) -> Acceptance:
-        """Judge the draft by the text that came, whether or not it was the one verified."""
-        depths = self.depths
-        actual = entry.tokens[self.start : self.start + max(depths)]
-        picks = [actual[depth] if depth < len(actual) else -1 for depth in depths]
-        return self.record.after(
-            len(accepted_path(self.parents, self.tokens, picks)), len(actual), REQUEST_FADE
-        )
 
 
 def check_members(stateful: Sequence[bool]) -> None:
@@ -78,12 +43,15 @@ class Ensemble(Drafter):
         self._members, self._backend = members, backend
         self._stateful = next(filter(keeps_state, members), None)
         self._stateless = [member for member in members if member is not self._stateful]
-        self._guesses: dict[int, list[_Guess]] = {}
+        self._records = [Record() for _ in self._stateless]
+        self._guesses: dict[int, list[Guess]] = {}
         contexts = [member.capabilities.max_context for member in members]
         self.capabilities = attrs.evolve(
             self._stateful.capabilities if self._stateful else DrafterCapabilities(),
             supports_trees=any(member.capabilities.supports_trees for member in members),
             max_context=min(filter(None, contexts), default=None),
+            # On a device that runs ahead of the host, asking would stop plain decodes from overlapping.
+            drafts_for_free=not backend.is_asynchronous,
         )
 
     def catch_up(self, plan: DraftExtendPlan, backlog: Backlog) -> Sequence[Forward]:
@@ -92,25 +60,30 @@ class Ensemble(Drafter):
     def propose(self, plan: DraftPlan) -> Drafts:
         self._ask_stateless(plan)
         best = [max(self._guesses[entry.request], key=lambda guess: guess.worth) for entry in plan.entries]
-        tokens, parents = [guess.tokens for guess in best], [guess.parents for guess in best]
-        counts, sources = [len(row) for row in tokens], [guess.source for guess in best]
-        cached = [0] * plan.batch
+        counts = [guess.nodes_worth_verifying(o.prices) for guess, o in zip(best, plan.orders, strict=True)]
+        tokens = [guess.tokens[:count] for guess, count in zip(best, counts, strict=True)]
+        parents = [guess.parents[:count] for guess, count in zip(best, counts, strict=True)]
+        sources, cached, free = [guess.source for guess in best], [0] * plan.batch, [True] * plan.batch
         expected: list[float | None] = [None] * plan.batch
 
-        rest = [index for index, guess in enumerate(best) if guess.worth < GOOD_ENOUGH]
+        rest = {
+            index: order
+            for index, (guess, order) in enumerate(zip(best, plan.orders, strict=True))
+            if order.nodes and (guess.worth < GOOD_ENOUGH or not counts[index])
+        }
         if not (self._stateful and rest):
-            return Drafts(tokens, _unless_chains(parents), counts, cached, expected, sources)
+            return Drafts(tokens, _unless_chains(parents), counts, cached, expected, sources, (), free)
         own = _ask(self._stateful, plan, rest, self._backend)
         details = zip(rest, own.counts or (), own.cached or (), own.expected or (), strict=True)
         for index, count, cached_nodes, expected_nodes in details:
             counts[index], cached[index], expected[index] = count, cached_nodes, expected_nodes
-            sources[index], parents[index] = self._stateful.name, chain_parents(count)
-        all_tokens = _with_rows(tokens, rest, own.tokens, 0, plan, self._backend)
+            sources[index], parents[index], free[index] = self._stateful.name, chain_parents(count), False
+        all_tokens = _with_rows(tokens, list(rest), own.tokens, 0, plan, self._backend)
         all_parents: Values = parents
         if own.parents is not None:
-            all_parents = _with_rows(parents, rest, own.parents, ROOT, plan, self._backend)
+            all_parents = _with_rows(parents, list(rest), own.parents, ROOT, plan, self._backend)
         return Drafts(
-            all_tokens, _unless_chains(all_parents), counts, cached, expected, sources, own.forwards
+            all_tokens, _unless_chains(all_parents), counts, cached, expected, sources, own.forwards, free
         )
 
     def release(self, request: int) -> None:
@@ -119,17 +92,21 @@ class Ensemble(Drafter):
             member.release(request)
 
     def _ask_stateless(self, plan: DraftPlan) -> None:
-        guesses: dict[int, list[_Guess]] = {entry.request: [] for entry in plan.entries}
-        for number, member in enumerate(self._stateless):
-            drafts = _ask(member, plan, range(plan.batch), _HOST)
+        guesses: dict[int, list[Guess]] = {entry.request: [] for entry in plan.entries}
+        orders = {
+            index: attrs.evolve(order, nodes=entry.rows, depth=max(order.depth, order.free_nodes))
+            for index, (entry, order) in enumerate(zip(plan.entries, plan.orders, strict=True))
+        }
+        for number, (member, record) in enumerate(zip(self._stateless, self._records, strict=True)):
+            drafts = _ask(member, plan, orders, _HOST)
             rows = zip(plan.entries, _listed(drafts.tokens), drafts.counts or (), strict=True)
             trees = None if drafts.parents is None else _listed(drafts.parents)
             for index, (entry, tokens, count) in enumerate(rows):
                 last = self._guesses.get(entry.request)
-                record = last[number].record_after(entry) if last else Acceptance()
+                streak = last[number].judge(entry.tokens) if last else 0
                 parents = chain_parents(count) if trees is None else trees[index][:count]
                 guesses[entry.request].append(
-                    _Guess(member.name, entry.start, tokens[:count], parents, record)
+                    Guess(member.name, entry.start, tokens[:count], parents, streak, record)
                 )
         self._guesses |= guesses
 
@@ -161,16 +138,15 @@ def _unless_chains(parents: Values) -> Values | None:
     return None if are_chains else parents
 
 
-def _ask(member: Drafter, plan: DraftPlan, indices: Sequence[int], backend: Backend) -> Drafts:
-    """Get the member's checked drafts for some of the plan's entries, in a shape that it can follow."""
-    shape = member.capabilities.drafted_shape(plan.shape)
-    if shape == plan.shape and len(indices) == plan.batch:
-        return checked_drafts(member.propose(plan), plan, backend, member)
-    nodes = [min(plan.orders[i].nodes, len(shape.paths)) for i in indices]
-    own = attrs.evolve(
-        plan,
-        shape=shape,
-        entries=tuple(attrs.evolve(plan.entries[i], rows=n) for i, n in zip(indices, nodes, strict=True)),
-        orders=tuple(attrs.evolve(plan.orders[i], nodes=n) for i, n in zip(indices, nodes, strict=True)),
-    )
+def _ask(member: Drafter, plan: DraftPlan, orders: Mapping[int, Order], backend: Backend) -> Drafts:
+    """Get the member's checked drafts for the entries at some indices, in a shape that it can follow."""
+    shape, is_priced = member.capabilities.drafted_shape(plan.shape), member.capabilities.cuts_by_confidence
+    entries, fitted = [], []
+    for index, order in orders.items():
+        nodes, depth = min(order.nodes, len(shape.paths)), min(order.depth, shape.max_draft_len)
+        entries.append(attrs.evolve(plan.entries[index], rows=nodes))
+        fitted.append(
+            Order(nodes, depth, order.prices if is_priced else None, order.calibration, order.scratch)
+        )
+    own = attrs.evolve(plan, shape=shape, entries=tuple(entries), orders=tuple(fitted))
     return checked_drafts(member.propose(own), own, backend, member)

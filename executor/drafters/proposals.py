@@ -48,9 +48,8 @@ def checked_drafts(drafts: Drafts, plan: DraftPlan, backend: Backend, drafter: D
         None if nodes is None else real_number("expected", nodes, 0, MAX_DRAFT_TOKENS)
         for nodes in _each(drafts.expected, None, plan)
     ]
-    return Drafts(
-        tokens, parents, counts, cached, expected, _each(drafts.sources, drafter.name, plan), drafts.forwards
-    )
+    sources, free = _each(drafts.sources, drafter.name, plan), _each(drafts.free, False, plan)
+    return Drafts(tokens, parents, counts, cached, expected, sources, drafts.forwards, free)
 
 
 def to_buffer(values: Values, filler: int, plan: DraftPlan, backend: Backend) -> Tensor:
@@ -71,8 +70,9 @@ def to_proposal(drafts: Drafts, tokens: Tensor, parents: Tensor | None, plan: Dr
     if not isinstance(drafts.tokens, Tensor) and not isinstance(drafts.parents, Tensor):
         listed = by_request(map(tuple, drafts.parents or map(chain_parents, counts.values())))
     expected = {request: nodes for request, nodes in by_request(drafts.expected).items() if nodes is not None}
-    handle = Drafts(tokens, parents)
-    return Proposal(counts, handle, by_request(drafts.cached), expected, by_request(drafts.sources), listed)
+    handle, cached, sources = Drafts(tokens, parents), by_request(drafts.cached), by_request(drafts.sources)
+    free = frozenset(request for request, is_free in by_request(drafts.free).items() if is_free)
+    return Proposal(counts, handle, cached, expected, sources, listed, free)
 
 
 def chain_parents(nodes: int) -> list[int]:

@@ -19,6 +19,7 @@ from executor.engine.options import (
 from executor.engine.pools import allocate_pools, grouped_windows, size_pools
 from executor.engine.warm_up import warm_up
 from executor.models.checkpoint import Checkpoint
+from executor.models.description import Description
 from executor.models.head import Head
 from executor.models.tokenization import Tokenizer
 from executor.models.vocabulary import TokenizerVocabulary
@@ -29,7 +30,8 @@ from executor.runner.runner import Runner
 from executor.runner.sharded import ShardedRunner
 from executor.sampling.constraints import Constraints
 from executor.sampling.sampler import Sampler
-from phases import TABLE, Config
+from phases import TABLE, Config, DrafterCapabilities, InvalidInputError
+from phases.host.validation import whole_number
 
 
 @attrs.frozen
@@ -105,6 +107,9 @@ def _specify_models(
         check_candidates(config.shape, drafter.config.draft_vocab_size)
     if drafter is not None and not isinstance(drafter, Checkpoint):
         target, drafter = drafter.pair_with(target)
+    for own in (member.capabilities for member in members if not isinstance(member, Unloaded)):
+        if own.feature_layers:
+            target = attrs.evolve(target, description=_with_features(target.description, own))
     quantize = quantization(backend, options, of_drafter=False)
     draft_quantize = quantization(backend, options, of_drafter=True)
     kernels = backend.choose_kernels(target.description, TARGET_PHASES, options.get("kernels"))
@@ -115,6 +120,21 @@ def _specify_models(
             _ModelSpec(drafter, draft_quantize, backend.choose_kernels(drafter.description, DRAFTER_PHASES))
         )
     return specs
+
+
+def _with_features(target: Description, drafter: DrafterCapabilities) -> Description:
+    """As in transformers' `hidden_states`, 0 is the embedding, and the last comes after the final norm."""
+    layers = [whole_number("a feature layer", layer, 0, target.layers) for layer in drafter.feature_layers]
+    if layers != sorted(set(layers)):
+        raise InvalidInputError(f"feature_layers must be in rising order, and {layers} are not")
+    tapped = target.tapped([layer for layer in layers if layer < target.layers])
+    tapped = tapped.tapped_at_the_end() if target.layers in layers else tapped
+    if tapped.feature_size != drafter.feature_size:
+        raise InvalidInputError(
+            f"the drafter's feature_size is {drafter.feature_size}, but layers {layers} of the target "
+            f"give {tapped.feature_size} features"
+        )
+    return tapped
 
 
 def _load(

@@ -11,6 +11,7 @@ from executor.drafters.ensemble import Ensemble, check_members, keeps_state
 from executor.drafters.head import HeadDrafter
 from executor.drafters.lookup import LookupDrafter
 from executor.drafters.model import ModelDrafter
+from executor.drafters.prediction import PredictionDrafter
 from executor.models.checkpoint import Checkpoint
 from executor.models.head import Head, HeadWeights, MtpHead
 from executor.models.heads.assistant import AssistantConfig
@@ -64,7 +65,10 @@ def build_drafter(
         return ModelDrafter(model, sampler, windows)
 
     drafters = list(map(build, members))
-    return Ensemble(drafters, sampler.backend) if len(drafters) > 1 else next(iter(drafters), None)
+    # Even alone, these two need the ensemble to judge their drafts and to cut them by the planner's prices.
+    if len(drafters) > 1 or any(isinstance(one, LookupDrafter | PredictionDrafter) for one in drafters):
+        return Ensemble(drafters, sampler.backend)
+    return next(iter(drafters), None)
 
 
 def _member(draft: object) -> Member:
@@ -78,6 +82,6 @@ def _member(draft: object) -> Member:
         raise InvalidInputError(
             f"draft must be a model, 'lookup', 'mtp', a Drafter, a list of those or None, not {draft!r:.60}"
         )
-    if draft.capabilities.needs_target_features:
-        raise InvalidInputError("the drafter needs target features, which only an EAGLE-3 head is given")
+    if draft.capabilities.needs_target_features and not draft.capabilities.feature_layers:
+        raise InvalidInputError("the drafter needs target features, so it must name its feature_layers")
     return draft

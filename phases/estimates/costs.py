@@ -54,12 +54,28 @@ class CostCurve:
 
 
 @attrs.frozen
+class DrafterKind:
+    """A drafter's kind says when it spends its time. This default is a separate model's."""
+
+    follows_target: bool = False  # It catches up after every round, whether or not the round had a draft.
+    drafts_apart: bool = False  # Catching up yields no level, so its cost says nothing about a draft's.
+    block_rows: int = 0  # All levels come from one forward, with this many rows for each request.
+
+    def rows_of_blocks(self, depths: Sequence[int]) -> int:
+        """Each depth counts as one more row, since it needs a row of logits."""
+        return self.block_rows * len(depths) + sum(depths)
+
+
+@attrs.frozen
 class Costs:
     """Points hold seconds at a pace of 1, so that those measured at different times still compare."""
 
     target_points: Points = ()
     drafter_points: Points = ()  # There are none if the drafter runs no forwards.
     pace: float = 1.0  # Other programs slow every forward down, by this factor at the moment.
+    # They are the forwards of a drafter that drafts apart, or else `DRAFT` steps that report no forward.
+    draft_points: Points = ()
+    kind: DrafterKind = DrafterKind()
 
     @functools.cached_property
     def target(self) -> CostCurve:
@@ -70,6 +86,25 @@ class Costs:
         return CostCurve(self.drafter_points, self.pace)
 
     @functools.cached_property
+    def draft(self) -> CostCurve:
+        return CostCurve(self.draft_points, self.pace)
+
+    def level(self, rows: int) -> float:
+        """Return the seconds that one more depth adds to a draft. A block has every depth already."""
+        if self.kind.block_rows:
+            return 0.0
+        return self.draft(rows) if self.kind.drafts_apart else self.drafter(rows)
+
+    def drafting(self, depths: Sequence[int]) -> float:
+        """Return the seconds of a `DRAFT` step, given the depth of each of its chains."""
+        if self.kind.block_rows:
+            return self.draft(self.kind.rows_of_blocks(depths))
+        ordered, first = sorted(depths), 1 if self.kind.drafts_apart else 2
+        levels = range(first, max(depths, default=0) + 1)
+        seconds = sum(self.level(len(depths) - bisect.bisect_left(ordered, depth)) for depth in levels)
+        return max(seconds, self.draft(len(depths)))
+
+    @functools.cached_property
     def hopeful(self) -> "Costs":
         """Believe a high cost only as far as repeated, recent forwards bear it out.
 
@@ -78,14 +113,20 @@ class Costs:
         """
         target = _doubted(self.target_points, lambda rows: math.inf)
         curve = CostCurve(target, DRAFTER_SHARE)
-        return Costs(target, _doubted(self.drafter_points, lambda rows: curve(rows) or math.inf), self.pace)
+        drafter, draft = (
+            _doubted(points, lambda rows: curve(rows) or math.inf)
+            for points in (self.drafter_points, self.draft_points)
+        )
+        return Costs(target, drafter, self.pace, draft, self.kind)
 
-    def after(self, model: Literal["target", "drafter"], rows: float, seconds: float) -> "Costs":
-        if model == "drafter":
-            drafter, change = _measured(self.drafter_points, rows, seconds / self.pace)
-            return Costs(self.target_points, drafter, self.pace * change)
-        target, change = _measured(_faded(self.target_points), rows, seconds / self.pace)
-        return Costs(target, _faded(self.drafter_points), self.pace * change)
+    def after(self, model: Literal["target", "drafter", "draft"], rows: float, seconds: float) -> "Costs":
+        points = {"target": self.target_points, "drafter": self.drafter_points, "draft": self.draft_points}
+        if model == "target":
+            points = {name: _faded(own) for name, own in points.items()}
+        # Work that is no forward, such as a lookup, says nothing about memory bandwidth.
+        pace_weight = 0.0 if model == "draft" and not self.kind.drafts_apart else PACE_WEIGHT
+        points[model], change = _measured(points[model], rows, seconds / self.pace, pace_weight)
+        return Costs(points["target"], points["drafter"], self.pace * change, points["draft"], self.kind)
 
 
 def _doubted(points: Points, guess: Callable[[float], float]) -> Points:
@@ -110,7 +151,7 @@ def _rising(seconds: list[float]) -> list[float]:
     return list(itertools.accumulate(reversed(seconds), min))[::-1]
 
 
-def _measured(points: Points, rows: float, seconds: float) -> tuple[Points, float]:
+def _measured(points: Points, rows: float, seconds: float, pace_weight: float) -> tuple[Points, float]:
     """Return the points after one more forward, and the factor by which it shows the pace to have changed."""
     group, change = _group(rows), 1.0
     at = bisect.bisect_left(points, group, key=lambda point: _group(point.rows))
@@ -120,7 +161,7 @@ def _measured(points: Points, rows: float, seconds: float) -> tuple[Points, floa
     surprise, evidence = min(STALL, seconds / old.seconds), min(MOST_EVIDENCE, old.evidence + 1)
     weight = 1 / evidence
     if old.evidence >= SETTLED:
-        change = surprise**PACE_WEIGHT
+        change = surprise**pace_weight
     elif surprise < 1 / STALL:
         weight = 1.0  # The forwards before this one were stalled.
     new = Point(old.rows + weight * (rows - old.rows), old.seconds * (surprise / change) ** weight, evidence)
