@@ -62,13 +62,14 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
         free_slots = spare.max_slots(request.id) - len(request.tokens)
         room = min(before_save, scheduler.draft_room(request), free_slots - 1, share)
         nodes, free_nodes = min(nodes, room) if depth else 0, min(free_nodes, room)
+        scratch = min(drafter.scratch_slots(shape, nodes), scheduler.draft_context - len(request.tokens))
+        if drafter.block_rows:
+            # A block that lacks rows proposes other tokens, so it runs whole or not at all.
+            if scratch > free_slots or (drafter.windows and scratch > scheduler.config.max_rows):
+                nodes = 0
+            depth = min(depth, nodes)  # Each depth takes a row of logits.
         if max(nodes, free_nodes) > 0:
-            in_context = scheduler.draft_context - len(request.tokens)
-            in_windows = scheduler.config.max_rows if drafter.windows else in_context
-            scratch = min(drafter.scratch_slots(shape, nodes), free_slots, in_context, in_windows)
-            # A block's depth is its rows of logits, so it has no more than its nodes can use.
-            depth = min(depth, nodes) if drafter.block_rows else depth
-            budget = DraftBudget(request, nodes, depth, scratch if nodes else 0, free_nodes)
+            budget = DraftBudget(request, nodes, depth, min(scratch, free_slots) if nodes else 0, free_nodes)
             spare.promise(request.id, budget.slots)
             yield budget
 

@@ -34,21 +34,20 @@ class DrafterCapabilities:
     # One `DRAFT` forward with this many rows for each request, the root's included, gives every depth.
     block_rows: int = 0
     max_depth: int | None = None  # Any deeper shape is cut to this.
-    # It has no KV of its own, so it takes only the newest token's features, and drafts every depth in
-    # `DRAFT`. Its entries have the target's page tables, through which it may read the target's KV.
-    newest_features_only: bool = False
+    # It has no KV of its own, so it takes only the newest token's features. It drafts every depth in `DRAFT`,
+    # whose entries have the target's window pages.
+    reads_target_kv: bool = False
     # Some of its drafts take no forward. So it is asked in every round in which it is not behind, whatever
     # the planner expects, and cuts those drafts by the planner's prices.
     drafts_for_free: bool = False
     # A user's drafter names its features: these of transformers' `hidden_states`, side by side.
     feature_layers: tuple[int, ...] = ()
-    reads_target_kv: bool = False  # It attends to the target's KV, so `DRAFT` gets the target's window pages.
 
     def __attrs_post_init__(self) -> None:
         if self.recurrent and self.feature_size:
             raise InvalidInputError("a drafter that takes the target's features cannot be recurrent")
-        if self.newest_features_only and (self.state_in_pages or self.windows):
-            raise InvalidInputError("a drafter that takes only the newest features has no pages of its own")
+        if self.reads_target_kv and (self.state_in_pages or self.windows):
+            raise InvalidInputError("a drafter that reads the target's KV has no pages of its own")
         whole_number("block_rows", self.block_rows, 0)
         if self.feature_layers and not self.feature_size:
             raise InvalidInputError("a drafter with feature_layers must give their width as feature_size")
@@ -62,7 +61,7 @@ class DrafterCapabilities:
     @property
     def needs_every_feature(self) -> bool:
         """Such a drafter cannot catch up later, since the target's features are not kept."""
-        return self.needs_target_features and not self.newest_features_only
+        return self.needs_target_features and not self.reads_target_kv
 
     def drafted_shape(self, shape: DraftShape) -> DraftShape:
         shape = shape if self.supports_trees else Chain(shape.max_draft_len)
@@ -70,7 +69,7 @@ class DrafterCapabilities:
 
     def scratch_slots(self, shape: DraftShape, nodes: int) -> int:
         """Count the KV slots past the committed tokens that a draft writes. A block is always run whole."""
-        if self.newest_features_only:
+        if self.reads_target_kv:
             return 0
         return self.block_rows - 1 if self.block_rows else shape.scratch_slots(nodes)
 

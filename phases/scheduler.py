@@ -69,7 +69,7 @@ class Scheduler:
     @costs.default
     def _unmeasured_costs(self) -> Costs:
         drafter = self.drafter
-        drafts_apart = drafter.block_rows > 0 or drafter.newest_features_only
+        drafts_apart = drafter.block_rows > 0 or drafter.reads_target_kv
         return Costs(kind=DrafterKind(drafter.needs_target_features, drafts_apart, drafter.block_rows))
 
     @property
@@ -97,8 +97,7 @@ class Scheduler:
 
     @property
     def drafter_reads_target_kv(self) -> bool:
-        drafter = self.capabilities.drafter
-        return drafter is not None and drafter.reads_target_kv
+        return self.drafter.reads_target_kv
 
     @property
     def draft_context(self) -> int:
@@ -123,8 +122,6 @@ class Scheduler:
         memory, (page, offset) = memory or self.ledger.target, divmod(start, self.ledger.page_size)
         pages, tokens = self.ledger.pages(request.id), Prefix(request.tokens, len(request.tokens))
         windows = memory.cover(request.id, min(len(pages), self.ledger.pages_for(start + rows)))
-        if memory is self.ledger.drafter and self.drafter.newest_features_only:
-            windows = {window: group.held[request.id] for window, group in self.ledger.target.windows.items()}
         state = None
         if memory.states:
             save = self.reuse.points.next_save(request, start) == start
@@ -161,7 +158,7 @@ class Scheduler:
         """List the requests with target features that the drafter has yet to take."""
         if not self.feature_size:
             return []
-        requests = self.running if self.drafter.newest_features_only else self.active.values()
+        requests = self.running if self.drafter.reads_target_kv else self.active.values()
         return [r for r in requests if max(r.drafter_len, 1) <= r.kv_len and self.draft_room(r)]
 
     def end_round(self) -> None:

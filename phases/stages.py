@@ -261,7 +261,7 @@ def _longest_paths(scheduler: Scheduler, verify: VerifyPlan) -> tuple[Entry, ...
 
 def _with_features(scheduler: Scheduler) -> tuple[Entry, ...]:
     """A head takes all the features of the last forward at once. The first token has none before it."""
-    newest_only = scheduler.drafter.newest_features_only
+    newest_only = scheduler.drafter.reads_target_kv
     starts = ((r, r.kv_len if newest_only else max(r.drafter_len, 1)) for r in scheduler.with_features())
     memory = scheduler.ledger.drafter
     return tuple(scheduler.entry(r, start, r.kv_len + 1 - start, memory) for r, start in starts)

@@ -27,7 +27,7 @@ class AssistantDrafter(NeuralDrafter):
 
     def __init__(self, model: Model[Any], weights: HeadWeights, sampler: Sampler) -> None:
         super().__init__(model, sampler)
-        self.capabilities = attrs.evolve(self.capabilities, reads_target_kv=True)
+        self.capabilities = attrs.evolve(self.capabilities, reads_target_kv=True, state_in_pages=False)
         assert isinstance(weights.config, AssistantConfig)
         self._config = config = weights.config
         self._features: dict[int, Tensor] = {}

@@ -10,13 +10,14 @@ from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.shapes import DraftShape, StaticTree
 from phases.host.validation import whole_number
-from phases.toy import EOS, VOCAB_SIZE, HeadDrafter, ModelDrafter, ToyDrafter, ToyModel
+from phases.toy import EOS, VOCAB_SIZE, BlockDrafter, HeadDrafter, ModelDrafter, ToyDrafter, ToyModel
 
 DRAFTERS: Mapping[str, ToyDrafter | None] = {
     "none": None,
     "lookup": ToyDrafter(),
     "model": ModelDrafter(),
     "head": HeadDrafter(),
+    "block": BlockDrafter(block_rows=3),
 }
 # These limits lie far past what can be explored, and are small enough that the first steps cost little.
 MAX_REQUESTS = MAX_RANKS = 8
@@ -34,7 +35,7 @@ class Bounds:
     chunk_tokens: int = 2
     pages: int = 5  # Each rank has this many.
     page_size: int = 2
-    drafters: tuple[str, ...] = tuple(DRAFTERS)
+    drafters: tuple[str, ...] = ("none", "lookup", "model", "head")
     overlap: tuple[bool, ...] = (False, True)
     mixed: bool = True  # Each drafter and overlap setting is checked again with mixed chunks.
     prefix_cache: bool = False  # Each drafter is checked again on one rank, with the cache and equal prompts.

@@ -39,7 +39,8 @@ def check(
     pages: Annotated[int, typer.Option(help="In each rank's pool.")] = _DEFAULT.pages,
     page_size: Annotated[int, typer.Option(help="Tokens in a page.")] = _DEFAULT.page_size,
     drafter: Annotated[
-        list[str] | None, typer.Option(help="none, lookup, model or head. Repeatable.", show_default="all")
+        list[str] | None,
+        typer.Option(help="none, lookup, model, head or block. Repeatable.", show_default="all but block"),
     ] = None,
     overlap: Annotated[bool | None, typer.Option(help="Check one setting only.", show_default="both")] = None,
     mixed: Annotated[bool, typer.Option(help="Check with mixed chunks too.")] = True,

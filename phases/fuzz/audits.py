@@ -8,6 +8,7 @@ from phases.fuzz.failures import BrokenError
 from phases.fuzz.outputs import Expectation
 from phases.fuzz.properties import Breaches, Property
 from phases.host.config import Config
+from phases.host.shapes import DynamicTree
 from phases.kv.pool import RESERVED_PAGE
 from phases.plans import DecodePlan, DraftExtendPlan, DraftPlan, ExtendPlan, MixedPlan, Plan, VerifyPlan
 from phases.protocol import Capabilities, DrafterCapabilities
@@ -79,7 +80,15 @@ def _allowed_depth(schedule: Mapping[int, int], batch: int) -> int:
 def audit_capability(plan: Plan, config: Config, capabilities: Capabilities) -> None:
     if isinstance(plan, DraftPlan) and (drafter := capabilities.drafter):
         chain = tuple((0,) * depth for depth in range(1, config.shape.max_draft_len + 1))
-        if plan.shape.paths != (config.shape.paths if drafter.supports_trees else chain):
+        paths, depth = (
+            config.shape.paths if drafter.supports_trees else chain,
+            drafter.max_depth or len(chain),
+        )
+        # A dynamic tree that is cut may spend its nodes nearer the root.
+        follows = plan.shape.paths == tuple(path for path in paths if len(path) <= depth) or (
+            depth < len(chain) and isinstance(plan.shape, DynamicTree) and plan.shape.max_draft_len == depth
+        )
+        if not follows:
             detail = f"{config.shape} became {plan.shape}, with supports_trees={drafter.supports_trees}"
             raise BrokenError(Rule.CAPABILITY, detail)
 

@@ -26,6 +26,8 @@ class DrafterKind(StrEnum):
     STATELESS = "stateless"
     MODEL = "model"
     HEAD = "head"
+    BLOCK = "block"
+    ASSISTANT = "assistant"
 
 
 @attrs.frozen(kw_only=True)
@@ -38,6 +40,7 @@ class DrafterSetup:
     cuts_by_confidence: bool = False
     recurrent: bool = False  # Only a separate model can be.
     windows: tuple[int, ...] = ()
+    drafts_for_free: bool = False
 
     def __attrs_post_init__(self) -> None:
         _check_windows(self.windows)

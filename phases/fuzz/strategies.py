@@ -60,7 +60,7 @@ def shapes(max_nodes: int = 7) -> st.SearchStrategy[DraftShape]:
 def drafters() -> st.SearchStrategy[DrafterSetup]:
     return st.builds(
         DrafterSetup,
-        kind=_among(*DrafterKind),
+        kind=_among(DrafterKind.STATELESS, DrafterKind.MODEL, DrafterKind.HEAD),
         aim=_among(toy.Aim.PERFECT, toy.Aim.PERFECT, toy.Aim.NOISY, *toy.Aim),
         supports_trees=_among(True, True, True, False),
         supports_overlap=_among(True, True, True, False),
@@ -111,7 +111,17 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
             row_seconds=draw(_among(0.013, 0.11)),
         )
 
-    return st.one_of(build(), build(), hybrids(build()))
+    return st.one_of(build(), build(), hybrids(build())).map(_with_a_variant)
+
+
+def _with_a_variant(setup: Setup) -> Setup:
+    """The seed of the page order also picks the drafter's variant, so that both shrink to the plainest."""
+    if (drafter := setup.drafter) is None:
+        return setup
+    heads = DrafterKind.HEAD, DrafterKind.HEAD, DrafterKind.BLOCK, DrafterKind.ASSISTANT
+    kind = heads[setup.page_order] if drafter.kind is DrafterKind.HEAD else drafter.kind
+    is_free = setup.page_order > 0 and not setup.overlap
+    return attrs.evolve(setup, drafter=attrs.evolve(drafter, kind=kind, drafts_for_free=is_free))
 
 
 def hybrids(plain: st.SearchStrategy[Setup]) -> st.SearchStrategy[Setup]:

@@ -98,9 +98,15 @@ class Target(ABC):
 
 
 def toy_drafter(wish: DrafterSetup) -> ToyDrafter:
-    kind = {DrafterKind.STATELESS: ToyDrafter, DrafterKind.MODEL: ModelDrafter, DrafterKind.HEAD: HeadDrafter}
+    kind = {
+        DrafterKind.STATELESS: ToyDrafter,
+        DrafterKind.MODEL: ModelDrafter,
+        DrafterKind.HEAD: HeadDrafter,
+        DrafterKind.BLOCK: toy.BlockDrafter,
+        DrafterKind.ASSISTANT: toy.AssistantDrafter,
+    }
     abilities = wish.supports_trees, wish.supports_overlap, wish.max_context, wish.cuts_by_confidence
-    return kind[wish.kind](wish.aim, *abilities, wish.windows, wish.recurrent)
+    return kind[wish.kind](wish.aim, *abilities, wish.windows, wish.recurrent, wish.drafts_for_free)
 
 
 @attrs.frozen(kw_only=True)

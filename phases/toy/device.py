@@ -138,7 +138,12 @@ class ToyDevice:
         assert self.drafter is not None
         paths, parents = shape.paths[: job.counts[entry.request]], shape.parents[: job.counts[entry.request]]
         right = lineage(shape.parents, job.accept[entry.request]) if entry.request in job.accept else None
-        states = {ROOT: (list(entry.tokens[:]), self.drafter.context(self.model, self.draft_kv, entry))}
+        assert isinstance(job.plan, DraftPlan)
+        self.drafter.start_draft(self.draft_kv, entry, job.plan.orders[job.plan.entries.index(entry)])
+        context = self.drafter.context(self.model, self.draft_kv, entry)
+        if self.drafter.capabilities.reads_target_kv:
+            context = self.kv.read_before_row(entry, range(entry.start - 1)) + context
+        states = {ROOT: (list(entry.tokens[:]), context)}
         tokens = []
         for node, (path, parent) in enumerate(zip(paths, parents, strict=True)):
             history, cells = states[parent]

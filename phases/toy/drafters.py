@@ -6,7 +6,7 @@ from enum import StrEnum
 import attrs
 
 from phases.host.shapes import DraftShape
-from phases.plans import Entry
+from phases.plans import Entry, Order
 from phases.protocol import DrafterCapabilities
 from phases.toy.memory import POISON, Memory
 from phases.toy.model import ToyModel, mix
@@ -30,6 +30,7 @@ class ToyDrafter:
     cuts_by_confidence: bool = False  # It is then given prices, though it takes no notice of them.
     windows: tuple[int, ...] = ()  # Only a drafter with KV has a use for these.
     recurrent: bool = False  # Only a separate model has a use for this.
+    drafts_for_free: bool = False  # It is then asked in rounds in which the planner chose no draft.
 
     @property
     def capabilities(self) -> DrafterCapabilities:
@@ -38,6 +39,7 @@ class ToyDrafter:
             supports_overlap=self.supports_overlap,
             max_context=self.max_context,
             cuts_by_confidence=self.cuts_by_confidence,
+            drafts_for_free=self.drafts_for_free,
         )
 
     def count(self, entry: Entry) -> int:
@@ -62,6 +64,9 @@ class ToyDrafter:
     def context(self, model: ToyModel, memory: Memory, entry: Entry) -> list[int]:
         """Return the KV cells of the committed tokens, as its state has them."""
         return model.prefill(entry.tokens[:])
+
+    def start_draft(self, memory: Memory, entry: Entry, order: Order) -> None:
+        """Write whatever a draft needs before its first node."""
 
     def keep(self, memory: Memory, entry: Entry, node: int, cell: int) -> None:
         """Store the KV of a draft node that has children."""
@@ -126,3 +131,36 @@ class HeadDrafter(ToyDrafter):
     def keep(self, memory: Memory, entry: Entry, node: int, cell: int) -> None:
         """Drafts run on the head's own features, so their KV is worthless until it is rewritten."""
         memory.write(entry, entry.start - 1 + node, POISON)
+
+
+@attrs.frozen
+class BlockDrafter(HeadDrafter):
+    """This head runs the root and its mask tokens in one forward, however few nodes it may propose."""
+
+    block_rows: int = 4
+
+    @property
+    def capabilities(self) -> DrafterCapabilities:
+        return attrs.evolve(super().capabilities, block_rows=self.block_rows, max_depth=self.block_rows - 1)
+
+    def start_draft(self, memory: Memory, entry: Entry, order: Order) -> None:
+        for row in range(1 + order.scratch if order.nodes else 0):
+            memory.write(entry, entry.start - 1 + row, POISON)
+
+    def keep(self, memory: Memory, entry: Entry, node: int, cell: int) -> None:
+        """The block's rows are all the KV that a draft has."""
+
+
+@attrs.frozen
+class AssistantDrafter(HeadDrafter):
+    """This head reads the target's KV. Of its own it reads one cell: the root's, from the newest feature."""
+
+    @property
+    def capabilities(self) -> DrafterCapabilities:
+        return attrs.evolve(super().capabilities, reads_target_kv=True, state_in_pages=False, windows=())
+
+    def context(self, model: ToyModel, memory: Memory, entry: Entry) -> list[int]:
+        return memory.read(entry, [entry.start - 2])
+
+    def keep(self, memory: Memory, entry: Entry, node: int, cell: int) -> None:
+        """Its drafts have no KV."""

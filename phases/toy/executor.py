@@ -110,7 +110,8 @@ class ToyExecutor(ToyDevice):
             for request, nodes in job.counts.items()
             if nodes and self.drafter
         }
-        return DraftOutcome(report=job.report, proposal=Proposal(job.counts, job.results, cached))
+        free = frozenset(e.request for e, o in zip(plan.entries, plan.orders, strict=True) if not o.nodes)
+        return DraftOutcome(report=job.report, proposal=Proposal(job.counts, job.results, cached, free=free))
 
     def draft_extend(self, plan: DraftExtendPlan) -> DraftExtendOutcome:
         return DraftExtendOutcome(report=self.launch(plan).report)
@@ -217,6 +218,10 @@ class ToyExecutor(ToyDevice):
         lengths = self.open_states(plan)
         if not isinstance(plan, DraftPlan):
             return (self.forward(plan, {e.request: (e.rows, e.end - shift) for e in plan.entries}, lengths),)
+        if self.drafter and self.drafter.capabilities.block_rows:
+            orders = zip(plan.entries, plan.orders, strict=True)
+            blocks = {e.request: (1 + o.scratch, e.start + o.scratch) for e, o in orders if o.nodes}
+            return (self.forward(plan, blocks, lengths),) if blocks else ()
         levels: dict[int, dict[int, tuple[int, int]]] = {}
         for entry in plan.entries:
             nodes = counts[entry.request]

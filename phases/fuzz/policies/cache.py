@@ -47,14 +47,14 @@ class CacheModel:
         view, cached = self._view, self._cached if cached is None else cached
         pages: list[int] = []
         while (content := view.content(request, len(pages))) and (page := cached.get(content)):
-            if view.feeds_a_head(request) and page not in self._drafted:
+            if view.needs_head_kv(request) and page not in self._drafted:
                 break
             pages.append(page)
         return pages
 
     def hits(self, request: Expectation) -> list[int]:
         """List the matching pages up to the last point at which the request can resume."""
-        models = (self._target, self._drafter) if self._view.feeds_a_head(request) else (self._target,)
+        models = (self._target, self._drafter) if self._view.needs_head_kv(request) else (self._target,)
         pages = self.matches(request)
         while pages and not all(model.can_resume(request, len(pages)) for model in models):
             pages.pop()
@@ -89,7 +89,7 @@ class CacheModel:
     def _audit_stretch(self, request: Expectation) -> Breaches:
         """While nothing is evicted, a later turn repeats only a bounded stretch of an earlier one's work."""
         view, config = self._view, self._view.config
-        unsure = self._has_lost_any or self._target.has_lost_any or view.feeds_a_head(request)
+        unsure = self._has_lost_any or self._target.has_lost_any or view.needs_head_kv(request)
         if unsure or not config.prefix_cache or (view.capabilities.recurrent and not view.can_always_save):
             return
         most = view.save_interval + config.resume_margin + self._size

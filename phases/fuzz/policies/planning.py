@@ -1,7 +1,7 @@
 """The planner's choice is held against the rate of each round that it could have chosen instead."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from phases.fuzz.policies.view import View
 from phases.fuzz.properties import Breaches, Property
@@ -44,16 +44,32 @@ def _rate(view: View, chances: Mapping[int, float], depths: Mapping[int, int]) -
     drafting = [view.requests[number] for number in depths]
     tokens = batch + sum(chances[n] ** (level + 1) for n, depth in depths.items() for level in range(depth))
     seconds = costs.target(batch + sum(depths.values()))
-    for level in range(max(depths.values(), default=0)):
-        seconds += costs.drafter(sum(depth > level for depth in depths.values()))
+    paid = [depth for number, depth in depths.items() if not view.scheduler.active[number].drafted_for_free]
+    seconds += _drafting_seconds(view, paid)
+    if view.drafter.feature_size:  # A head takes each token of every request that could draft.
+        return tokens / (seconds + costs.drafter(len(chances) + tokens - batch))
+    seconds += costs.drafter(len(depths))
     horizon = min([HORIZON, *(view.limit(request) - request.length for request in drafting)])
     rounds_left = max(1.0, horizon * batch / tokens)
     return tokens / (seconds + costs.drafter(sum(map(view.backlog, drafting))) / rounds_left)
 
 
+def _drafting_seconds(view: View, depths: Sequence[int]) -> float:
+    costs, drafter = view.scheduler.costs.hopeful, view.drafter
+    if drafter.block_rows:
+        return costs.draft(sum(drafter.block_rows + depth for depth in depths))
+    rows = [sum(depth > level for depth in depths) for level in range(max(depths, default=0))]
+    if drafter.reads_target_kv:
+        return sum(map(costs.draft, rows))
+    # Catching up has given the first level. A step with no forward has a cost too.
+    return max(sum(map(costs.drafter, rows[1:])), costs.draft(len(depths)))
+
+
 def prices(view: View, choice: Choice, request: int) -> list[float]:
     """Return the tokens that the round would make in the time of 1, 2, ... nodes, and lastly of a level."""
-    costs, drafting = view.scheduler.costs.hopeful, len(choice.depths)
+    costs, drafting = view.scheduler.costs.hopeful, len(choice.depths) or 1
     rows = len(view.running) + sum(depth for number, depth in choice.depths.items() if number != request)
     seconds = [costs.target(rows + node + 1) - costs.target(rows) for node in range(len(view.shape.paths))]
-    return [choice.tokens_per_second * each for each in (*seconds, costs.drafter(drafting) / drafting)]
+    curve = costs.draft if view.drafter.reads_target_kv else costs.drafter
+    level = 0.0 if view.drafter.block_rows else curve(drafting) / drafting
+    return [choice.tokens_per_second * each for each in (*seconds, level)]

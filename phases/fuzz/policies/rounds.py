@@ -89,7 +89,7 @@ class RoundModel:
         backlogs = not (view.drafter.feature_size or view.scheduler.in_flight)
         self._catch_up = budgets.largest_catch_up(view, largest) if backlogs else None
         self._orders = {n: order for n, order in largest.items() if not view.backlog(view.requests[n])}
-        priced = self._orders if view.drafter.cuts_by_confidence else ()
+        priced = self._orders if view.drafter.cuts_by_confidence or view.drafter.drafts_for_free else ()
         self._prices = {number: planning.prices(view, choice, number) for number in priced} if choice else {}
 
     def audit_plan(self, plan: Plan) -> Breaches:
@@ -106,7 +106,7 @@ class RoundModel:
 
     def _audit_orders(self, plan: DraftPlan) -> Breaches:
         orders = {entry.request: order for entry, order in zip(plan.entries, plan.orders, strict=True)}
-        sizes = {number: Order(o.nodes, o.depth, scratch=o.scratch) for number, o in orders.items()}
+        sizes = {number: attrs.evolve(o, prices=None, calibration=1.0) for number, o in orders.items()}
         if sizes != self._orders:
             yield Property.FULL_DRAFT, f"the orders are {sizes}, but the limits allow {self._orders}"
         for entry in plan.entries:

@@ -60,7 +60,7 @@ class View:
 
     @property
     def lookahead(self) -> int:
-        return 1 if self.drafter.feature_size else 0
+        return 1 if self.drafter.feature_size and not self.drafter.reads_target_kv else 0
 
     @property
     def save_interval(self) -> int:
@@ -139,8 +139,13 @@ class View:
     def feeds_a_head(self, request: Expectation) -> bool:
         return bool(self.drafter.feature_size and self.room(request))
 
+    def needs_head_kv(self, request: Expectation) -> bool:
+        return self.feeds_a_head(request) and not self.drafter.reads_target_kv
+
     def has_features(self, request: Expectation) -> bool:
         """The features of all computed tokens let a head cover one token more than those."""
+        if self.drafter.reads_target_kv and not request.running:
+            return False
         return self.feeds_a_head(request) and request.computed > 0 and request.drafter_len <= request.computed
 
     def row_budget(self, extra_seconds: Callable[[int], float], most: int) -> int:

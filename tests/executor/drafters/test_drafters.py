@@ -98,7 +98,9 @@ def test_state_is_released_with_the_request():
     for draft, state in ((STRANGER, "_roots"), ("lookup", "_texts")):
         engine = tiny_engine(draft=draft, kv_tokens=40, overlap=True)
         engine.generate(PROMPTS, PARAMS)
-        assert getattr(engine.loop.executor._drafter, state) == {}
+        drafter = engine.loop.executor._drafter
+        (member,) = getattr(drafter, "_members", [drafter])
+        assert getattr(member, state) == getattr(drafter, "_guesses", {}) == {}
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
