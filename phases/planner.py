@@ -106,6 +106,8 @@ class Prices:
 
     nodes: tuple[float, ...]  # Verifying 1, 2, ... nodes has these prices.
     level: float  # One more forward of the drafter has this price.
+    plain: float = 1.0  # A round with no drafts has this price, and gives `batch` tokens.
+    batch: int = 1
 
 
 def prices(choice: Choice, own_depth: int, max_nodes: int, batch: int, costs: Costs) -> Prices:
@@ -117,4 +119,6 @@ def prices(choice: Choice, own_depth: int, max_nodes: int, batch: int, costs: Co
     # The requests that draft share each of the drafter's forwards.
     drafting = max(1, len(choice.depths))
     level_seconds = costs.level(drafting) / drafting
-    return Prices(tuple(rate * seconds for seconds in extra_seconds), rate * level_seconds)
+    plain_seconds = costs.target(batch) + (costs.drafter(batch) if costs.kind.follows_target else 0)
+    nodes = tuple(rate * seconds for seconds in extra_seconds)
+    return Prices(nodes, rate * level_seconds, rate * plain_seconds, batch)

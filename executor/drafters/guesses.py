@@ -66,12 +66,15 @@ class Guess:
         return sum(self.chances)
 
     def nodes_worth_verifying(self, prices: Prices | None) -> int:
-        """Count the first nodes that give the most expected tokens beyond their price. It may be none."""
+        """Count the first nodes that give the round its highest rate. It may be none.
+
+        The planner's own rate is no measure here: after a long copy, it would refuse the start of the next.
+        """
         if prices is None:
             return len(self.tokens)
         gains = zip(itertools.accumulate(self.chances), prices.nodes, strict=False)
-        profits = [0.0, *(gain - price for gain, price in gains)]
-        return profits.index(max(profits))
+        rates = [(prices.batch + gain) / (prices.plain + price) for gain, price in ((0, 0), *gains)]
+        return rates.index(max(rates))
 
     def judge(self, text: Sequence[int]) -> int:
         """Add what the text shows to the record, and return the streak at its end."""

@@ -17,6 +17,8 @@ STALL = 1.4  # A forward counts as at most this many times slower than expected.
 PACE_WEIGHT = 0.4  # The pace takes this share of a surprise.
 DRAFTER_SHARE = 0.1  # A drafter's forward is guessed to cost this share of the target's.
 TRUST = 1.7  # Each forward's worth of evidence lets a cost exceed its guess by this factor.
+NEAR = 0.45  # Points bear on each other while the logarithms of their rows differ by about this much.
+USUAL_POWER, USUAL_WEIGHT = 0.7, 0.1  # Where neighbours say little, seconds grow with this power of the rows.
 
 
 class Point(NamedTuple):
@@ -111,10 +113,10 @@ class Costs:
         The planner measures only what it chooses. A cost that is too low therefore corrects itself, but one
         that is too high would stand for ever.
         """
-        target = _doubted(self.target_points, lambda rows: math.inf)
+        target = _doubted(_smoothed(self.target_points), lambda rows: math.inf)
         curve = CostCurve(target, DRAFTER_SHARE)
         drafter, draft = (
-            _doubted(points, lambda rows: curve(rows) or math.inf)
+            _doubted(_smoothed(points), lambda rows: curve(rows) or math.inf)
             for points in (self.drafter_points, self.draft_points)
         )
         return Costs(target, drafter, self.pace, draft, self.kind)
@@ -127,6 +129,30 @@ class Costs:
         pace_weight = 0.0 if model == "draft" and not self.kind.drafts_apart else PACE_WEIGHT
         points[model], change = _measured(points[model], rows, seconds / self.pace, pace_weight)
         return Costs(points["target"], points["drafter"], self.pace * change, points["draft"], self.kind)
+
+
+def _smoothed(points: Points) -> Points:
+    """Fit each point to its neighbours, or the planner would chase whichever row count was timed luckily.
+
+    The fit is a weighted line through the logarithms. A point with a cheaper one above it may be a stall.
+    """
+    cheapest = _rising([point.seconds for point in points])
+    logs = [
+        (math.log(rows), math.log(min(seconds, STALL * least)), evidence)
+        for (rows, seconds, evidence), least in zip(points, cheapest, strict=True)
+    ]
+    smoothed = []
+    for index, (point, (centre, _, _)) in enumerate(zip(points, logs, strict=True)):
+        total = sum_x = sum_y = sum_xx = sum_xy = 0.0
+        for log_rows, y, evidence in logs[max(0, index - 3) : index + 4]:
+            x = log_rows - centre
+            weight = evidence * math.exp(-((x / NEAR) ** 2))
+            total, sum_x, sum_y = total + weight, sum_x + weight * x, sum_y + weight * y
+            sum_xx, sum_xy = sum_xx + weight * x * x, sum_xy + weight * x * y
+        covariance, variance = sum_xy - sum_x * sum_y / total, sum_xx - sum_x * sum_x / total
+        power = (covariance + USUAL_WEIGHT * USUAL_POWER) / (variance + USUAL_WEIGHT)
+        smoothed.append(Point(point.rows, math.exp((sum_y - power * sum_x) / total), total))
+    return smoothed
 
 
 def _doubted(points: Points, guess: Callable[[float], float]) -> Points:

@@ -66,10 +66,12 @@ def _drafting_seconds(view: View, depths: Sequence[int]) -> float:
 
 
 def prices(view: View, choice: Choice, request: int) -> list[float]:
-    """Return the tokens that the round would make in the time of 1, 2, ... nodes, and lastly of a level."""
+    """Return the tokens that the round would make in the time of 1, 2, ... nodes, a level and no draft."""
     costs, drafting = view.scheduler.costs.hopeful, len(choice.depths) or 1
     rows = len(view.running) + sum(depth for number, depth in choice.depths.items() if number != request)
     seconds = [costs.target(rows + node + 1) - costs.target(rows) for node in range(len(view.shape.paths))]
+    batch = len(view.running)
+    plain = costs.target(batch) + (costs.drafter(batch) if view.drafter.feature_size else 0)
     curve = costs.draft if view.drafter.reads_target_kv else costs.drafter
     level = 0.0 if view.drafter.block_rows else curve(drafting) / drafting
-    return [choice.tokens_per_second * each for each in (*seconds, level)]
+    return [choice.tokens_per_second * each for each in (*seconds, level, plain)]

@@ -111,7 +111,7 @@ class RoundModel:
             yield Property.FULL_DRAFT, f"the orders are {sizes}, but the limits allow {self._orders}"
         for entry in plan.entries:
             order, expected = orders[entry.request], self._prices.get(entry.request, ())
-            given = (*order.prices.nodes, order.prices.level) if order.prices else ()
+            given = (*order.prices.nodes, order.prices.level, order.prices.plain) if order.prices else ()
             if len(given) != len(expected) or not all(map(math.isclose, given, expected)):
                 yield Property.BEST_DRAFT, f"request {entry.request} has the prices {given}, not {expected}"
             slots = budgets.slots_of(self._view.requests[entry.request], order)

@@ -153,7 +153,9 @@ class ReplayMachine:
         return self._run(plan, outcomes.DecodeOutcome, plan.entries[0].end, [])
 
     def verify(self, plan):
-        return self._run(plan, outcomes.VerifyOutcome, plan.entries[0].start + 1, plan.proposal.handle.tokens[0])
+        return self._run(
+            plan, outcomes.VerifyOutcome, plan.entries[0].start + 1, plan.proposal.handle.tokens[0]
+        )
 
     def draft(self, plan):
         self.spend(0.2)
