@@ -193,6 +193,6 @@ def test_a_fitted_drafter_reaches_the_accepted_length_of_its_authors_loop(target
     verifies = [step for step in steps if step.plan.phase == Phase.VERIFY][:rounds]
     ours = sum(len(pick.tokens) for step in verifies for pick in step.picks) / (rounds * len(prompts))
     expected = sum(sum(run.acceptance_lengths[:rounds]) for run in theirs) / (rounds * len(prompts))
-    print(expected, ours)
+    print(f"tokens a round: {ours:.2f} here, and {expected:.2f} in dflash")
     assert 2 < expected < BLOCK - 0.5
     assert ours == pytest.approx(expected, rel=0.02)
