@@ -297,6 +297,6 @@ def test_the_rule_fires(name, plant, monkeypatch):
     [("1 / 0", "a drafter failed: ZeroDivisionError"), ("Drafts([[]] * plan.batch)", "nothing was drafted")],
 )
 def test_a_test_that_speculates_fails_with_a_broken_drafter(plant, wrong, message):
-    plant(ModelDrafter.propose, "static_tree.grow(plan, levels, roots, self.forward, self._sampler)", wrong)
+    plant(ModelDrafter.grow, "static_tree.grow(plan, levels, roots, self.forward, self._sampler)", wrong)
     with pytest.raises(AssertionError, match=message), drafters_must_work():
         drafting()
