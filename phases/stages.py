@@ -160,6 +160,7 @@ class Verify(Round[VerifyPlan]):
                 continue
             if nodes:
                 request.drafts[len(request.runs)] = proposal.sources.get(request.id, "drafter"), nodes
+                request.drafted_for_free = request.id in proposal.free
             depth = min(nodes, plan.max_draft_len)
             learn_acceptance(scheduler, request, len(pick.path), depth, proposal.expected.get(request.id))
             cached = proposal.cached.get(request.id, 0) if keeps_drafts else 0
@@ -245,7 +246,10 @@ def _draft_entry(scheduler: Scheduler, budget: budgets.DraftBudget) -> Entry:
     """The drafter's windows cover its scratch slots too. Its state is only read, so nothing is copied."""
     start = len(budget.request.tokens)
     entry = scheduler.entry(budget.request, start, budget.slots - start, scheduler.ledger.drafter)
-    return attrs.evolve(entry, rows=budget.nodes, state=entry.state and StateUse(entry.state.slot))
+    if scheduler.drafter_reads_target_kv:
+        groups = scheduler.ledger.target.windows
+        entry = attrs.evolve(entry, window_pages={w: groups[w].held[entry.request] for w in groups})
+    return attrs.evolve(entry, rows=budget.rows, state=entry.state and StateUse(entry.state.slot))
 
 
 def _longest_paths(scheduler: Scheduler, verify: VerifyPlan) -> tuple[Entry, ...]:
@@ -260,7 +264,8 @@ def _longest_paths(scheduler: Scheduler, verify: VerifyPlan) -> tuple[Entry, ...
 
 def _with_features(scheduler: Scheduler) -> tuple[Entry, ...]:
     """A head takes all the features of the last forward at once. The first token has none before it."""
-    starts = ((request, max(request.drafter_len, 1)) for request in scheduler.with_features())
+    newest_only = scheduler.drafter.reads_target_kv
+    starts = ((r, r.kv_len if newest_only else max(r.drafter_len, 1)) for r in scheduler.with_features())
     memory = scheduler.ledger.drafter
     return tuple(scheduler.entry(r, start, r.kv_len + 1 - start, memory) for r, start in starts)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from executor.backends.base import Outputs, Pools
 from executor.backends.cuda.caches import AttentionGroup, Caches
+from executor.backends.cuda.convolution import convolve_block
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.cuda.kernels import DTYPE
 from executor.backends.cuda.linear_kernels import QuantizedLinear
@@ -30,6 +31,7 @@ WORKSPACE_BYTES = 256 << 20  # This holds the partial results of split KV for `g
 class Inputs:
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows] int32. Rope turns by these.
+    offsets: Tensor  # [rows] int32. Each row has this place among its request's.
     # Each window has [rows] int32. A row's KV goes to this place in the window's pool.
     slots: Mapping[int | None, Tensor]
     logit_rows: Tensor | None  # These rows get logits; None stands for all.
@@ -63,13 +65,14 @@ class Layers:
         gpu: Gpu,
         mixtures: Sequence[MixtureLayer],
         kept: Mapping[Weight, type[QuantizedLinear[Any]]],
+        target: "Layers | None",
     ) -> None:
         """`kept` has a kernel for each matrix that may stay quantised."""
         import flashinfer
 
         self.description, self.gpu, self.flashinfer = description, gpu, flashinfer
         self.workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=gpu.device)
-        self._mixtures = mixtures
+        self._mixtures, self._target = mixtures, target
         self._fused: dict[tuple[Weight, ...], Tensor] = {}
         self.quantized: dict[tuple[Weight, ...], QuantizedLinear[Any]] = {}
         # A fused matrix is cut into runs of parts that are all quantised, or all floats.
@@ -81,7 +84,10 @@ class Layers:
         }
         groups = (group for operation in description.operations for group in op.weight_groups(operation))
         for group in dict.fromkeys(group for group in groups if group[0] not in self._exact):
-            self._runs[group] = list(self._load(group, weights, kept))
+            if target and (theirs := description.borrowed.get(group[0])):
+                self._fused[group], self._runs[group] = target._fused[theirs,], [group]
+            else:
+                self._runs[group] = list(self._load(group, weights, kept))
 
     def _load(
         self,
@@ -101,7 +107,9 @@ class Layers:
 
     def allocate(self, pools: Pools) -> None:
         self.pools = pools
-        self.caches = Caches(self.description, pools, self.gpu.device)
+        self.caches: Caches = Caches(self.description, pools, self.gpu.device)
+        if self._target and self.description.reads_target_kv:
+            self.caches.share(self._target.caches)
         self.states = States(self.description, self._exact, pools, self.gpu)
 
     def serve(self, phase: str, capacity: int) -> None:
@@ -115,7 +123,7 @@ class Layers:
         only_request = torch.zeros_like(inputs.positions)
         operations, mixtures, taps = self.description.operations, iter(self._mixtures), []
         buffers: dict[int, Tensor] = {}
-        for operation in operations:
+        for operation in self.description.operations_at(inputs.level):
             match operation:
                 case op.Embed(table):
                     x = self._fused[table,].index_select(0, inputs.tokens)
@@ -153,6 +161,13 @@ class Layers:
                     x = products[0] if len(products) == 1 else torch.cat(products, 1)
                 case op.Attend():
                     x = self._attend(operation, x, inputs, only_request, launches)
+                case op.Append(layer):
+                    slots = inputs.slots[layer.settings.window]
+                    self.caches.append_alone(layer, x, inputs.positions, slots, only_request)
+                case op.StartBlock():
+                    pass
+                case op.ConvolveBlock(weight, side, buffer):
+                    x = convolve_block(self._fused[weight,], side, buffers[buffer], x, inputs.offsets)
                 case op.SiluGate():
                     x = self.flashinfer.silu_and_mul(x)
                 case op.GeluGate():
@@ -173,9 +188,9 @@ class Layers:
                     assert inputs.states is not None
                     x = inputs.states.clone() if inputs.level else self._project(operation, inputs.states)
                     buffers[op.RESIDUAL] = torch.zeros_like(x)
-                case op.JoinEmbedding(table, norm, eps):
+                case op.JoinEmbedding(table, norm, eps, scale):
                     embedded = self._fused[table,].index_select(0, inputs.tokens)
-                    x = torch.cat([self._norm(embedded, norm, eps), x], 1)
+                    x = torch.cat([self._norm(embedded, norm, eps) if norm else embedded.mul_(scale), x], 1)
                 case _:
                     assert_never(operation)
         if cap := self.description.logit_cap:
@@ -199,6 +214,8 @@ class Layers:
             heads.copy_(self._norm(heads, weight, norm.eps))
 
     def _project(self, take: op.TakeStates, features: Tensor) -> Tensor:
+        if take.projection is None:
+            return features.clone()
         if take.norms:
             parts = zip(features.chunk(len(take.norms), 1), take.norms, strict=True)
             features = torch.cat([self._norm(part, norm, take.eps) for part, norm in parts], 1)

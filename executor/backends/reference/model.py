@@ -60,16 +60,23 @@ class ReferenceModel(Model[_Plan]):
         kernels: Choice,
         device: torch.device,
         group: Group | None,
+        target: "ReferenceModel | None",
     ) -> None:
         super().__init__(description, kernels)
-        self._device = device
-        self._weights = {w: as_floats(weights.read(w)).to(device, torch.float32) for w in description.weights}
+        self._device, self._target = device, target
+        self._weights: dict[Weight, Tensor] = {
+            w: as_floats(weights.read(w)).to(device, torch.float32) for w in description.weights
+        }
+        if target:
+            self._weights |= {own: target._weights[theirs] for own, theirs in description.borrowed.items()}
         self._run_held = functools.partial(run_held, description, self._weights)
         self._exchange = Exchange(group, description, self._run_held) if group else None
 
     def _allocate(self, pools: Pools) -> None:
         self._page_size = pools.page_size
         self._caches = Caches(self.description, self._weights, pools, self._device)
+        if self._target and self.description.reads_target_kv:
+            self._caches.share(self._target._caches)
         self._states = States(self.description, self._weights, pools, self._device)
 
     def move(self, source: Tensor, destination: Tensor, group: int | None = None) -> None:
@@ -89,13 +96,13 @@ class ReferenceModel(Model[_Plan]):
     def _plan(self, batch: Batch) -> _Plan:
         starts, requests = batch.tree_starts or [None] * len(batch.rows), []
         for index, (rows, kv_len, start) in enumerate(zip(batch.rows, batch.kv_lens, starts, strict=True)):
-            tables = {window: batch.tables(window)[index] for window in self.description.kv_values_by_window}
+            tables = {window: batch.tables(window)[index] for window in self.description.windows}
             slots = {
                 window: torch.tensor(pool_slots(pages, self._page_size, 0, kv_len), device=self._device)
                 for window, pages in tables.items()
             }
             requests.append(_Request(rows, kv_len, slots, start))
-        layers = op.attention_settings(self.description.operations)
+        layers = op.attention_settings(self.description.operations_at(batch.level))
         return _Plan(requests, [LayerAttention(batch.rows, batch.kv_lens, settings) for settings in layers])
 
     def _run(self, batch: Batch, plan: _Plan, contents: Contents) -> tuple[Outputs, Forward]:
@@ -111,7 +118,7 @@ class ReferenceModel(Model[_Plan]):
         mixtures = itertools.count()
         attended: list[LayerAttention] = []
         buffers: dict[int, Tensor] = {}
-        for operation in self.description.operations:
+        for operation in self.description.operations_at(batch.level):
             match operation:
                 case op.Embed(table):
                     x = self._weights[table][tokens]
@@ -150,6 +157,14 @@ class ReferenceModel(Model[_Plan]):
                     x = torch.cat(outputs)
                     query_counts, key_counts, settings = zip(*used, strict=True)
                     attended.append(LayerAttention(query_counts, key_counts, settings[0]))
+                case op.Append(layer):
+                    for request, own, part in zip(requests, positions, x.split(rows), strict=True):
+                        self._caches.append(layer, request.slots[layer.settings.window], own, part)
+                case op.StartBlock():
+                    pass
+                case op.ConvolveBlock(weight, _, buffer):
+                    blocks = zip(x.split(rows), buffers[buffer].split(rows), strict=True)
+                    x = torch.cat([_convolve_block(operation, self._weights[weight], *b) for b in blocks])
                 case op.Convolve() | op.DeltaRule():
                     x = self._recur(operation, batch, visible, x)
                 case op.Mixture(router_input=buffer):
@@ -163,8 +178,9 @@ class ReferenceModel(Model[_Plan]):
                     assert states is not None
                     x = states.float() if batch.level else self._project(operation, states.float())
                     buffers[op.RESIDUAL] = torch.zeros_like(x)
-                case op.JoinEmbedding(table, norm, eps):
-                    x = torch.cat([self._norm(self._weights[table][tokens], norm, eps), x], -1)
+                case op.JoinEmbedding(table, norm, eps, scale):
+                    embedded = self._weights[table][tokens]
+                    x = torch.cat([self._norm(embedded, norm, eps) if norm else embedded * scale, x], -1)
                 case _:
                     assert_never(operation)
         if cap := self.description.logit_cap:
@@ -188,7 +204,7 @@ class ReferenceModel(Model[_Plan]):
         if take.norms:
             parts = zip(features.chunk(len(take.norms), -1), take.norms, strict=True)
             features = torch.cat([self._norm(part, norm, take.eps) for part, norm in parts], -1)
-        return features @ self._weights[take.projection].T
+        return features @ self._weights[take.projection].T if take.projection else features
 
     def _recur(self, recurrence: op.Recurrence, batch: Batch, visible: list[Tensor], x: Tensor) -> Tensor:
         x, rest = x.tensor_split([recurrence.input_size], 1)
@@ -210,3 +226,11 @@ class ReferenceModel(Model[_Plan]):
             picks = x.repeat_interleave(mixture.top_k, 0)
             outputs = self._run_held(number, picks, experts.flatten()).unflatten(0, experts.shape)
         return (shares[..., None] * outputs).sum(1)
+
+
+def _convolve_block(convolve: op.ConvolveBlock, weight: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    sides, taps, channels = weight.shape
+    by_group = offsets.unflatten(1, (sides, taps, -1))[:, convolve.side]
+    kernels: Tensor = weight[convolve.side] + by_group.repeat_interleave(channels // by_group.shape[2], 2)
+    earlier = [torch.nn.functional.pad(x, (0, 0, tap, 0))[: len(x)] for tap in range(taps)]
+    return (kernels * torch.stack(earlier, 1)).sum(1)

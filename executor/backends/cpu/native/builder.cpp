@@ -24,6 +24,20 @@ size_t Builder::new_matrix(size_t outputs, size_t inputs, Format format, float f
   return matrices_.size() - 1;
 }
 
+size_t Builder::borrow_matrix(const Builder& lender, size_t matrix) {
+  require(lender.context_ == context_, "a lender must have the same context");
+  borrowed_bytes_ += bytes_of(matrices_.emplace_back(lender.matrix_at(matrix)));
+  return matrices_.size() - 1;
+}
+
+void Builder::borrow_caches(const Builder& lender) {
+  require(lender.context_ == context_, "a lender must have the same context");
+  require(architecture_.operations.empty(), "caches must be borrowed before the first operation");
+  lender_ = &lender;
+  caches_ = lender.caches_;
+  architecture_.pools = lender.architecture_.pools;
+}
+
 const Matrix& Builder::matrix_at(size_t matrix) const {
   return matrices_[checked_index(matrix, matrices_.size(), "matrix")];
 }
@@ -31,7 +45,7 @@ const Matrix& Builder::matrix_at(size_t matrix) const {
 size_t Builder::weight_bytes() const {
   size_t bytes = 0;
   for (const Matrix& matrix : matrices_) bytes += bytes_of(matrix);
-  return bytes;
+  return bytes - borrowed_bytes_;
 }
 
 size_t Builder::new_rope(Floats frequencies, float factor) {
@@ -96,10 +110,11 @@ void Builder::embed(size_t table) {
   fill(kResidual, width_);
 }
 
-void Builder::join_embedding(size_t table, Floats norm, float eps) {
+void Builder::join_embedding(size_t table, Floats norm, float eps, float scale) {
   const Matrix& matrix = table_at(table);
-  require(matrix.inputs == width_ && norm.size() == width_, "JoinEmbedding needs the hidden width");
-  append_for_rows(JoinEmbedding{matrix, std::move(norm), eps}, 2 * width_);
+  require(matrix.inputs == width_ && (norm.empty() || norm.size() == width_),
+          "JoinEmbedding needs the hidden width");
+  append_for_rows(JoinEmbedding{matrix, std::move(norm), eps, scale}, 2 * width_);
 }
 
 void Builder::add_norm(Floats weight, float eps) {
@@ -198,23 +213,63 @@ void Builder::cheap_head(size_t matrix) {
 }
 
 void Builder::attend(size_t cache, size_t heads, size_t kv_heads, size_t head_dim, float scale,
-                     std::optional<size_t> window, std::optional<float> soft_cap, std::optional<size_t> rope,
-                     Floats sinks, bool writes) {
+                     std::optional<size_t> window, std::optional<float> soft_cap, bool causal,
+                     std::optional<size_t> rope, Floats sinks, bool writes) {
   require_every_row("Attend");
   require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, "heads must be a multiple of KV heads");
-  require(head_dim > 0 && head_dim % 2 == 0, "a head's size must be even");
+  check_head(head_dim, rope);
   require(heads <= width_ && width_ == checked_product(heads + (writes ? 2 * kv_heads : 0), head_dim),
           "Attend needs queries, keys and values, or only queries if it writes nothing");
   require(window.value_or(1) > 0 && soft_cap.value_or(1) > 0, "a window or soft cap must be positive");
   require(sinks.empty() || sinks.size() == heads, "each head needs one sink");
-  if (rope) {
-    const Rope& own = architecture_.ropes[checked_index(*rope, architecture_.ropes.size(), "rope")];
-    require(2 * own.frequencies.size() <= head_dim, "a rope cannot turn more than the whole head");
-  }
-  const AttentionSettings settings{scale, window.value_or(0), soft_cap.value_or(0)};
+  const AttentionSettings settings{scale, window.value_or(0), soft_cap.value_or(0), causal};
   Attend attend{0, 0, heads, kv_heads, head_dim, settings, rope, std::move(sinks), writes};
   find_cache(cache, attend);
   append(std::move(attend), heads * head_dim);
+}
+
+void Builder::append_kv(size_t cache, size_t kv_heads, size_t head_dim, std::optional<size_t> window,
+                        std::optional<size_t> rope) {
+  require_every_row("Append");
+  check_head(head_dim, rope);
+  require(kv_heads > 0 && kv_heads <= width_ && width_ == checked_product(2 * kv_heads, head_dim),
+          "Append needs keys and values");
+  Attend attend{};
+  attend.kv_heads = kv_heads;
+  attend.head_dim = head_dim;
+  attend.settings.window = window.value_or(0);
+  attend.rope = rope;
+  attend.writes = true;
+  find_cache(cache, attend);
+  append(std::move(attend), 0);
+}
+
+void Builder::start_block() {
+  require_start();
+  require_every_row("StartBlock");
+  require(architecture_.block_start == 0, "StartBlock may come only once");
+  architecture_.block_start = architecture_.operations.size();
+  // No forward passes this point, so nothing is carried over it.
+  std::fill(buffer_widths_.begin(), buffer_widths_.end(), 0);
+  append(StartBlock{}, 0);
+}
+
+void Builder::convolve_block(Floats weights, size_t sides, size_t side, size_t buffer) {
+  require_every_row("ConvolveBlock");
+  require(width_ > 0 && !weights.empty() && weights.size() % width_ == 0,
+          "each tap needs a weight for each channel");
+  const size_t taps = weights.size() / width_, held = width_of(buffer);
+  const size_t groups = side < sides ? held / sides / taps : 0;
+  require(groups > 0 && held == sides * taps * groups && width_ % groups == 0,
+          "ConvolveBlock's buffer must be [sides, taps, groups]");
+  append(ConvolveBlock{std::move(weights), taps, groups, buffer, side * taps * groups}, width_);
+}
+
+void Builder::check_head(size_t head_dim, std::optional<size_t> rope) const {
+  require(head_dim > 0 && head_dim % 2 == 0, "a head's size must be even");
+  if (!rope) return;
+  const Rope& own = architecture_.ropes[checked_index(*rope, architecture_.ropes.size(), "rope")];
+  require(2 * own.frequencies.size() <= head_dim, "a rope cannot turn more than the whole head");
 }
 
 void Builder::find_cache(size_t cache, Attend& attend) {
@@ -223,7 +278,9 @@ void Builder::find_cache(size_t cache, Attend& attend) {
     return pool.window == attend.settings.window && pool.head_dim == attend.head_dim;
   };
   attend.pool = std::find_if(pools.begin(), pools.end(), fits) - pools.begin();
-  if (attend.writes) {
+  require(!attend.writes || !lender_, "borrowed caches can only be read");
+  // A block's layers write to the caches that Append has made.
+  if (attend.writes && (architecture_.block_start == 0 || cache >= caches_.size())) {
     require(cache == caches_.size(), "caches are numbered in the order of the layers that write them");
     if (attend.pool == pools.size()) pools.push_back({attend.settings.window, attend.head_dim, 0});
     attend.first_head = pools[attend.pool].heads;
@@ -239,6 +296,7 @@ void Builder::find_cache(size_t cache, Attend& attend) {
 
 StatePlace Builder::new_state(size_t state_floats, size_t input_size) {
   require_every_row("A recurrence");
+  require(!lender_, "a model that borrows caches can have no states");
   const StatePlace place{architecture_.state_floats, architecture_.kept_floats, input_size};
   architecture_.state_floats += round_up(state_floats, kPanel);
   architecture_.kept_floats += round_up(input_size, kPanel);
@@ -305,15 +363,18 @@ void Builder::keep_logit_rows() {
   keeps_logit_rows_ = true;
 }
 
-void Builder::take_states(size_t projection, std::vector<Floats> norms, float eps) {
+void Builder::take_states(size_t width, std::optional<size_t> projection, std::vector<Floats> norms,
+                          float eps) {
   require(architecture_.operations.empty(), "TakeStates can only be the first operation");
-  const Matrix& matrix = matrix_at(projection);
+  const std::optional<Matrix> matrix = projection ? std::optional(matrix_at(*projection)) : std::nullopt;
+  const size_t features = matrix ? matrix->inputs : width;
+  require(width > 0 && (!matrix || matrix->outputs == width), "a projection must give the states' width");
   for (const Floats& norm : norms) {
-    require(norm.size() * norms.size() == matrix.inputs, "the norms must share the features equally");
+    require(matrix && norm.size() * norms.size() == features, "the norms must share the features equally");
   }
-  append(TakeStates{matrix, std::move(norms), eps}, matrix.outputs);
+  append(TakeStates{matrix, std::move(norms), eps}, width);
   fill(kResidual, width_);
-  architecture_.widest = std::max(matrix.inputs, width_);
+  architecture_.widest = std::max(features, width_);
 }
 
 }  // namespace specphase
