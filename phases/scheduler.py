@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from phases.estimates.acceptance import Acceptance
-from phases.estimates.costs import Costs
+from phases.estimates.costs import Costs, DrafterKind
 from phases.host.config import Config
 from phases.host.results import Event
 from phases.host.shapes import MAX_DRAFT_TOKENS, DraftShape
@@ -20,6 +20,8 @@ from phases.requests import Change, Request, State
 from phases.scheduling.commit import cut_short
 from phases.scheduling.resume_points import ResumePoints
 from phases.scheduling.reuse import Reuse
+
+_NO_DRAFTER = DrafterCapabilities()
 
 
 @attrs.define
@@ -44,13 +46,13 @@ class Scheduler:
     agreed_depth: int = MAX_DRAFT_TOKENS  # No rank drafts deeper in the step that is being planned.
     carry: Handle = None  # The last target forward left this on the device.
     in_flight: Plan | None = None  # It is launched, but the host has not read its picks.
-    costs: Costs = attrs.field(factory=Costs)
+    costs: Costs = attrs.field()
     acceptance: Acceptance = attrs.field(factory=Acceptance)  # A new request starts from this average.
     events: list[Event] = attrs.field(factory=list)  # The host has yet to be given these.
 
     @ledger.default
     def _empty_ledger(self) -> Ledger:
-        models = self.capabilities, self.capabilities.drafter or DrafterCapabilities()
+        models = self.capabilities, self.drafter
         target, drafter = (ModelMemory.of(self.config, m.windows, recurrent=m.recurrent) for m in models)
         return Ledger(self.config.pages, self.config.page_size, target, drafter)
 
@@ -61,10 +63,19 @@ class Scheduler:
 
     @reuse.default
     def _configured_reuse(self) -> Reuse:
-        drafter = self.capabilities.drafter
-        in_pages = drafter is not None and drafter.state_in_pages
-        lookahead = 1 if self.feature_size else 0
+        in_pages, lookahead = self.drafter.state_in_pages, 1 if self.drafter.needs_every_feature else 0
         return Reuse(self.config.prefix_cache, in_pages, lookahead, ResumePoints(self.config))
+
+    @costs.default
+    def _unmeasured_costs(self) -> Costs:
+        drafter = self.drafter
+        drafts_apart = drafter.block_rows > 0 or drafter.reads_target_kv
+        return Costs(kind=DrafterKind(drafter.needs_target_features, drafts_apart, drafter.block_rows))
+
+    @property
+    def drafter(self) -> DrafterCapabilities:
+        """Without a drafter, nothing is needed or supported."""
+        return self.capabilities.drafter or _NO_DRAFTER
 
     @property
     def running(self) -> list[Request]:
@@ -83,6 +94,10 @@ class Scheduler:
     def feature_size(self) -> int:
         drafter = self.capabilities.drafter
         return drafter.feature_size if drafter else 0
+
+    @property
+    def drafter_reads_target_kv(self) -> bool:
+        return self.drafter.reads_target_kv
 
     @property
     def draft_context(self) -> int:
@@ -141,7 +156,9 @@ class Scheduler:
 
     def with_features(self) -> list[Request]:
         """List the requests with target features that the drafter has yet to take."""
-        requests = self.active.values() if self.feature_size else ()
+        if not self.feature_size:
+            return []
+        requests = self.running if self.drafter.reads_target_kv else self.active.values()
         return [r for r in requests if max(r.drafter_len, 1) <= r.kv_len and self.draft_room(r)]
 
     def end_round(self) -> None:
@@ -222,8 +239,7 @@ class Scheduler:
         self.reuse.move_on(self.ledger, request, kv_len)
 
     def _take_pages(self, request: Request) -> bool:
-        # A head cannot catch up later, since the target's features are not kept.
-        needs_drafter_kv = self.feature_size > 0 and self.draft_room(request) > 0
+        needs_drafter_kv = self.drafter.needs_every_feature and self.draft_room(request) > 0
         if self.reuse.is_being_computed(
             self.ledger, request, [*self.prefilling, *self.with_features()], needs_drafter_kv=needs_drafter_kv
         ):

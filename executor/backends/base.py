@@ -73,6 +73,8 @@ class Model(ABC, Generic[Metadata]):
     As in FlashInfer, `plan` takes host lengths and `run` takes device contents. A plan serves one run.
     """
 
+    has_cheap_head = False  # It only approximates the logits of unlikely tokens.
+
     def __init__(self, description: Description, kernels: Choice) -> None:
         self.description, self.kernels = description, kernels
         self._held: tuple[Batch, Metadata] | None = None
@@ -93,7 +95,10 @@ class Model(ABC, Generic[Metadata]):
             detail = f"planned {held[0] if held else 'nothing'}, but ran {batch}"
             raise RuleViolationError(Rule.PLAN_BEFORE_RUN, batch.phase, detail)
         outputs, forward = self._run(batch, held[1], contents)
-        if not self.description.attentions:  # Nothing is planned, and the states report their own lengths.
+        if only_appends := self.description.only_appends(batch.level):
+            outputs = Outputs(outputs.logits.new_empty(0, self.description.vocab_size), None)
+        # Without attention nothing is planned. Recurrent states report their own lengths.
+        if only_appends or not self.description.attentions:
             bare = Attention(batch.rows, batch.kv_lens, ())
             forward = attrs.evolve(forward, planned=bare, ran=bare, filler_rows=0)
         return outputs, forward
@@ -219,14 +224,23 @@ class Backend(ABC):
         weights: WeightSource,
         quantize: str | None = None,
         kernels: Choice | None = None,
+        target: Model[Any] | None = None,
     ) -> Model[Any]:
-        """`quantize` is one of `quantizations`."""
+        """`quantize` is one of `quantizations`.
+
+        A head that borrows weights or reads KV gets them from `target`, whose pools are allocated first.
+        """
         self._check_operations(description)
-        return self._load(description, weights, quantize, kernels or self.choose_kernels(description))
+        return self._load(description, weights, quantize, kernels or self.choose_kernels(description), target)
 
     @abstractmethod
     def _load(
-        self, description: Description, weights: WeightSource, quantize: str | None, kernels: Choice
+        self,
+        description: Description,
+        weights: WeightSource,
+        quantize: str | None,
+        kernels: Choice,
+        target: Any,
     ) -> Model[Any]: ...
 
     def in_use(self) -> contextlib.AbstractContextManager[object]:

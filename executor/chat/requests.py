@@ -12,12 +12,13 @@ from executor.chat.arguments import branches, properties_of
 from executor.chat.conversation import Conversation, Json, Tool
 from executor.chat.grammar import Reasoning, constrains_calls, reply_grammar
 from executor.chat.lark import Lark
+from executor.chat.likely_text import likely_text
 from executor.chat.reader import ReplyReader, StopGate
 from executor.chat.response_template import CALLS, REASONING, adopted_template, built_template, without_calls
 from executor.chat.template import ChatTemplate
 from executor.models.tokenization import Tokenizer
 from phases import InvalidInputError, SamplingParams
-from phases.host.params import MAX_TOKEN_IDS, Grammar
+from phases.host.params import MAX_PREDICTION_TOKENS, MAX_TOKEN_IDS, Grammar
 from phases.host.text import TextStream, Vocabulary
 
 _LAST_TOKENS = 32  # A chat template begins the reply within this many tokens of the prompt's end.
@@ -50,6 +51,9 @@ class ChatRequests:
                     "this model's calls can be parsed but not constrained: leave out strict, tool_choice, "
                     "parallel_tool_calls and the reply's schema"
                 )
+        if params.speculate and not params.lookup_ids and (text := likely_text(conversation, params, calls)):
+            ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            params = attrs.evolve(params, lookup_ids=ids[-MAX_PREDICTION_TOKENS:])
         if not (conversation.tools or reasoning or self._own_template):
             return params, None
 

@@ -7,7 +7,7 @@ import attrs
 
 from executor.backends.base import Backend, Model
 from executor.backends.kernel_table import DRAFTER_PHASES, TARGET_PHASES, Choice
-from executor.engine.drafters import Draft, Member, build_drafter, members_of
+from executor.engine.drafters import Draft, Member, Unloaded, build_drafter, members_of
 from executor.engine.options import (
     Options,
     Progress,
@@ -19,6 +19,7 @@ from executor.engine.options import (
 from executor.engine.pools import allocate_pools, grouped_windows, size_pools
 from executor.engine.warm_up import warm_up
 from executor.models.checkpoint import Checkpoint
+from executor.models.description import Description
 from executor.models.head import Head
 from executor.models.tokenization import Tokenizer
 from executor.models.vocabulary import TokenizerVocabulary
@@ -29,7 +30,8 @@ from executor.runner.runner import Runner
 from executor.runner.sharded import ShardedRunner
 from executor.sampling.constraints import Constraints
 from executor.sampling.sampler import Sampler
-from phases import TABLE, Config
+from phases import TABLE, Config, DrafterCapabilities, InvalidInputError
+from phases.host.validation import whole_number
 
 
 @attrs.frozen
@@ -70,18 +72,20 @@ def assemble(
         if own_share.description.is_sharded:
             backend.connect(peers)
 
-    models = [
-        _load(spec, own, backend, options.get("progress")) for spec, own in zip(specs, weights, strict=True)
-    ]
+    models: list[Model[Any]] = []
+    for spec, own in zip(specs, weights, strict=True):
+        models.append(_load(spec, own, backend, options.get("progress"), next(iter(models), None)))
     windows = [grouped_windows(description, config, options) for description in descriptions]
     sampler = _sampler(backend, target.description.vocab_size, config, tokenizer)
     drafter = build_drafter(members, (models[1], weights[1]) if models[1:] else None, sampler, windows[-1])
     if drafter is not None and config.adapt:
         config = attrs.evolve(config, shape=largest_shape(drafter.capabilities, backend))
+    if drafter is not None and drafter.capabilities.block_rows > config.max_rows and windows[-1]:
+        config = attrs.evolve(config, max_draft_rows=drafter.capabilities.block_rows)
     config = size_pools(descriptions, config, backend, options, peers)
     with backend.allocating(f"a KV pool of {config.kv_tokens} tokens"):
         for model, own_windows in zip(models, windows, strict=True):
-            allocate_pools(model, config, own_windows)
+            allocate_pools(model, config, windows[0] if model.description.reads_target_kv else own_windows)
 
     runner_type = ShardedRunner if own_share.description.is_sharded else Runner
     drafter_kernels = [kernel for spec in specs[1:] for kernel in spec.kernels.values()]
@@ -98,10 +102,14 @@ def _specify_models(
     target: Checkpoint, members: Sequence[Member], config: Config, backend: Backend, options: Options
 ) -> list[_ModelSpec]:
     """Return the specs of the models to load, with the target's first."""
-    drafter = next((member for member in members if isinstance(member, Checkpoint | Head)), None)
+    drafter = next((member for member in members if isinstance(member, Unloaded)), None)
     if isinstance(drafter, Head):
         check_candidates(config.shape, drafter.config.draft_vocab_size)
+    if drafter is not None and not isinstance(drafter, Checkpoint):
         target, drafter = drafter.pair_with(target)
+    for own in (member.capabilities for member in members if not isinstance(member, Unloaded)):
+        if own.feature_layers:
+            target = attrs.evolve(target, description=_with_features(target.description, own))
     quantize = quantization(backend, options, of_drafter=False)
     draft_quantize = quantization(backend, options, of_drafter=True)
     kernels = backend.choose_kernels(target.description, TARGET_PHASES, options.get("kernels"))
@@ -114,10 +122,31 @@ def _specify_models(
     return specs
 
 
-def _load(spec: _ModelSpec, weights: WeightSource, backend: Backend, progress: Progress | None) -> Model[Any]:
+def _with_features(target: Description, drafter: DrafterCapabilities) -> Description:
+    """As in transformers' `hidden_states`, 0 is the embedding, and the last comes after the final norm."""
+    layers = [whole_number("a feature layer", layer, 0, target.layers) for layer in drafter.feature_layers]
+    if layers != sorted(set(layers)):
+        raise InvalidInputError(f"feature_layers must be in rising order, and {layers} are not")
+    tapped = target.tapped([layer for layer in layers if layer < target.layers])
+    tapped = tapped.tapped_at_the_end() if target.layers in layers else tapped
+    if tapped.feature_size != drafter.feature_size:
+        raise InvalidInputError(
+            f"the drafter's feature_size is {drafter.feature_size}, but layers {layers} of the target "
+            f"give {tapped.feature_size} features"
+        )
+    return tapped
+
+
+def _load(
+    spec: _ModelSpec,
+    weights: WeightSource,
+    backend: Backend,
+    progress: Progress | None,
+    target: Model[Any] | None,
+) -> Model[Any]:
     source = weights if progress is None else _Counted(spec.checkpoint, weights, progress)
     with backend.allocating("the weights"):
-        return backend.load(spec.checkpoint.description, source, spec.quantize, spec.kernels)
+        return backend.load(spec.checkpoint.description, source, spec.quantize, spec.kernels, target)
 
 
 def _sampler(backend: Backend, vocab_size: int, config: Config, tokenizer: Tokenizer | None) -> Sampler:

@@ -1,6 +1,5 @@
 """A prompt of any kind is tokenized and checked here, on the caller's thread, before anything is queued."""
 
-import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -58,7 +57,7 @@ class Intake:
         if self._chats:
             self._constraints.prepare(self._chats.marker_ids)
 
-    def encode(self, prompt: Prompt, max_context: int = sys.maxsize) -> list[int]:
+    def encode(self, prompt: Prompt, max_context: int) -> list[int]:
         if isinstance(prompt, Tensor | np.ndarray):
             return listed(prompt)
         if not isinstance(prompt, Conversation):

@@ -136,6 +136,7 @@ class Attend:
     """x is [queries | keys | values]: rotate, append to the cache, attend.
 
     Without `writes`, x is the queries alone, and an earlier layer of the same sizes and window has appended.
+    If no layer of a head writes, the caches are its target's, and its rows stand in for their last tokens.
     """
 
     cache: int  # Caches are numbered from 0, in the order of the layers that write them.
@@ -146,6 +147,33 @@ class Attend:
     rope: Rope | None
     sinks: Weight | None = None  # [heads]. Each is one more logit in its head's softmax, with no value.
     writes: bool = True
+
+
+@attrs.frozen
+class Append:
+    """x is [keys | values]: rotate them and append them to the layer's cache, as it would. x is used up."""
+
+    layer: Attend
+
+
+@attrs.frozen
+class StartBlock:
+    """A block drafter's forward at level 0 ends here, with no outputs. At a later level it begins here."""
+
+    rows: int  # A request's whole block has this many.
+
+
+@attrs.frozen
+class ConvolveBlock:
+    """x[row] = the sum over taps of (weight[side, tap] + buffer[row, side, tap]) * x[row - tap].
+
+    Only a request's rows in this forward count, so there is no state. The buffer is [sides, taps, groups],
+    and the neighbouring channels of a group share its value.
+    """
+
+    weight: Weight  # [sides, taps, channels]
+    side: int
+    buffer: int
 
 
 @attrs.frozen
@@ -273,34 +301,37 @@ class Tap:
     """features = [features | the buffer, or else x], for every row."""
 
     buffer: int | None = None
+    width: int | None = None  # It has this many columns, if not the hidden size.
 
 
 @attrs.frozen
 class TakeStates:
     """x = states; residual = 0.
 
-    At a batch's level 0 the states are the target's features, and x = states @ projection.T. Before that
-    they are cut into an equal part for each of `norms`, if there are any: part = rmsnorm(part) * norm.
+    At a batch's level 0 the states are the target's features, and with a projection x = states @ its
+    transpose. Before that they are cut into an equal part for each of `norms`: part = rmsnorm(part) * norm.
     """
 
-    projection: Weight  # [hidden, the target's feature size]
-    norms: tuple[Weight, ...]
-    eps: float
+    width: int
+    projection: Weight | None = None  # [width, the target's feature size]
+    norms: tuple[Weight, ...] = ()
+    eps: float = 0.0
 
 
 @attrs.frozen
 class JoinEmbedding:
-    """x = [rmsnorm(table[tokens]) * norm | x]."""
+    """x = [rmsnorm(table[tokens]) * norm | x], or without a norm [table[tokens] * scale | x]."""
 
-    table: Weight  # [the target's vocab, hidden]
-    norm: Weight
-    eps: float
+    table: Weight  # [the target's vocab, as wide as x]
+    norm: Weight | None = None
+    eps: float = 0.0
+    scale: float = 1.0
 
 
 Operation = (
     Embed | AddNorm | Norm | HeadNorm | Linear | Bias | Scale | ScaleStream | SiluGate | GeluGate
     | Save | Restore | Split | Add | Multiply | Attend | Convolve | DeltaRule | Mixture
-    | KeepLogitRows | Tap | TakeStates | JoinEmbedding
+    | KeepLogitRows | Tap | TakeStates | JoinEmbedding | Append | StartBlock | ConvolveBlock
 )  # fmt: skip
 
 
@@ -317,6 +348,8 @@ def weight_groups(operation: Operation) -> list[tuple[Weight, ...]]:
             return [weights]
         case Embed(weight) | AddNorm(weight) | Norm(weight) | ScaleStream(weight) | Convolve(_, weight):
             singles = [weight]
+        case ConvolveBlock(weight):
+            singles = [weight]
         case HeadNorm(_, runs):
             singles = [weight for _, weight in runs]
         case Attend():
@@ -325,7 +358,7 @@ def weight_groups(operation: Operation) -> list[tuple[Weight, ...]]:
             singles = [operation.log_rates, operation.time_biases]
         case Mixture():
             singles = [operation.router, operation.router_bias, operation.expert_scales]
-        case TakeStates(projection, norms):
+        case TakeStates(_, projection, norms):
             singles = [projection, *norms]
         case JoinEmbedding(table, norm):
             singles = [table, norm]

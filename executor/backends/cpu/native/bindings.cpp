@@ -167,12 +167,12 @@ Report run(Program& program, const Plan& plan, const Column<std::int64_t>& token
                      exchange_through(exchange));
 }
 
-// Gives each layer's (scale, window, soft cap), with None for what is off.
+// Gives each layer's (scale, window, soft cap, causal), with None for what is off.
 nb::list layers_of(const Report& report) {
   nb::list layers;
-  for (const auto& [scale, window, soft_cap] : report.attention.layers) {
+  for (const auto& [scale, window, soft_cap, causal] : report.attention.layers) {
     layers.append(nb::make_tuple(scale, window ? std::optional(window) : std::nullopt,
-                                 soft_cap > 0 ? std::optional(soft_cap) : std::nullopt));
+                                 soft_cap > 0 ? std::optional(soft_cap) : std::nullopt, causal));
   }
   return layers;
 }
@@ -245,6 +245,15 @@ void define(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Context>, float>())
       .def("new_matrix", &Program::new_matrix)
+      .def(
+          "borrow_matrix",
+          [](Program& own, const Program& lender, size_t matrix) {
+            return own.borrow_matrix(lender, matrix);
+          },
+          nb::keep_alive<1, 2>())
+      .def(
+          "borrow_caches", [](Program& own, const Program& lender) { own.borrow_caches(lender); },
+          nb::keep_alive<1, 2>())
       .def("pack_floats", fill_with_floats, "matrix"_a, "first"_a, "weights"_a.noconvert(), WithoutGil())
       .def("pack_ggml", fill_with_ggml, "matrix"_a, "first"_a, "type"_a, "blocks"_a.noconvert(), WithoutGil())
       .def("pack_codes", fill_with_codes, "matrix"_a, "first"_a, "codes"_a.noconvert(),
@@ -271,13 +280,17 @@ void define(nb::module_& module) {
       .def("linear", &Program::linear)
       .def("cheap_head", &Program::cheap_head, WithoutGil())
       .def("attend", &Program::attend, "cache"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a,
-           "window"_a.none(), "soft_cap"_a.none(), "rope"_a.none(), "sinks"_a, "writes"_a)
+           "window"_a.none(), "soft_cap"_a.none(), "causal"_a, "rope"_a.none(), "sinks"_a, "writes"_a)
+      .def("append_kv", &Program::append_kv, "cache"_a, "kv_heads"_a, "head_dim"_a, "window"_a.none(),
+           "rope"_a.none())
+      .def("start_block", &Program::start_block)
+      .def("convolve_block", &Program::convolve_block)
       .def("convolve", &Program::convolve)
       .def("delta_rule", &Program::delta_rule)
       .def("mixture", &Program::mixture, "router"_a, "experts"_a, "first"_a, "top_k"_a, "normalized"_a,
            "gate"_a, "router_input"_a.none(), "router_bias"_a, "expert_scales"_a)
       .def("keep_logit_rows", &Program::keep_logit_rows)
-      .def("take_states", &Program::take_states)
+      .def("take_states", &Program::take_states, "width"_a, "projection"_a.none(), "norms"_a, "eps"_a)
       .def("allocate", &Program::allocate, WithoutGil())
       .def("move", move_slots, "sources"_a, "destinations"_a, "windows"_a, WithoutGil())
       .def("commit", commit, "slots"_a, "paths"_a, "lengths"_a, WithoutGil())

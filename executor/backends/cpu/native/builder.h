@@ -23,6 +23,9 @@ class Builder {
 
   // Returns the number by which the operations name the matrix. The functions of packing.h fill it.
   size_t new_matrix(size_t outputs, size_t inputs, Format format, float factor);
+  // These two copy nothing, so the lender must outlive this builder. Borrowed caches can only be read.
+  size_t borrow_matrix(const Builder& lender, size_t matrix);
+  void borrow_caches(const Builder& lender);
   const Matrix& matrix_at(size_t matrix) const;
   Context& context() const { return *context_; }
   size_t weight_bytes() const;
@@ -31,7 +34,7 @@ class Builder {
 
   // Each appends one operation.
   void embed(size_t table);
-  void join_embedding(size_t table, Floats norm, float eps);
+  void join_embedding(size_t table, Floats norm, float eps, float scale);
   void add_norm(Floats weight, float eps);
   void norm(Floats weight, float eps);
   void head_norm(std::vector<std::pair<size_t, Floats>> runs, float eps);
@@ -47,8 +50,12 @@ class Builder {
   void linear(const std::vector<size_t>& parts);
   void cheap_head(size_t matrix);
   void attend(size_t cache, size_t heads, size_t kv_heads, size_t head_dim, float scale,
-              std::optional<size_t> window, std::optional<float> soft_cap, std::optional<size_t> rope,
-              Floats sinks, bool writes);
+              std::optional<size_t> window, std::optional<float> soft_cap, bool causal,
+              std::optional<size_t> rope, Floats sinks, bool writes);
+  void append_kv(size_t cache, size_t kv_heads, size_t head_dim, std::optional<size_t> window,
+                 std::optional<size_t> rope);
+  void start_block();
+  void convolve_block(Floats weights, size_t sides, size_t side, size_t buffer);
   void convolve(size_t channels, Floats weights, Activation activation);
   void delta_rule(size_t key_heads, size_t value_heads, size_t key_dim, size_t value_dim, Floats log_rates,
                   Floats time_biases, bool tiled);
@@ -56,7 +63,7 @@ class Builder {
                bool normalized, Gate gate, std::optional<size_t> router_input, Floats router_bias,
                Floats expert_scales);
   void keep_logit_rows();
-  void take_states(size_t projection, std::vector<Floats> norms, float eps);
+  void take_states(size_t width, std::optional<size_t> projection, std::vector<Floats> norms, float eps);
 
  protected:
   template <class Kind>
@@ -69,6 +76,7 @@ class Builder {
   std::vector<size_t> mixtures_;  // These are their places among the operations.
   size_t width_ = 0;              // x has this width after the last operation.
   bool keeps_logit_rows_ = false;
+  const Builder* lender_ = nullptr;   // The caches are this one's, if there is one.
   std::shared_ptr<Storage> storage_;  // It is sized for the operations so far, so a new one drops it.
 
  private:
@@ -79,11 +87,13 @@ class Builder {
   const Matrix& table_at(size_t table);
   size_t width_of(size_t buffer) const;
   void fill(size_t buffer, size_t width);
+  void check_head(size_t head_dim, std::optional<size_t> rope) const;
   void find_cache(size_t cache, Attend& attend);
   StatePlace new_state(size_t state_floats, size_t input_size);
 
   Arena weights_;
   std::vector<Matrix> matrices_;
+  size_t borrowed_bytes_ = 0;
   std::vector<size_t> buffer_widths_;  // These are as of the last operation. An unfilled buffer has 0.
   std::vector<Attend> caches_;         // Each is known by the operation that writes it.
 };

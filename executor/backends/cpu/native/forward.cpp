@@ -38,7 +38,9 @@ class Forward {
 
   Report run() {
     const std::vector<Operation>& operations = architecture_.operations;
-    for (size_t i = 0; i + 1 < operations.size(); ++i) {
+    const size_t first = inputs_.states.are_features ? 0 : architecture_.block_start;
+    for (size_t i = first; i + 1 < operations.size(); ++i) {
+      if (i == architecture_.block_start && i != first) return {};
       width_ = architecture_.widths[i];
       next_codes_ = first_codes(operations[i + 1]);
       std::visit([this](const auto& operation) { apply(operation); }, operations[i]);
@@ -144,6 +146,30 @@ class Forward {
     replace_x();
   }
 
+  void apply(const StartBlock&) {}
+
+  void apply(const ConvolveBlock& convolve) {
+    std::vector<size_t> reach;  // Each row has this many taps that fall within its request.
+    for (const Plan::Request& request : inputs_.plan.requests) {
+      for (size_t rows = 1; rows <= request.rows; ++rows) reach.push_back(std::min(rows, convolve.taps));
+    }
+    const Rows source = replace_x();
+    const size_t width = width_, group_size = width / convolve.groups;
+    rewrite_rows([&](size_t row) {
+      float* const x = row_of(x_, row);
+      const float* by_group = row_of(registers_.buffers[convolve.buffer], row) + convolve.column;
+      std::fill_n(x, width, 0.f);
+      for (size_t tap = 0; tap < reach[row]; ++tap) {
+        const float *const earlier = row_of(source, row - tap), *const weights =
+                                                                    &convolve.weights[tap * width];
+        for (size_t begin = 0; begin < width; begin += group_size) {
+          const float offset = *by_group++;
+          for (size_t i = begin; i < begin + group_size; ++i) x[i] += (weights[i] + offset) * earlier[i];
+        }
+      }
+    });
+  }
+
   void apply(const Convolve& convolve) {
     recurrent_->apply(convolve, x_, width_, spare_);
     replace_x();
@@ -190,17 +216,18 @@ class Forward {
 
   void apply(const TakeStates& take) {
     const States& states = inputs_.states;
-    const std::optional<Codes> codes = states.are_features ? take.projection.format.codes : next_codes_;
+    const bool projects = states.are_features && take.projection;
+    const std::optional<Codes> codes = projects ? take.projection->format.codes : next_codes_;
     each_row(x_, states.width, codes, [&](size_t row) {
       float* x = row_of(x_, row);
       std::fill_n(row_of(registers_.buffers[kResidual], row), width_, 0.f);
       std::copy_n(states.values + row * states.width, states.width, x);
-      if (!states.are_features) return;
+      if (!projects) return;
       for (const std::vector<float>& norm : take.norms) {
         kernels_.norm(std::exchange(x, x + norm.size()), norm.data(), norm.size(), take.eps);
       }
     });
-    if (states.are_features) apply(Linear{{take.projection}});
+    if (projects) apply(Linear{{*take.projection}});
   }
 
   Context& context_;
