@@ -17,7 +17,7 @@ from executor.backends.kernel_table import MODEL_PHASES, Capability, Choice, cho
 from executor.backends.sizes import count_values, format_bytes
 from executor.models.description import Description
 from executor.models.operations import Operation
-from executor.models.weights import WeightSource
+from executor.models.weights import Weight, WeightSource
 from executor.ranks.group import Group
 from executor.ranks.peers import Peers
 from phases.contract.reports import Attention, Forward
@@ -137,6 +137,16 @@ class Model(ABC, Generic[Metadata]):
     @abstractmethod
     def copy_states(self, source: Sequence[int], destination: Sequence[int]) -> None:
         """Copy state slots with their lengths but without their kept columns, reading before writing."""
+
+    def check_update(self, weights: Sequence[Weight], source: WeightSource) -> None:
+        """Refuses new weights that `update` could not take. Most back ends take any."""
+
+    @abstractmethod
+    def update(self, weights: Sequence[Weight], source: WeightSource) -> None:
+        """Replace these weights, and whatever was made from them. The KV and the states may be lost.
+
+        A model that borrows from one that was updated must be updated next, if only with no weights.
+        """
 
     def load_and_save_states(self, entries: Sequence[Entry]) -> None:
         """Make the copies that the entries ask for before their forward."""

@@ -1,6 +1,6 @@
 """An executor is put together in order: checks, weights, the drafter, the pools and warm-up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -50,7 +50,9 @@ def assemble(
     options: Options,
     tokenizer: Tokenizer | None = None,
     peers: Peers | None = None,
+    on_load: Callable[[Checkpoint, WeightSource, Model[Any]], None] = lambda *_: None,
 ) -> tuple[Runner, Config]:
+    """`on_load` is told of the target, and then of the drafter if that has weights."""
     config = configure(target, backend, options)
     members, table = members_of(draft), options.get("table", TABLE)
     own_share = target
@@ -75,6 +77,7 @@ def assemble(
     models: list[Model[Any]] = []
     for spec, own in zip(specs, weights, strict=True):
         models.append(_load(spec, own, backend, options.get("progress"), next(iter(models), None)))
+        on_load(spec.checkpoint, own, models[-1])
     windows = [grouped_windows(description, config, options) for description in descriptions]
     sampler = _sampler(backend, target.description.vocab_size, config, tokenizer)
     drafter = build_drafter(members, (models[1], weights[1]) if models[1:] else None, sampler, windows[-1])

@@ -1,12 +1,15 @@
 """Under asyncio, one thread steps the engine, and any number of tasks submit and read."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator, Sequence
 from typing import Self
 
 from executor.engine.engine import Engine
 from executor.engine.engine_thread import EngineThread, Inbox
 from executor.engine.intake import Prompt, Request, each_choice
+from executor.models.lora import Lora
+from executor.models.tensor_weights import Tensors
 from phases import Event, InvalidInputError, RankError, Result, SamplingParams
 from phases.host.validation import whole_number
 
@@ -96,6 +99,20 @@ class AsyncEngine:
         async with await self._submit([(prompt, params)]) as events:
             (result,) = [event.result async for _, event in events if event.result]
         return result
+
+    async def update_weights(
+        self, tensors: Tensors = (), *, lora: Lora | None = None, drafter: bool = False
+    ) -> None:
+        """Earlier requests first end on the old weights, and later ones wait for the new.
+
+        Leave the tensors as they are until this returns. Cancelling stops only an update that has not begun.
+        """
+        if self.engine.ranks > 1:
+            raise InvalidInputError(
+                "with several ranks, only Engine can update weights: these never pause together"
+            )
+        update = functools.partial(Engine.update_weights, tensors=tensors, lora=lora, drafter=drafter)
+        await asyncio.wrap_future(self._stepper.when_idle(update))
 
     async def close(self) -> None:
         """Abort what is unfinished, and give back the thread and the engine's memory."""

@@ -11,19 +11,24 @@ from typing import Self, Unpack
 import attrs
 import numpy as np
 from torch import Tensor
+from torch.nn import Module
 
 from executor.backends import open_backend
 from executor.backends.base import Backend
 from executor.chat.reader import ReplyReader
 from executor.engine.assembly import assemble
 from executor.engine.drafters import Draft
+from executor.engine.in_memory import open_in_memory
 from executor.engine.intake import Array, Intake, Prepared, Prompt, each_choice
 from executor.engine.options import Options, largest_shape
 from executor.engine.pretrained import NamedDraft, open_pretrained, resolve_auto
 from executor.engine.progress import ProgressBar
 from executor.engine.scoring import Completion, score
 from executor.engine.turns import Turns
+from executor.engine.updater import Updater
 from executor.models.checkpoint import Checkpoint
+from executor.models.lora import Lora
+from executor.models.tensor_weights import Tensors
 from executor.models.tokenization import Tokenizer
 from executor.ranks.peers import Peers
 from executor.ranks.place import DEFAULT_TIMEOUT, Place
@@ -68,6 +73,7 @@ class Engine:
         if not isinstance(target, Checkpoint):
             raise InvalidInputError("Engine takes a Checkpoint; for a hub id use Engine.from_pretrained")
         target, draft = target.with_eos_of(tokenizer), resolve_auto(draft, target, tokenizer)
+        updater, target = Updater.starting_with(target, options.get("lora"))
         self.description, self.tokenizer = target.description, tokenizer
         self.sampling_defaults = dict(target.sampling_defaults)  # The engine itself never applies them.
         place = Place.for_engine(options.get("distributed"), has_experts=bool(target.description.mixtures))
@@ -78,7 +84,9 @@ class Engine:
         try:
             self.peers = Peers(place, timeout) if place.ranks > 1 else None
             with self.backend.in_use():
-                runner, config = assemble(target, draft, self.backend, options, tokenizer, self.peers)
+                runner, config = assemble(
+                    target, draft, self.backend, options, tokenizer, self.peers, updater.add
+                )
             if self.peers:
                 self.peers.finish_starting()
         except BaseException:
@@ -91,6 +99,7 @@ class Engine:
         self._undelivered: list[Event] = []  # `step` has yet to return these.
         self._inboxes: dict[int, deque[Event]] = {}  # Calls of `generate` and `stream` read these requests.
         self._readers: dict[int, ReplyReader] = {}
+        self._updater: Updater | None = updater
         self._turns = Turns()
 
     @classmethod
@@ -104,6 +113,21 @@ class Engine:
     ) -> Self:
         """`model`, and `draft` unless it is "lookup", name a hub id, a directory or a GGUF file."""
         target, opened, tokenizer = open_pretrained(model, draft)
+        return cls(target, draft=opened, backend=backend, tokenizer=tokenizer, **options)
+
+    @classmethod
+    def from_model(
+        cls,
+        model: Module,
+        tokenizer: Tokenizer | None = None,
+        *,
+        draft: NamedDraft | Module = None,
+        backend: str | Backend = "auto",
+        **options: Unpack[Options],
+    ) -> Self:
+        """Copy the weights of a transformers or PEFT model in memory. `draft` may be a transformers model."""
+        target, opened, adapter = open_in_memory(model, draft, tokenizer, options.get("lora"))
+        options["lora"] = adapter
         return cls(target, draft=opened, backend=backend, tokenizer=tokenizer, **options)
 
     @property
@@ -213,6 +237,28 @@ class Engine:
         with self._turns.take():
             self.loop.abort(request_id)
 
+    def update_weights(
+        self, tensors: Tensors = (), *, lora: Lora | None = None, drafter: bool = False
+    ) -> None:
+        """Replace some or all of the target's weights, or the drafter's, and forget the prefix cache.
+
+        An adapter takes the place of the one before. A refusal changes nothing.
+        """
+        with self._turns.take():
+            if self.loop.has_requests:
+                raise InvalidInputError("weights cannot change while a request is unfinished")
+            assert self._updater is not None
+            write = self._updater.prepare(tensors, lora, drafter=drafter)
+            self._wind_down()
+            self.loop.scheduler.ledger.clear()
+            try:
+                with self.backend.in_use():
+                    write()
+            except BaseException as error:
+                error.add_note("The engine was closed, since it holds only part of the new weights.")
+                self.__exit__(type(error))
+                raise
+
     @contextlib.contextmanager
     def with_shape(self, shape: DraftShape | None) -> Iterator[None]:
         """Draft in another shape for a while, on an idle engine. Graphs exist only for the first shape."""
@@ -245,7 +291,7 @@ class Engine:
         finally:
             with self._turns.take():
                 if self._loop is not None:
-                    self._loop = None
+                    self._loop = self._updater = None
                     self._drop_out()
                     self.backend.close()
 

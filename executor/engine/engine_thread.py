@@ -5,7 +5,9 @@ import contextlib
 import queue
 import threading
 import weakref
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from executor.engine.engine import Engine
@@ -45,8 +47,16 @@ class _Abort(NamedTuple):
     inbox: Inbox
 
 
+class _WhenIdle(NamedTuple):
+    """It waits for the requests that came before it, and those that come after wait for it."""
+
+    action: Callable[[Engine], None]
+    done: Future[None]
+
+
 # None tells the thread to stop. No command refers to the engine, so a queue keeps no weights alive.
-_Commands = queue.SimpleQueue[_Admit | _Abort | None]
+_Command = _Admit | _Abort | _WhenIdle
+_Commands = queue.SimpleQueue[_Command | None]
 
 
 class EngineThread:
@@ -54,11 +64,13 @@ class EngineThread:
 
     def __init__(self, engine: Engine, max_requests: int) -> None:
         self._engine, self._max_requests = engine, max_requests
-        self._lock = threading.Lock()  # It guards the next three.
+        self._lock = threading.Lock()  # It guards the next four.
+        self._futures: weakref.WeakSet[Future[None]] = weakref.WeakSet()
         self._inboxes: weakref.WeakSet[Inbox] = weakref.WeakSet()
         self.unfinished = 0
         self.stopped: Exception | None = None
         self._commands = _Commands()
+        self._held_back: deque[_Command] = deque()  # The first of these waits for an idle engine.
         self._exiting = threading.Event()
         self._places: dict[int, tuple[Inbox, int]] = {}  # Each request has an inbox, and an index there.
 
@@ -93,6 +105,14 @@ class EngineThread:
     def abort(self, inbox: Inbox) -> None:
         self._commands.put(_Abort(inbox))
 
+    def when_idle(self, action: Callable[[Engine], None]) -> Future[None]:
+        done = Future[None]()
+        with self._lock:
+            self.check_room(0)
+            self._futures.add(done)
+            self._commands.put(_WhenIdle(action, done))
+        return done
+
     def stop(self, reason: Exception) -> None:
         with self._lock:
             self.stopped = self.stopped or reason
@@ -102,6 +122,9 @@ class EngineThread:
         try:
             while self._obey():
                 self._step()
+            for command in self._held_back:  # They are aborted with the others.
+                if isinstance(command, _Admit):
+                    self._carry_out(command)
             for request in self._places:
                 self._engine.abort(request)
             while self._engine.busy and not self._exiting.is_set():
@@ -112,24 +135,53 @@ class EngineThread:
             self.stop(reason)
             for inbox in self._inboxes:
                 inbox.deliver(reason)
+        for done in self._futures:
+            if not done.done() and done.set_running_or_notify_cancel():
+                done.set_exception(self.stopped)
 
     def _obey(self) -> bool:
         """Carry out commands until there is a step to take. Return False once told to stop."""
         while not (self._engine.busy and self._commands.empty()):
+            if self._held_back and not self._engine.busy:
+                self._release_held_back()
+                continue
             try:
                 command = self._commands.get(timeout=IDLE_SECONDS if self._engine.ranks > 1 else None)
             except queue.Empty:
                 break
-            match command:
-                case None:
-                    return False
-                case _Admit(requests, inbox):
-                    inbox.requests = self._engine.submit_prepared(requests)
-                    self._places |= {request: (inbox, index) for index, request in enumerate(inbox.requests)}
-                case _Abort(inbox):
-                    for request in inbox.requests:
-                        self._engine.abort(request)
+            if command is None:
+                return False
+            self._take(command)
         return True
+
+    def _take(self, command: _Command) -> None:
+        aborts_admitted = isinstance(command, _Abort) and bool(command.inbox.requests)
+        if isinstance(command, _WhenIdle) or (self._held_back and not aborts_admitted):
+            self._held_back.append(command)
+        else:
+            self._carry_out(command)
+
+    def _release_held_back(self) -> None:
+        (first, *later), self._held_back = self._held_back, deque()
+        self._carry_out(first)
+        for command in later:
+            self._take(command)
+
+    def _carry_out(self, command: _Command) -> None:
+        match command:
+            case _Admit(requests, inbox):
+                inbox.requests = self._engine.submit_prepared(requests)
+                self._places |= {request: (inbox, index) for index, request in enumerate(inbox.requests)}
+            case _Abort(inbox):
+                for request in inbox.requests:
+                    self._engine.abort(request)
+            case _WhenIdle(action, done) if done.set_running_or_notify_cancel():
+                try:
+                    action(self._engine)
+                except BaseException as error:
+                    done.set_exception(_for_readers(error))
+                else:
+                    done.set_result(None)
 
     def _step(self) -> None:
         for event in self._engine.step():

@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from executor.backends.base import Backend
 from executor.models.checkpoint import Checkpoint
+from executor.models.lora import Lora
 from phases import TABLE, Chain, Config, DrafterCapabilities, DynamicTree, InvalidInputError, Table
 from phases.host.params import LogprobsMode, checked_logprobs_mode
 from phases.host.shapes import DraftShape
@@ -35,6 +36,7 @@ class Options(TypedDict, total=False):
     quantize: str | None
     draft_quantize: str | None
     kernels: Sequence[str] | None
+    lora: Lora | None
     table: Table
     logprobs_mode: LogprobsMode | None
     distributed: bool | None

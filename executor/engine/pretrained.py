@@ -30,11 +30,15 @@ def open_pretrained(model: Named, draft: NamedDraft) -> tuple[Checkpoint, Draft,
     files = open_files(model)
     target = checkpoint_of(files)
     tokenizer = load_tokenizer(files, target.family)
+    return target, open_drafts(draft, target, tokenizer), tokenizer
+
+
+def open_drafts(draft: NamedDraft, target: Checkpoint, tokenizer: Tokenizer | None) -> Draft:
     if draft is None:
-        return target, None, tokenizer
+        return None
     listed = draft if isinstance(draft, Sequence) and not isinstance(draft, str) else [draft]
     opened = [_open_drafter(member, tokenizer) for member in listed]
-    return target, resolve_auto(opened, target, tokenizer), tokenizer
+    return resolve_auto(opened, target, tokenizer)
 
 
 def resolve_auto(draft: Draft, target: Checkpoint, tokenizer: Tokenizer | None) -> Draft:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import attrs
@@ -19,6 +19,7 @@ from executor.models.gguf.locate import open_files
 from executor.models.gguf.tokenizer import GgufVocabulary
 from executor.models.gguf.weights import GgufWeights
 from executor.models.heads import kind_of, mtp
+from executor.models.quantization import Quantization
 from executor.models.random import RandomWeights
 from executor.models.safetensors_weights import SafetensorsWeights
 from executor.models.sampling_defaults import sampling_defaults
@@ -41,6 +42,9 @@ class Checkpoint:
     sampling_defaults: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
     # This opens the MTP head in the same files, or says why it cannot. It may download the head's files.
     open_mtp: Callable[[], "Checkpoint"] | None = None
+    # New tensors for its weights may come in these schemes, and beside these modules that nothing reads.
+    quantization: Quantization | None = None
+    idle_modules: Collection[str] = attrs.field(default=(), hash=False)
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
@@ -74,30 +78,63 @@ def _of_gguf(file: GgufFile) -> Checkpoint:
     head = functools.partial(
         _open_mtp, file.name, decoder, description, functools.partial(GgufWeights, file, layout)
     )
-    return Checkpoint(file.name, description, lambda: weights, eos, family, origin, defaults, head)
+    return Checkpoint(
+        file.name,
+        description,
+        lambda: weights,
+        eos,
+        family,
+        origin,
+        defaults,
+        head,
+        None,
+        decoder.idle_modules,
+    )
 
 
 def checkpoint_of(files: ModelFiles | GgufFile) -> Checkpoint:
     if isinstance(files, GgufFile):
         return _of_gguf(files)
-    name, config = files.name, files.read_config()
+    return checkpoint_from(
+        files.name, files.read_config(), files.read_json, functools.partial(SafetensorsWeights, files)
+    )
+
+
+def checkpoint_from(
+    name: str,
+    config: Mapping[str, Any],
+    read_json: Callable[[str], Mapping[str, Any] | None],
+    open_weights: Callable[..., WeightSource],
+) -> Checkpoint:
+    """`open_weights` takes the arguments of `SafetensorsWeights` that follow the files."""
     if kind_of(config):
         raise InvalidInputError(f"{name!r} is a draft head, not a whole model: give its path as `draft`")
     text = text_settings(config)
-    form, decoder = quantization.parse(text, files.read_json("hf_quant_config.json")), decoder_of(config)
+    form, decoder = quantization.parse(text, read_json("hf_quant_config.json")), decoder_of(config)
     description = decoder.whole_model()
     if form:
         description = form.describe(description)
-    generation = files.read_json("generation_config.json") or {}
+    generation = read_json("generation_config.json") or {}
     eos = _eos_token_ids(generation, description) or _eos_token_ids(text, description)
-    weights = functools.partial(SafetensorsWeights, files, description.weights, form, decoder.idle_modules)
+    weights = functools.partial(open_weights, description.weights, form, decoder.idle_modules)
     defaults = sampling_defaults(generation)
 
     def head_weights(head: Description) -> WeightSource:
-        return SafetensorsWeights(files, head.weights, form, prefix=mtp.PREFIX)
+        return open_weights(head.weights, form, prefix=mtp.PREFIX)
 
     head = functools.partial(_open_mtp, name, decoder, description, head_weights)
-    return Checkpoint(name, description, weights, eos, config["model_type"], None, defaults, head)
+    return Checkpoint(
+        name,
+        description,
+        weights,
+        eos,
+        config["model_type"],
+        None,
+        defaults,
+        head,
+        form,
+        decoder.idle_modules,
+    )
 
 
 def _open_mtp(

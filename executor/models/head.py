@@ -127,6 +127,13 @@ class HeadWeights:
     def tensor(self, name: str) -> Tensor:
         return self._tensors[name].detach()
 
+    def fixed_tensors(self) -> dict[str, Tensor | None]:
+        """Give the tensors that no back end holds. Those that nothing reads at all are None."""
+        read = {_OFFSETS, *self.config.index_tensors(), *(w.name for w in self.config.small_weights())}
+        held = {weight.name for weight in self.description.weights}
+        unused = dict.fromkeys(name for name in self.config.unused_tensors if name not in held)
+        return unused | {name: self.tensor(name).clone() for name in read & self._tensors.keys()}
+
     def _check(self, name: str, shape: tuple[int, ...], *, is_float: bool) -> None:
         if (tensor := self._tensors.get(name)) is None:
             raise InvalidInputError(f"{self._name} lacks the tensor {name}")

@@ -1,39 +1,23 @@
-"""This module reads weights from safetensors files: plain, stacked by expert, or quantised."""
+"""This module reads weights from safetensors files."""
 
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 from torch import Tensor
 
-from executor.models.decoder import EMBEDDING, OUTPUT_HEAD
 from executor.models.files import ModelFiles
-from executor.models.formats.scheme import FLOATS, Expected, Scheme
+from executor.models.named_weights import Header, NamedWeights, unwrapped
 from executor.models.quantization import Quantization
-from executor.models.weights import Stored, Weight, refuse_unused
+from executor.models.weights import Weight
 from phases.errors import InvalidInputError
 
-# Kernels that round their inputs to eight bits scale each row as it comes, so calibrated ranges are not read.
-_INPUT_RANGES = (".input_zero_point", ".activation_scale")
-_ROWS = 256  # Two embedding tables are compared this many rows at a time, to keep memory small.
 # What is read from an open file stays mapped, as a second copy; but each opening parses the whole header.
 MAPPED_BYTES = 32 << 20
-# A multimodal model holds its text model's tensors under one of these prefixes.
-_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.|^model\.(?=mtp\.)")
 
 
-class _Header(NamedTuple):
-    path: Path
-    name: str  # This is the file's own spelling.
-    dtype: str
-    shape: tuple[int, ...]
-
-
-class SafetensorsWeights:
-    """Every header is checked against `weights` first, so that a bad checkpoint fails before it loads."""
-
+class SafetensorsWeights(NamedWeights):
     def __init__(
         self,
         files: ModelFiles,
@@ -42,103 +26,17 @@ class SafetensorsWeights:
         idle_modules: Collection[str] = (),
         prefix: str = "",
     ) -> None:
-        """With a `prefix`, the other tensors are another model's."""
-        self._name, self._quantization = files.name, quantization
-        self._schemes: dict[str, Scheme] = {}  # Each quantised weight has one, under its name.
         self._open: dict[Path, Any] = {}
         self._mapped = 0
-        self._headers: dict[str, _Header] = {}
+        self._places: dict[str, tuple[Path, str]] = {}  # Each tensor has a file, and that file's spelling.
+        headers = {}
         for path in files.find_weights(naming=prefix):
-            self._headers |= {
-                name: own for name, own in _read_headers(path).items() if name.startswith(prefix)
-            }
-        self._expected: dict[str, None] = {}
-        for weight in weights:
-            self._check(weight)
-        if missing := [name for name in self._expected if name not in self._headers]:
-            raise InvalidInputError(f"{files.name} lacks {len(missing)} tensor(s), such as {missing[0]}")
-        if OUTPUT_HEAD in self._headers and OUTPUT_HEAD not in self._expected:
-            self._check_tied_head(files.name)
-        unused = self._headers.keys() - {OUTPUT_HEAD, *self._expected}
-        unused = {name for name in unused if name.rpartition(".")[0] not in idle_modules}
-        refuse_unused(
-            files.name, (name.removeprefix(prefix) for name in unused if not name.endswith(_INPUT_RANGES))
-        )
-
-    def read(self, weight: Weight) -> Stored:
-        if scheme := self._schemes.get(weight.name):
-            return self._read_quantized(weight, scheme)
-        if (place := weight.stacked) and weight.name not in self._headers:
-            return place.view(self._read(place.name, place.expert), weight.shape[0]).contiguous()
-        tensor = self._read(weight.name)
-        return tensor.float() + weight.plus if weight.plus else tensor
-
-    def _check(self, weight: Weight) -> None:
-        if scheme := self._scheme_of(weight):
-            self._schemes[weight.name] = scheme
-            for name, expected in _tensors_of(weight, scheme).items():
-                self._expect(name, expected)
-        elif (place := weight.stacked) and weight.name not in self._headers and place.name in self._headers:
-            self._expect(place.name, Expected(FLOATS, (place.shape,)))
-        else:
-            self._expect(weight.name, Expected(FLOATS, (weight.shape,)))
-
-    def _scheme_of(self, weight: Weight) -> Scheme | None:
-        """Give the scheme that the module's tensors fit best, or None if it was left as floats."""
-        header, module = self._headers.get(weight.name), _module(weight)
-        if self._quantization is None or len(weight.shape) != 2 or (header and header.dtype in FLOATS):
-            return None
-        fits: dict[Scheme, tuple[int, int]] = {}
-        refusal = None
-        for scheme in self._quantization.schemes:
-            if _prefix(weight, scheme) + scheme.codes in self._headers:
-                try:
-                    tensors = _tensors_of(weight, scheme)
-                except InvalidInputError as error:
-                    refusal = InvalidInputError(f"{module} cannot be quantised as the config says: {error}")
-                    continue
-                good = [self._fits(name, expected) for name, expected in tensors.items()]
-                fits[scheme] = sum(good), -len(good)
-        if refusal and not fits:
-            raise refusal
-        return max(fits, key=fits.__getitem__, default=None)
-
-    def _check_tied_head(self, model: str) -> None:
-        """Transformers unties a stored head that differs from the embedding, so only a copy is dropped."""
-        table = self._headers.get(EMBEDDING)
-        if not (table and table.shape == self._headers[OUTPUT_HEAD].shape) or not all(
-            self._read(EMBEDDING, rows).double().equal(self._read(OUTPUT_HEAD, rows).double())
-            for rows in (slice(first, first + _ROWS) for first in range(0, table.shape[0], _ROWS))
-        ):
-            raise InvalidInputError(
-                f"{model} has an {OUTPUT_HEAD} that differs from its embedding, though its config ties them: "
-                "set tie_word_embeddings to false in config.json"
-            )
-
-    def _fits(self, name: str, expected: Expected) -> bool:
-        found = self._headers.get(name)
-        return found is not None and found.dtype in expected.dtypes and found.shape in expected.shapes
-
-    def _expect(self, name: str, expected: Expected) -> None:
-        self._expected[name] = None
-        if (found := self._headers.get(name)) and not self._fits(name, expected):
-            dtypes = "floats" if expected.dtypes == FLOATS else " or ".join(expected.dtypes)
-            needed = f"{dtypes} {' or '.join(map(str, expected.shapes))}"
-            raise InvalidInputError(
-                f"{name} in {found.path} is {found.dtype} {found.shape}; the config needs {needed}"
-            )
-
-    def _read_quantized(self, weight: Weight, scheme: Scheme) -> Stored:
-        prefix, place = _prefix(weight, scheme), weight.stacked
-        part = (place.expert, place.rows(weight.shape[0])) if place and scheme.is_stacked else None
-        tensors = {name: self._read(prefix + name, part) for name in scheme.expected(*weight.shape)}
-        try:
-            return scheme.assemble(tensors, *weight.shape)
-        except InvalidInputError as error:
-            raise InvalidInputError(f"in {self._name}, {prefix}{error}") from error
+            for name, header in _read_headers(path).items():
+                self._places[unwrapped(name)], headers[unwrapped(name)] = (path, name), header
+        super().__init__(files.name, headers, weights, quantization, idle_modules, prefix)
 
     def _read(self, name: str, part: Any = None) -> Tensor:
-        path, name, *_ = self._headers[name]
+        path, name = self._places[name]
         if path not in self._open:
             self._open[path] = safetensors.safe_open(path, "pt")
         file = self._open[path]
@@ -149,32 +47,12 @@ class SafetensorsWeights:
         return tensor
 
 
-def _module(weight: Weight) -> str:
-    return weight.name.removesuffix(".weight")
-
-
-def _prefix(weight: Weight, scheme: Scheme) -> str:
-    """The names of a quantised weight's tensors begin with this."""
-    return f"{weight.stacked.name}_" if weight.stacked and scheme.is_stacked else f"{_module(weight)}."
-
-
-def _tensors_of(weight: Weight, scheme: Scheme) -> dict[str, Expected]:
-    prefix, (outputs, inputs) = _prefix(weight, scheme), weight.shape
-    experts: tuple[int, ...] = ()
-    if (place := weight.stacked) and scheme.is_stacked:  # A quantised stack is never transposed.
-        experts, outputs = place.shape[:1], place.shape[2 if place.transposed else 1]
-    return {
-        prefix + name: Expected(dtypes, tuple((*experts, *shape) for shape in shapes))
-        for name, (dtypes, shapes) in scheme.expected(outputs, inputs).items()
-    }
-
-
-def _read_headers(path: Path) -> dict[str, _Header]:
+def _read_headers(path: Path) -> dict[str, Header]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - It is no dict.
             return {
-                _WRAPPER.sub("", name): _Header(path, name, part.get_dtype(), tuple(part.get_shape()))
+                name: Header(str(path), part.get_dtype(), tuple(part.get_shape()))
                 for name, part in slices.items()
             }
     except (safetensors.SafetensorError, OSError) as error:

@@ -12,7 +12,7 @@ from executor.backends.batch import Batch
 from executor.backends.gumbel import Draws
 from executor.backends.kernel_table import MODEL_PHASES, Choice
 from executor.models.description import Description
-from executor.models.weights import WeightSource
+from executor.models.weights import Weight, WeightSource
 from executor.ranks.peers import Peers
 from phases.contract.reports import Forward
 from phases.host.shapes import DraftShape
@@ -113,6 +113,14 @@ class _ShadowedModel(Model[None]):
     def copy_states(self, source: Sequence[int], destination: Sequence[int]) -> None:
         for model in self._models:
             model.copy_states(source, destination)
+
+    def check_update(self, weights: Sequence[Weight], source: WeightSource) -> None:
+        for model in self._models:
+            model.check_update(weights, source)
+
+    def update(self, weights: Sequence[Weight], source: WeightSource) -> None:
+        for model in self._models:
+            model.update(weights, source)
 
     def serve(self, batch: Batch) -> None:
         for model in self._models:

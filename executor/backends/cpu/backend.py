@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Backend
-from executor.backends.cpu.model import CpuModel
+from executor.backends.cpu.model import CpuModel, Loaded
 from executor.backends.cpu.torch_threads import limit_torch_threads
 from executor.backends.gumbel import Draws
 from executor.backends.host import usable_cores
@@ -100,12 +100,17 @@ class CpuBackend(Backend):
         kernels: Choice,
         target: CpuModel | None,
     ) -> CpuModel:
-        from executor.backends.cpu.loading import build_program
+        from executor.backends.cpu.loading import build_program, float_formats
+        from executor.backends.cpu.weights import HeldWeights
 
-        loaded = build_program(
-            self._context, description, weights, quantize, target.loaded if target else None
-        )
-        return CpuModel(description, kernels, loaded, self.group)
+        context, for_floats = self._context, float_formats(description, quantize)
+        held = HeldWeights(context, for_floats, description.borrowed, target.weights if target else None)
+        held.write(description.weights, weights)
+
+        def build() -> Loaded:
+            return build_program(context, description, held, quantize, target.loaded if target else None)
+
+        return CpuModel(description, kernels, held, build, self.group)
 
     def weight_bytes(self, description: Description, quantize: str | None) -> int:
         from executor.backends.cpu.loading import float_formats

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from executor.backends.cpu._native import Codes, Format, Program, Scales, ggml_formats
+from executor.models.formats.base import Quantized
 from executor.models.formats.fp8 import Fp8
 from executor.models.formats.ggml import GgmlBlocks
 from executor.models.formats.integers import GroupedIntegers
@@ -71,12 +72,23 @@ def exact_format(stored: Stored) -> Format | None:
 
 def new_matrix(program: Program, stored: Stored, for_floats: Format) -> int:
     """Floats, and weights that no format holds as they are, become `for_floats`."""
-    exact, (outputs, inputs) = exact_format(stored), stored.shape
-    # The FP4 levels are doubled, to make them whole numbers.
-    factor = stored.factor / 2 if isinstance(stored, Nvfp4) else 1
-    matrix = program.new_matrix(outputs, inputs, exact or for_floats, factor)
-    for first in range(0, outputs, SLICE_ROWS):
-        part = stored[first : first + SLICE_ROWS]
+    outputs, inputs = stored.shape
+    matrix = program.new_matrix(outputs, inputs, exact_format(stored) or for_floats, _factor(stored))
+    pack(program, matrix, stored)
+    return matrix
+
+
+def layout_of(stored: Stored) -> object:
+    """Weights with equal layouts can be packed into the same matrix."""
+    return (
+        (stored.layout, _factor(stored)) if isinstance(stored, Quantized) and exact_format(stored) else None
+    )
+
+
+def pack(program: Program, matrix: int, stored: Stored) -> None:
+    exact = exact_format(stored)
+    for first in range(0, stored.shape[0], SLICE_ROWS):
+        part = stored[first : first + SLICE_ROWS].to(torch.device("cpu"))
         if exact is None:
             program.pack_floats(matrix, first, _view(as_floats(part).bfloat16(), torch.uint16))
         elif isinstance(part, GgmlBlocks):
@@ -87,7 +99,11 @@ def new_matrix(program: Program, stored: Stored, for_floats: Format) -> int:
             bits = scales.view(torch.uint16).int() if scales.itemsize == 2 else scales
             points = None if zeros is None else _view(zeros, torch.uint8)
             program.pack_codes(matrix, first, _view(codes, torch.uint8), _view(bits, torch.uint32), points)
-    return matrix
+
+
+def _factor(stored: Stored) -> float:
+    """The FP4 levels are doubled, to make them whole numbers."""
+    return stored.factor / 2 if isinstance(stored, Nvfp4) else 1
 
 
 def _stored_group(stored: Fp8 | GroupedIntegers) -> int:

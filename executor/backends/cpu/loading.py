@@ -1,45 +1,38 @@
 """Turns a description and its weights into a native program. This module needs the extension."""
 
-import logging
+import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import assert_never
 
 from executor.backends.cpu import formats
 from executor.backends.cpu._native import Activation, Context, Format, Gate, Program
 from executor.backends.cpu.formats import Role
-from executor.backends.cpu.model import Held, Loaded, RowWork
-from executor.backends.sizes import count_values, format_bytes
+from executor.backends.cpu.model import Loaded, RowWork
+from executor.backends.cpu.weights import HeldWeights
+from executor.backends.sizes import count_values
 from executor.models import operations as op
 from executor.models.description import Description
-from executor.models.formats.base import Quantized
-from executor.models.formats.ggml import GgmlBlocks
-from executor.models.weights import Stored, Weight, WeightSource, as_floats
-from phases.errors import InvalidInputError
+from executor.models.weights import Weight
 
 CHEAP_HEAD_VOCABULARY = 8192  # A smaller head costs too little to be worth a second pass.
-
-_log = logging.getLogger("specphase")
 
 
 def build_program(
     context: Context,
     description: Description,
-    source: WeightSource,
+    held: HeldWeights,
     quantize: str | None,
     target: Loaded | None,
 ) -> Loaded:
-    """`quantize` applies to the weights that are stored as floats, or that have to be widened."""
+    """The program shares the matrices. It copies the other weights, and makes a cheap head of its own."""
     d = description
     program = Program(context, d.logit_cap or 0)
-    loader = _Loader(program, source, float_formats(description, quantize))
     windows = d.windows
-    if target:
-        loader.borrow(target, d.borrowed)
-        if d.reads_target_kv:
-            program.borrow_caches(target.program)
-            windows = target.windows
-    matrix, values = loader.matrix, loader.values
+    if target and d.reads_target_kv:
+        program.borrow_caches(target.program)
+        windows = target.windows
+    matrix, values = functools.partial(held.lend, program), held.values
     has_cheap_head = d.only_drafts and quantize is not None and d.vocab_size >= CHEAP_HEAD_VOCABULARY
     distinct_ropes = dict.fromkeys(attend.rope for attend in d.attentions if attend.rope)
     ropes = {rope: program.new_rope(rope.frequencies, rope.factor) for rope in distinct_ropes}
@@ -86,7 +79,7 @@ def build_program(
             case op.ConvolveBlock(weight, side, buffer):
                 program.convolve_block(loader.side(weight, side), weight.shape[0], side, buffer)
             case op.Convolve(_, weight, activation):
-                program.convolve(operation.input_size, loader.taps(weight), Activation[activation.name])
+                program.convolve(operation.input_size, held.taps(weight), Activation[activation.name])
             case op.DeltaRule(_, key_heads, value_heads, key_dim, value_dim, log_rates, time_biases, tiled):
                 sizes = key_heads, value_heads, key_dim, value_dim
                 program.delta_rule(*sizes, values(log_rates), values(time_biases), tiled)
@@ -105,9 +98,8 @@ def build_program(
                 program.join_embedding(matrix(table), values(norm), eps, scale)
             case _:
                 assert_never(operation)
-    loader.report_widening()
-    row_work = loader.row_work(context, _weights_of_one_row(d))
-    return Loaded(program, loader.held, row_work, windows, has_cheap_head)
+    row_work = _row_work(context, held, _weights_of_one_row(d))
+    return Loaded(program, row_work, windows)
 
 
 def _gate(gate: op.Gate) -> Gate:
@@ -170,58 +162,11 @@ def _weights_of_one_row(description: Description) -> Iterator[Weight]:
             yield from (operation.router, *operation.experts[0].matrices * operation.top_k)
 
 
-class _Loader:
-    def __init__(self, program: Program, source: WeightSource, for_floats: dict[Weight, Format]) -> None:
-        self._program, self._source, self._for_floats = program, source, for_floats
-        self.held: dict[Weight, Held] = {}
-        self._widened: Counter[str] = Counter()  # Each type that was widened takes this many more bytes.
-
-    def borrow(self, target: Loaded, weights: Mapping[Weight, Weight]) -> None:
-        for own, theirs in weights.items():
-            number, held_as = target.matrices[theirs]
-            self.held[own] = Held(self._program.borrow_matrix(target.program, number), held_as)
-
-    def values(self, *weights: Weight | None) -> list[float]:
-        """Join vectors. One that is absent has no values."""
-        return [value for weight in weights if weight for value in as_floats(self._read(weight)).tolist()]
-
-    def taps(self, weight: Weight) -> list[float]:
-        """Give a convolution's weights as [taps, channels], flattened."""
-        return as_floats(self._read(weight)).flatten(1).T.flatten().tolist()
-
-    def side(self, weight: Weight, side: int) -> list[float]:
-        return as_floats(self._read(weight))[side].flatten().tolist()
-
-    def matrix(self, weight: Weight) -> int:
-        if weight not in self.held:
-            stored, for_floats = self._read(weight), self._for_floats[weight]
-            number, exact = (
-                formats.new_matrix(self._program, stored, for_floats),
-                formats.exact_format(stored),
-            )
-            self.held[weight] = Held(number, exact or for_floats)
-            if isinstance(stored, Quantized) and exact is None:
-                name = stored.kind.name if isinstance(stored, GgmlBlocks) else "weights in small groups"
-                stored_bytes = sum(tensor.nbytes for tensor in stored.tensors.values())
-                self._widened[name] += self._program.matrix_bytes(number) - stored_bytes
-        return self.held[weight].number
-
-    def report_widening(self) -> None:
-        if self._widened:
-            names, more = ", ".join(sorted(self._widened)), format_bytes(max(0, self._widened.total()))
-            _log.warning("no cpu kernel takes %s, so widening them takes %s more memory", names, more)
-
-    def row_work(self, context: Context, weights: Iterator[Weight]) -> RowWork:
-        read, multiply_adds = 0, Counter[str]()
-        for weight in weights:
-            number, held_as = self.held[weight]
-            bits = context.operand_bits(held_as.codes)
-            read += self._program.matrix_bytes(number)
-            multiply_adds[f"int{bits}" if bits else "float"] += count_values([weight])
-        return RowWork(read, dict(multiply_adds))
-
-    def _read(self, weight: Weight) -> Stored:
-        stored = self._source.read(weight)
-        if stored.shape != weight.shape:
-            raise InvalidInputError(f"{weight.name} has shape {tuple(stored.shape)}, not {weight.shape}")
-        return stored
+def _row_work(context: Context, held: HeldWeights, weights: Iterator[Weight]) -> RowWork:
+    read, multiply_adds = 0, Counter[str]()
+    for weight in weights:
+        matrix = held.matrix(weight)
+        bits = context.operand_bits(matrix.format.codes)
+        read += matrix.bytes
+        multiply_adds[f"int{bits}" if bits else "float"] += count_values([weight])
+    return RowWork(read, dict(multiply_adds))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,14 +17,15 @@ from executor.backends.kernel_table import Choice
 from executor.backends.reporting import LayerAttention, merge_layers
 from executor.models.description import Description
 from executor.models.operations import attention_settings
-from executor.models.weights import Weight
+from executor.models.weights import Weight, WeightSource
 from executor.ranks.exchange import Exchange
 from executor.ranks.group import Group
 from phases.contract.kernels import GATE_UP
 from phases.contract.reports import AttentionSettings, Forward
 
 if TYPE_CHECKING:
-    from executor.backends.cpu._native import Format, Plan, Program, Report
+    from executor.backends.cpu._native import Plan, Program, Report
+    from executor.backends.cpu.weights import HeldWeights
 
 KERNEL = "cpu"  # This is the kernel table's name for the native products, which serve every forward.
 NO_WINDOW = 0  # The native side has this for None.
@@ -37,14 +38,8 @@ class RowWork(NamedTuple):
     multiply_adds: dict[str, int]  # They are keyed by the operands: "float", "int8" or "int16".
 
 
-class Held(NamedTuple):
-    number: int  # The program knows the matrix by this.
-    format: Format
-
-
 class Loaded(NamedTuple):
     program: Program
-    matrices: dict[Weight, Held]
     row_work: RowWork
     windows: tuple[int | None, ...]  # The program's KV pools have these.
     has_cheap_head: bool
@@ -52,33 +47,48 @@ class Loaded(NamedTuple):
 
 class CpuModel(Model["Plan"]):
     def __init__(
-        self, description: Description, kernels: Choice, loaded: Loaded, group: Group | None
+        self,
+        description: Description,
+        kernels: Choice,
+        weights: HeldWeights,
+        build: Callable[[], Loaded],
+        group: Group | None,
     ) -> None:
         super().__init__(description, kernels)
-        self.loaded, self._program, self.row_work = loaded, loaded.program, loaded.row_work
-        self.has_cheap_head = loaded.has_cheap_head
+        self.weights, self._build, self._group = weights, build, group
+        self._pools: Pools | None = None
+        self._take(build())
         # Each layer's scale, window and soft cap are rounded here as the kernels hold them.
         self._layer_settings = [
             (_float32(own.scale), own.window, own.soft_cap and _float32(own.soft_cap), own.causal)
             for own in attention_settings(description.operations)
         ]
         # This gives each window's page group.
-        self._groups: dict[int | None, int | None] = dict.fromkeys(loaded.windows)
-        self._exchange = (
-            Exchange(group, description, functools.partial(_run_held, self._program)) if group else None
-        )
+        self._groups: dict[int | None, int | None] = dict.fromkeys(self.loaded.windows)
+
+    def _take(self, loaded: Loaded) -> None:
+        self.loaded, self._program, self.row_work = loaded, loaded.program, loaded.row_work
+        run_held = functools.partial(_run_held, self._program)
+        self._exchange = Exchange(self._group, self.description, run_held) if self._group else None
+
+    def update(self, weights: Sequence[Weight], source: WeightSource) -> None:
+        """Matrices are packed where they lie. The program has copies of the rest, so it is built anew."""
+        self.weights.write(weights, source)
+        self._take(self._build())
+        if self._pools:
+            self._allocate(self._pools)
 
     @property
     def weight_bytes(self) -> int:
         """Counts the bytes that its matrices take in memory."""
-        return self._program.weight_bytes()
+        return self.weights.matrix_bytes + self._program.weight_bytes()
 
     def _allocate(self, pools: Pools) -> None:
         pages = {window or NO_WINDOW: pools.pages_for(window) for window in self._groups}
         self._program.allocate(
             pages, pools.page_size, pools.max_context, pools.state_slots, pools.kept_columns
         )
-        self._groups = {window: pools.group(window) for window in self._groups}
+        self._pools, self._groups = pools, {window: pools.group(window) for window in self._groups}
 
     def move(self, source: Tensor, destination: Tensor, group: int | None = None) -> None:
         windows = [window or NO_WINDOW for window, own in self._groups.items() if own == group]

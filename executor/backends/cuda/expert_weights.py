@@ -39,6 +39,11 @@ class FloatExperts:
         first = torch.stack([torch.cat([floats(gate), floats(up)]) for gate, up, _ in experts])
         return cls(first, torch.stack([floats(down) for _, _, down in experts]))
 
+    def places(self, expert: int) -> list[Tensor]:
+        """Gives views of an expert's gate, up and down, and then of their biases if it has any."""
+        pairs = [(self.first, self.down), *([self.biases] if self.biases else [])]
+        return [place for first, down in pairs for place in (*first[expert].chunk(2), down[expert])]
+
 
 @attrs.frozen(eq=False)
 class Fp8Experts:

@@ -1,7 +1,7 @@
 """Interprets a description with FlashInfer's kernels. It never reads the device, so it can be captured."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, assert_never
 
 import attrs
@@ -12,6 +12,7 @@ from executor.backends.base import Outputs, Pools
 from executor.backends.cuda.caches import AttentionGroup, Caches
 from executor.backends.cuda.convolution import convolve_block
 from executor.backends.cuda.gpu import Gpu
+from executor.backends.cuda.in_place import KeptForm, overwrite
 from executor.backends.cuda.kernels import DTYPE
 from executor.backends.cuda.linear_kernels import QuantizedLinear
 from executor.backends.cuda.mixture import MixtureLayer
@@ -75,10 +76,11 @@ class Layers:
         self._mixtures, self._target = mixtures, target
         self._fused: dict[tuple[Weight, ...], Tensor] = {}
         self.quantized: dict[tuple[Weight, ...], QuantizedLinear[Any]] = {}
+        self._kept: dict[tuple[Weight, ...], KeptForm] = {}  # It says what each of those was made from.
         # A fused matrix is cut into runs of parts that are all quantised, or all floats.
         self._runs: dict[tuple[Weight, ...], list[tuple[Weight, ...]]] = {}
         self._exact = {
-            weight: as_floats(weights.read(weight)).to(gpu.device, torch.float32)
+            weight: as_floats(weights.read(weight)).to(gpu.device, torch.float32, copy=True)
             for operation in description.operations
             for weight in _in_float32(operation)
         }
@@ -101,9 +103,27 @@ class Layers:
             run = tuple(members)
             if kernel:
                 self.quantized[run] = kernel([stored[weight].to(self.gpu.device) for weight in run])
+                self._kept[run] = KeptForm({weight: stored[weight] for weight in run}, kernel.takes)
             else:
                 self._fused[run] = self._widen([stored[weight] for weight in run])
             yield run
+
+    def check_update(self, weights: Set[Weight], source: WeightSource) -> None:
+        for form in (*self._kept.values(), *(layer.kept for layer in self._mixtures)):
+            if form:
+                form.check(weights, source)
+
+    def update(self, weights: Set[Weight], source: WeightSource) -> None:
+        """Graphs hold addresses, so every tensor is written where it lies."""
+        for group, fused in (*self._fused.items(), *(((w,), own) for w, own in self._exact.items())):
+            for weight, place in zip(group, fused.split([w.shape[0] for w in group]), strict=True):
+                if weight in weights:
+                    place.copy_(as_floats(source.read(weight).to(self.gpu.device)))
+        for run, kernel in self.quantized.items():
+            if not weights.isdisjoint(run):
+                overwrite(kernel, type(kernel)([source.read(weight).to(self.gpu.device) for weight in run]))
+        for mixture in self._mixtures:
+            mixture.update(weights, source)
 
     def allocate(self, pools: Pools) -> None:
         self.pools = pools

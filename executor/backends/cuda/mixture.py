@@ -1,6 +1,7 @@
 """Runs one layer's experts in shapes that do not depend on the routing, so that a graph can hold them."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Set
 
 import attrs
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from executor.backends.cuda.expert_kernels import EXPERT_KERNELS
 from executor.backends.cuda.expert_weights import FloatExperts
 from executor.backends.cuda.gpu import Gpu
+from executor.backends.cuda.in_place import KeptForm, overwrite
 from executor.backends.cuda.kernels import DTYPE
 from executor.backends.kernel_table import Choice
 from executor.backends.reference.experts import route
@@ -35,6 +37,11 @@ class MixtureLayer:
         self.kernels = kernels if is_taken else for_floats
         forms = {EXPERT_KERNELS[kernel.name].form: kernel.layout for kernel in self.kernels.values()}
         self._held = {form: form.load(stored, layout, gpu.device) for form, layout in forms.items()}
+        self.kept: KeptForm | None = None
+        if quantized := [form for form in forms if form is not FloatExperts]:
+            matrices = (matrix for expert in mixture.experts for matrix in expert.matrices)
+            parts = dict(zip(matrices, itertools.chain(*stored), strict=True))
+            self.kept = KeptForm(parts, lambda part: all(form.takes(part) for form in quantized))
         if mixture.experts[0].biases:  # The kernel table then allows only kernels for floats.
             gates, ups, downs = (
                 torch.stack([as_floats(source.read(bias)) for bias in biases]).to(gpu.device, DTYPE)
@@ -43,6 +50,20 @@ class MixtureLayer:
             floats = self._held[FloatExperts]
             assert isinstance(floats, FloatExperts)
             self._held[FloatExperts] = attrs.evolve(floats, biases=(torch.cat([gates, ups], 1), downs))
+
+    def update(self, weights: Set[Weight], source: WeightSource) -> None:
+        experts, device = self._mixture.experts, self._gpu.device
+        for form, held in self._held.items():
+            if isinstance(held, FloatExperts):
+                for number, expert in enumerate(experts):
+                    for weight, place in zip(
+                        (*expert.matrices, *expert.biases), held.places(number), strict=True
+                    ):
+                        if weight in weights:
+                            place.copy_(as_floats(source.read(weight).to(device)))
+            elif experts[0].gate in weights:
+                stored = [(source.read(e.gate), source.read(e.up), source.read(e.down)) for e in experts]
+                overwrite(held, form.load(stored, held.layout, device))
 
     def forward(
         self,

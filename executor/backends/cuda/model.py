@@ -16,6 +16,7 @@ from executor.backends.cuda.layers import Launches, Layers
 from executor.backends.cuda.spans import freezes
 from executor.backends.kernel_table import Choice, entry_named
 from executor.backends.reporting import LayerAttention, merge_layers
+from executor.models.weights import Weight, WeightSource
 from phases.contract.buckets import Bucket
 from phases.contract.kernels import GATE_UP
 from phases.contract.reports import Forward
@@ -49,6 +50,12 @@ class CudaModel(Model[Runner]):
 
     def copy_states(self, source: Sequence[int], destination: Sequence[int]) -> None:
         self._layers.states.copy(source, destination)
+
+    def check_update(self, weights: Sequence[Weight], source: WeightSource) -> None:
+        self._layers.check_update(set(weights), source)
+
+    def update(self, weights: Sequence[Weight], source: WeightSource) -> None:
+        self._layers.update(set(weights), source)
 
     def serve(self, batch: Batch) -> None:
         if isinstance(runner := self._runner(batch), EagerRunner):

@@ -65,7 +65,7 @@ class ReferenceModel(Model[_Plan]):
         super().__init__(description, kernels)
         self._device, self._target = device, target
         self._weights: dict[Weight, Tensor] = {
-            w: as_floats(weights.read(w)).to(device, torch.float32) for w in description.weights
+            w: as_floats(weights.read(w)).to(device, torch.float32, copy=True) for w in description.weights
         }
         if target:
             self._weights |= {own: target._weights[theirs] for own, theirs in description.borrowed.items()}
@@ -88,6 +88,10 @@ class ReferenceModel(Model[_Plan]):
 
     def copy_states(self, source: Sequence[int], destination: Sequence[int]) -> None:
         self._states.copy(source, destination)
+
+    def update(self, weights: Sequence[Weight], source: WeightSource) -> None:
+        for weight in weights:
+            self._weights[weight].copy_(as_floats(source.read(weight)))
 
     def serve(self, batch: Batch) -> None:
         assert self._exchange is not None

@@ -51,3 +51,5 @@ class Family:
     decoder: Callable[[Any], Decoder]
     defaults: Mapping[str, Any]  # These are transformers' values for the keys that a config leaves out.
     gguf: GgufLayout | None = None
+    # Transformers renames some tensors as it loads them. This maps the ends of its names back to the files'.
+    saved_names: Mapping[str, str] = attrs.field(factory=dict)

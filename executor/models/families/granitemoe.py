@@ -24,6 +24,7 @@ _KEYS = {
     "logits_scaling": "logit_scale",
 }
 _EXPERTS, _ROUTER = "block_sparse_moe.experts", "block_sparse_moe.router.layer"
+_STACKS = "block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"
 _TENSORS = llama.TENSORS | llama.expert_tensors(_EXPERTS, _ROUTER)
 
 
@@ -41,7 +42,7 @@ def _decoder(config: Any) -> Decoder:
             layers=range(config.num_hidden_layers),
             module=_EXPERTS,
             router=_ROUTER,
-            stacks=("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
+            stacks=_STACKS,
         ),
     )
 
@@ -50,4 +51,9 @@ FAMILY = Family(
     decoder=_decoder,
     defaults=_DEFAULTS,
     gguf=GgufLayout(architecture="granitemoe", keys=_KEYS, tensors=_TENSORS, interleaves_rope=True),
+    saved_names={
+        f"{_EXPERTS}.gate_up_proj": _STACKS[0],
+        f"{_EXPERTS}.down_proj": _STACKS[1],
+        "block_sparse_moe.router.weight": f"{_ROUTER}.weight",
+    },
 )

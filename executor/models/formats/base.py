@@ -25,6 +25,13 @@ class Quantized(ABC):
         values = attrs.asdict(self, recurse=False)
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
+    @property
+    def layout(self) -> list[object]:
+        """Say how it is stored, without its values. Another of the same layout fits into its place."""
+        fields = attrs.astuple(self, recurse=False)
+        kinds = ((own.shape, own.dtype) if isinstance(own, Tensor) else own for own in fields)
+        return [type(self), *(kind for kind in kinds if not isinstance(kind, float))]
+
     def __getitem__(self, outputs: slice | Tensor) -> Self:
         return attrs.evolve(self, **{name: tensor[outputs] for name, tensor in self.tensors.items()})
 
