@@ -31,19 +31,19 @@ def open_in_memory(
             return member
         if hasattr(member, "peft_config"):
             raise InvalidInputError("an adapter merges only into the target")
-        return _checkpoint_of(member)
+        return checkpoint_in_memory(member)
 
     base: Any = model
     if hasattr(base, "active_peft_config"):
         base, lora = base.get_base_model(), lora or model
     elif getattr(base, "peft_config", None):
         raise InvalidInputError("the model has an adapter: give the PeftModel that wraps it")
-    target = _checkpoint_of(base)
+    target = checkpoint_in_memory(base)
     drafts = list(map(opened, draft)) if isinstance(draft, list | tuple) else opened(draft)
     return target, open_drafts(drafts, target, tokenizer), lora
 
 
-def _checkpoint_of(model: Any) -> Checkpoint:
+def checkpoint_in_memory(model: Any) -> Checkpoint:
     if not isinstance(model, Module) or not hasattr(getattr(model, "config", None), "to_json_string"):
         raise InvalidInputError(f"from_model takes a transformers model, not {type(model).__name__}")
     source: Any = model

@@ -21,7 +21,7 @@ CHEAP_HEAD_VOCABULARY = 8192  # A smaller head costs too little to be worth a se
 def build_program(
     context: Context,
     description: Description,
-    held: HeldWeights,
+    own_weights: HeldWeights,
     quantize: str | None,
     target: Loaded | None,
 ) -> Loaded:
@@ -32,7 +32,7 @@ def build_program(
     if target and d.reads_target_kv:
         program.borrow_caches(target.program)
         windows = target.windows
-    matrix, values = functools.partial(held.lend, program), held.values
+    matrix, values = functools.partial(own_weights.lend, program), own_weights.values
     has_cheap_head = d.only_drafts and quantize is not None and d.vocab_size >= CHEAP_HEAD_VOCABULARY
     distinct_ropes = dict.fromkeys(attend.rope for attend in d.attentions if attend.rope)
     ropes = {rope: program.new_rope(rope.frequencies, rope.factor) for rope in distinct_ropes}
@@ -79,7 +79,7 @@ def build_program(
             case op.ConvolveBlock(weight, side, buffer):
                 program.convolve_block(loader.side(weight, side), weight.shape[0], side, buffer)
             case op.Convolve(_, weight, activation):
-                program.convolve(operation.input_size, held.taps(weight), Activation[activation.name])
+                program.convolve(operation.input_size, own_weights.taps(weight), Activation[activation.name])
             case op.DeltaRule(_, key_heads, value_heads, key_dim, value_dim, log_rates, time_biases, tiled):
                 sizes = key_heads, value_heads, key_dim, value_dim
                 program.delta_rule(*sizes, values(log_rates), values(time_biases), tiled)
@@ -98,7 +98,7 @@ def build_program(
                 program.join_embedding(matrix(table), values(norm), eps, scale)
             case _:
                 assert_never(operation)
-    row_work = _row_work(context, held, _weights_of_one_row(d))
+    row_work = _row_work(context, own_weights, _weights_of_one_row(d))
     return Loaded(program, row_work, windows)
 
 

@@ -27,9 +27,15 @@ CONFIGS = {
 
 @torch.no_grad()
 def adapted(base, **settings):
-    model, generator = get_peft_model(copy.deepcopy(base), LoraConfig(r=4, **settings)), torch.Generator()
+    torch.manual_seed(0)
+    model = get_peft_model(copy.deepcopy(base), LoraConfig(r=4, **settings))
     for parameter in (own for own in model.parameters() if own.requires_grad):
-        parameter.add_(torch.randn(parameter.shape, generator=generator.manual_seed(parameter.numel())) / 20)
+        parameter.add_(
+            torch.randn(
+                parameter.shape,
+            )
+            / 20
+        )
     return model
 
 

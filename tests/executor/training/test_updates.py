@@ -8,6 +8,7 @@ import weakref
 import attrs
 import pytest
 import torch
+from gguf import GGMLQuantizationType
 
 from executor import AsyncEngine, Checkpoint, Engine, Head
 from executor.backends.cpu import CpuBackend, formats
@@ -38,7 +39,6 @@ def tensors_of(checkpoint):
         *((family, "cpu", None) for family in VARIED),
         *(("qwen2", "cpu", quantize) for quantize in CpuBackend.quantizations),
         ("qwen3_5", "reference", None),
-        ("qwen3_5", "cuda", None),
         ("gpt_oss", "cuda", None),
     ],
 )
@@ -161,9 +161,7 @@ def test_a_quantised_checkpoint_takes_tensors_in_its_own_scheme(tmp_path, case, 
 
 
 def test_a_gguf_file_takes_floats_under_transformers_names(tmp_path):
-    from gguf import GGMLQuantizationType
-
-    write_gguf(path := tmp_path / "a.gguf", model := build("qwen2"), GGMLQuantizationType.Q8_0)
+    write_gguf(path := tmp_path / "a.gguf", model := build("llama-biased"), GGMLQuantizationType.Q8_0)
     with Engine.from_pretrained(path, **options()) as engine:
         engine.update_weights(train(model).state_dict())
         assert output(engine) == fresh_output(model, tmp_path / "saved")

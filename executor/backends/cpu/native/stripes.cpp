@@ -109,6 +109,8 @@ void store_scales(const PlainStripe& plain, Scales scales, size_t groups, Line* 
 
 void store_stripe(const PlainStripe& plain, Format format, StripeShape shape, Pair* stripe) {
   Line* const lines = reinterpret_cast<Line*>(stripe);
+  // Some fields are gathered with `|=`, and an update packs over older weights.
+  std::memset(lines, 0, shape.lines * sizeof(Line));
   store_scales(plain, format.scales, shape.groups, lines);
   const size_t unit_lines = traits_of(format.codes).bits;
   for (size_t unit = 0; unit < shape.units; ++unit) {

@@ -5,7 +5,6 @@
 
 namespace specphase {
 
-// `lines` must be zeroed.
 void store_stripe(const PlainStripe& plain, Format format, StripeShape shape, Pair* lines);
 
 }  // namespace specphase
