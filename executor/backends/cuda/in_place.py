@@ -35,7 +35,8 @@ def overwrite(held: object, new: object) -> None:
     if isinstance(held, Tensor) and isinstance(new, Tensor):
         held.copy_(new)
     elif not isinstance(held, int | str):
-        for name in attrs.fields_dict(type(held)) if attrs.has(type(held)) else vars(held):
+        kind = type(held)
+        for name in attrs.fields_dict(kind) if attrs.has(kind) else vars(held):
             overwrite(getattr(held, name), getattr(new, name))
 
 
