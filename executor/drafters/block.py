@@ -1,5 +1,6 @@
 """A block drafter runs its network once in a round, and grows chains and trees from that one block."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,6 @@ from executor.drafters.frontier import Frontier, level_batch
 from executor.drafters.neural import NeuralDrafter, backlog_batch
 from executor.models.head import HeadWeights
 from executor.models.heads.block import BlockConfig
-from executor.models.weights import Weight
 from executor.sampling.sampler import Sampler
 from phases.contract.reports import Forward
 from phases.plans import DraftExtendPlan, DraftPlan
@@ -48,10 +48,7 @@ class BlockDrafter(NeuralDrafter):
         self.capabilities = attrs.evolve(
             self.capabilities, block_rows=config.block_size, max_depth=config.block_size - config.first_slot
         )
-
-        def read(weight: Weight) -> Tensor:
-            return weights.read(weight).to(sampler.backend.device)
-
+        read = functools.partial(weights.hold, sampler.backend.device)
         self._transitions = transitions_of(config.transitions, read, cheap=model.has_cheap_head)
         self._confidence = config.confidence and ConfidenceHead(config.confidence, read)
         is_whole = weights.token_ids.equal(torch.arange(sampler.vocab_size))

@@ -5,7 +5,7 @@ give a short vector, and each candidate's logit gains the product of that with i
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,10 +14,13 @@ from torch.nn.functional import linear
 from executor.models.heads.block_parts import Confidence, Markov, Selector
 from executor.models.weights import Weight
 
-Read = Callable[[Weight], Tensor]  # It gives a tensor on the drafter's device, in its stored type.
-
 # Beside a cheap output head, only this many tokens get a bias: all would read the whole table at every depth.
 CHEAP_SHORTLIST = 512
+
+
+class Read(Protocol):
+    def __call__(self, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
+        """Give a tensor on the drafter's device. An update writes into it, so make no copy."""
 
 
 class Transitions(ABC):
@@ -43,7 +46,7 @@ class Transitions(ABC):
 class SelectorTransitions(Transitions):
     def __init__(self, selector: Selector, read: Read) -> None:
         self.predecessors, self.successors = read(selector.predecessors), read(selector.successors)
-        self.shortlist, self._projection = selector.top_k, read(selector.projection).float()
+        self.shortlist, self._projection = selector.top_k, read(selector.projection, torch.float32)
 
     def mix(self, hidden: Tensor, previous: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         return previous * linear(hidden, self._projection), state
@@ -54,7 +57,10 @@ class MarkovTransitions(Transitions):
         self.predecessors, self.successors = read(markov.predecessors), read(markov.successors)
         self.shortlist = CHEAP_SHORTLIST if cheap else None
         self.state_size = self.successors.shape[1] if markov.kind == "rnn" else 0
-        self._kind, self._projection = markov.kind, [read(weight).float() for weight in markov.projection]
+        self._kind, self._projection = (
+            markov.kind,
+            [read(weight, torch.float32) for weight in markov.projection],
+        )
 
     def mix(self, hidden: Tensor, previous: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         if self._kind == "vanilla":
@@ -73,7 +79,10 @@ def transitions_of(part: Selector | Markov | None, read: Read, *, cheap: bool) -
 
 class ConfidenceHead:
     def __init__(self, confidence: Confidence, read: Read) -> None:
-        self._weight, self._bias = read(confidence.weight).float(), read(confidence.bias).float()
+        self._weight, self._bias = (
+            read(confidence.weight, torch.float32),
+            read(confidence.bias, torch.float32),
+        )
         self._with_previous = confidence.with_previous
 
     def __call__(self, hidden: Tensor, previous: Tensor | None) -> Tensor:

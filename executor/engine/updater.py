@@ -10,8 +10,8 @@ from executor.backends.base import Model
 from executor.models.checkpoint import Checkpoint
 from executor.models.head import HeadWeights
 from executor.models.lora import Adapter, Lora
-from executor.models.tensor_weights import Naming, Tensors
-from executor.models.weights import Stored, Weight, WeightSource
+from executor.models.tensor_weights import Naming, Tensors, TensorWeights
+from executor.models.weights import Stored, Weight, WeightSource, as_floats
 from phases import InvalidInputError
 
 _UPDATE = "the update"
@@ -57,8 +57,10 @@ class Updater:
     def add(self, checkpoint: Checkpoint, weights: WeightSource, model: Model[Any]) -> None:
         """The target comes first."""
         if self._models:
-            fixed = weights.fixed_tensors() if isinstance(weights, HeadWeights) else {}
-            self._namings.append(attrs.evolve(Naming.of(checkpoint), fixed=fixed))
+            naming = Naming.of(checkpoint)
+            if isinstance(weights, HeadWeights):
+                naming = attrs.evolve(naming, small=weights.held, fixed=weights.fixed_tensors())
+            self._namings.append(naming)
         self._models.append(model)
 
     def prepare(self, tensors: Tensors, lora: Lora | None, *, drafter: bool) -> Callable[[], None]:
@@ -82,7 +84,7 @@ class Updater:
         held = [weight for weight in model.description.weights if weight in named]
         model.check_update(held, source)
         if drafter:
-            return functools.partial(model.update, held, source)
+            return functools.partial(self._write_drafter, held, given)
         return functools.partial(self._write_target, held, source, given.weights, adapter)
 
     def _bases(self, weights: set[Weight]) -> dict[Weight, WeightSource]:
@@ -92,6 +94,12 @@ class Updater:
                 "give the base model's tensors with the adapter"
             )
         return dict.fromkeys(weights, self._open_base()) if weights else {}
+
+    def _write_drafter(self, weights: Sequence[Weight], given: TensorWeights) -> None:
+        self._models[1].update(weights, given)
+        for weight, tensor in self._namings[1].small.items():
+            if weight in given.weights:
+                tensor.copy_(as_floats(given.read(weight)))
 
     def _write_target(
         self,

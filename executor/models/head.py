@@ -105,6 +105,7 @@ class HeadWeights:
 
     def __init__(self, head: Head, target: Description) -> None:
         self._name, self._tensors = head.name, head.open_tensors()
+        self.held: dict[Weight, Tensor] = {}
         self.config = config = head.config.fitted_to(target, self._tensors.keys())
         alone, lent = config.describe(), {EMBEDDING: target.embedding, OUTPUT_HEAD: target.output_head}
         absent = (w for w in alone.weights if w.name in lent and w.name not in self._tensors)
@@ -127,12 +128,17 @@ class HeadWeights:
     def tensor(self, name: str) -> Tensor:
         return self._tensors[name].detach()
 
+    def hold(self, device: torch.device, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
+        """Give the drafter its own copy of a small weight."""
+        self.held[weight] = self.read(weight).to(device=device, dtype=dtype, copy=True)
+        return self.held[weight]
+
     def fixed_tensors(self) -> dict[str, Tensor | None]:
-        """Give the tensors that no back end holds. Those that nothing reads at all are None."""
-        read = {_OFFSETS, *self.config.index_tensors(), *(w.name for w in self.config.small_weights())}
-        held = {weight.name for weight in self.description.weights}
-        unused = dict.fromkeys(name for name in self.config.unused_tensors if name not in held)
-        return unused | {name: self.tensor(name).clone() for name in read & self._tensors.keys()}
+        """Give the indices, which the drafter reads once. The tensors that nothing reads are None."""
+        used = {weight.name for weight in (*self.description.weights, *self.config.small_weights())}
+        unused = dict.fromkeys(name for name in self.config.unused_tensors if name not in used)
+        indices = {_OFFSETS, *self.config.index_tensors()} & self._tensors.keys()
+        return unused | {name: self.tensor(name).clone() for name in indices}
 
     def _check(self, name: str, shape: tuple[int, ...], *, is_float: bool) -> None:
         if (tensor := self._tensors.get(name)) is None:

@@ -105,7 +105,8 @@ class Naming:
     family: str
     quantization: Quantization | None
     idle_modules: Collection[str]
-    # A head's drafter reads these tensors itself, once. Those that nothing reads are None.
+    # Only a head has these two: see `HeadWeights.hold` and `HeadWeights.fixed_tensors`.
+    small: Mapping[Weight, Tensor] = attrs.field(factory=dict)
     fixed: Mapping[str, Tensor | None] = attrs.field(factory=dict)
 
     @classmethod
@@ -129,7 +130,9 @@ class Naming:
         for weight in self.description.borrowed:
             if is_named(weight, tensors, None):
                 raise InvalidInputError(f"the drafter shares the target's {weight.name}, so leave it out")
-        weights = [w for w in self.description.weights if is_named(w, tensors, self.quantization)]
+        weights = [
+            w for w in (*self.description.weights, *self.small) if is_named(w, tensors, self.quantization)
+        ]
         self.check_order(weights)
         return TensorWeights(name, tensors, weights, self.quantization, self.idle_modules)
 

@@ -77,7 +77,7 @@ def build_program(
             case op.StartBlock():
                 program.start_block()
             case op.ConvolveBlock(weight, side, buffer):
-                program.convolve_block(loader.side(weight, side), weight.shape[0], side, buffer)
+                program.convolve_block(own_weights.side(weight, side), weight.shape[0], side, buffer)
             case op.Convolve(_, weight, activation):
                 program.convolve(operation.input_size, own_weights.taps(weight), Activation[activation.name])
             case op.DeltaRule(_, key_heads, value_heads, key_dim, value_dim, log_rates, time_biases, tiled):
@@ -99,7 +99,7 @@ def build_program(
             case _:
                 assert_never(operation)
     row_work = _row_work(context, own_weights, _weights_of_one_row(d))
-    return Loaded(program, row_work, windows)
+    return Loaded(program, row_work, windows, has_cheap_head)
 
 
 def _gate(gate: op.Gate) -> Gate:

@@ -68,6 +68,7 @@ class CpuModel(Model["Plan"]):
 
     def _take(self, loaded: Loaded) -> None:
         self.loaded, self._program, self.row_work = loaded, loaded.program, loaded.row_work
+        self.has_cheap_head = loaded.has_cheap_head
         run_held = functools.partial(_run_held, self._program)
         self._exchange = Exchange(self._group, self.description, run_held) if self._group else None
 

@@ -82,6 +82,9 @@ class HeldWeights:
         """Give a convolution's weights as [taps, channels], flattened."""
         return self._vector(weight).flatten(1).T.flatten().tolist()
 
+    def side(self, weight: Weight, side: int) -> list[float]:
+        return self._vector(weight)[side].flatten().tolist()
+
     def _vector(self, weight: Weight) -> Tensor:
         if self._lender and weight in self._borrowed:
             return self._lender._vector(self._borrowed[weight])

@@ -183,6 +183,10 @@ def drafters_logits(engine):
 
 WIDE = {"vocab_size": 8192}  # A quantised drafter then has a cheap head.
 GEMMA = SIZES | FAMILIES["gemma4-experts"] | {"enable_moe_block": False}
+DSPARK = {
+    "architectures": ["Qwen3DSparkModel"], "model_type": "qwen3", "block_size": 3, "target_layer_ids": [1, 4],
+    "mask_token_id": 60, "markov_rank": 8, "markov_head_type": "rnn", "enable_confidence_head": True,
+}  # fmt: skip
 ASSISTANT = {"model_type": "gemma4_assistant", "backbone_hidden_size": 128, "text_config": GEMMA}
 
 
@@ -206,14 +210,15 @@ def test_a_head_follows_its_target(config, draft, backend):
         assert not after[0].equal(before[0])
 
 
-@pytest.mark.parametrize("kind", ["model", "head"])
+@pytest.mark.parametrize("kind", ["model", "head", "block"])
 def test_a_drafter_is_updated_apart_from_its_target(kind):
     target, config = Checkpoint.random(CONFIG | WIDE | {"num_hidden_layers": 7}), CONFIG | WIDE
-    if kind == "head":
-        old, new = (Head.random(config | {"num_hidden_layers": 1}, seed=seed) for seed in (1, 2))
+    if kind != "model":
+        config |= {"num_hidden_layers": 1} | (DSPARK if kind == "block" else {})
+        old, new = (Head.random(config, seed=seed) for seed in (1, 2))
     else:
         old, new = (Checkpoint.random(config, seed=seed) for seed in (1, 2))
-    tensors = new.open_tensors() if kind == "head" else tensors_of(new)
+    tensors = new.open_tensors() if kind != "model" else tensors_of(new)
     with Engine(target, draft=old, **options()) as engine, Engine(target, draft=new, **options()) as fresh:
         before = drafters_logits(engine)
         if kind == "head":
