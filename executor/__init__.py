@@ -11,6 +11,7 @@ from phases import Event, Result, SamplingParams, ToolCall
 if TYPE_CHECKING:
     from executor.chat.conversation import Conversation
     from executor.drafters.base import Backlog, Drafter, Drafts
+    from executor.drafters.logits import LogitsDrafter, Node
     from executor.drafters.lookup import LookupDrafter
     from executor.drafters.prediction import PredictionDrafter
     from executor.engine.async_engine import AsyncEngine, Stream
@@ -21,12 +22,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncEngine", "Backlog", "Checkpoint", "Conversation", "Drafter", "Drafts", "Engine", "Event", "Head",
-    "LookupDrafter", "PredictionDrafter", "QueueFullError", "Result", "SamplingParams", "Stream", "ToolCall",
+    "LogitsDrafter", "LookupDrafter", "Node", "PredictionDrafter", "QueueFullError", "Result",
+    "SamplingParams", "Stream", "ToolCall",
 ]  # fmt: skip
 
 _MODULES = {
     **dict.fromkeys(("AsyncEngine", "Stream"), "engine.async_engine"),
     **dict.fromkeys(("Backlog", "Drafter", "Drafts"), "drafters.base"),
+    **dict.fromkeys(("LogitsDrafter", "Node"), "drafters.logits"),
     "Checkpoint": "models.checkpoint",
     "Conversation": "chat.conversation",
     "Engine": "engine.engine",

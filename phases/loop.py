@@ -22,7 +22,7 @@ from phases.protocol import Executor
 from phases.scheduler import Scheduler
 from phases.scheduling.commit import cut_short
 from phases.scheduling.intake import check_request, new_request
-from phases.stages import describe, stage_of
+from phases.stages import DrafterStage, describe, stage_of
 from phases.table import TABLE
 
 Reading = Callable[[], float | None]  # It gives seconds, or None while the device has not got that far.
@@ -156,6 +156,9 @@ class Loop:
                 observer(step)
             if step.violation:
                 raise step.violation
+            strict = step.exception if self.scheduler.config.raise_drafter_errors else None
+            if strict and isinstance(stage_of(self.machine.table, step.row.target), DrafterStage):
+                raise strict
         events, self.scheduler.events = self.scheduler.events, []
         return events
 

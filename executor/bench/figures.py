@@ -1,5 +1,7 @@
 """This module turns timed runs into figures. A rate is total tokens over total seconds."""
 
+import collections
+import itertools
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -41,6 +43,22 @@ def figures_of(runs: Sequence[Run], traffic: Traffic | None = None) -> Figures:
         host_ms_per_request=_ratio(host_ms, requests),
         read_gb_s=_ratio(read_gb, round_seconds),
         phase_s={phase: sum(run.phase_seconds.get(phase, 0) for run in runs) for phase in phases},
+    )
+
+
+def with_drafting(figures: Figures, runs: Sequence[Run]) -> Figures:
+    stats = [result.stats for run in runs for result in run.results]
+    rounds, drafts = sum(own.target_passes - 1 for own in stats), sum(own.drafts for own in stats)
+    by_drafter = collections.Counter[str]()
+    for own in stats:
+        by_drafter.update({name: each.drafts for name, each in own.by_drafter.items()})
+    depths = itertools.zip_longest(*(own.accepted_by_depth for own in stats), fillvalue=0)
+    return attrs.evolve(
+        figures,
+        drafted_share=_ratio(drafts, rounds),
+        drafted_by={name: count / rounds for name, count in by_drafter.items()},
+        accepted_by_depth=[sum(counts) / drafts for counts in depths],
+        drafter_failures=sum(own.drafter_failures for own in stats),
     )
 
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
-from executor.bench.figures import figures_of, medians, ratio_of
+from executor.bench.figures import figures_of, medians, ratio_of, with_drafting
 from executor.bench.limits import Traffic
+from executor.bench.replay import ReplayEngine
 from executor.bench.report import PLAIN, RATES, ByMode, Ratio, Report
 from executor.bench.timing import Run, timed_run
 from executor.engine.engine import Engine
@@ -105,7 +106,10 @@ def _take_turns(
     first_cases = {mode: case for case in reversed(cases) for mode in case.modes}
     for mode, case in first_cases.items():
         brief = attrs.evolve(case.params[0], max_tokens=WARM_UP_TOKENS, min_tokens=0)
-        _run(engine, mode, [case.prompts[0][:WARM_UP_TOKENS]], [brief])
+        if isinstance(engine, ReplayEngine):  # It knows only whole requests.
+            _run(engine, mode, case.prompts, case.params)
+        else:
+            _run(engine, mode, [case.prompts[0][:WARM_UP_TOKENS]], [brief])
 
     # Each mode goes first in its turn.
     turns = [
@@ -123,6 +127,8 @@ def _run(engine: Engine, mode: Mode, prompts: Prompts, params: Sequence[Sampling
         return mode.peer(prompts[0], params[0])
     params = [attrs.evolve(own, speculate=own.speculate and mode.speculates) for own in params]
     with contextlib.nullcontext() if mode.shape is None else engine.with_shape(mode.shape):
+        if isinstance(engine, ReplayEngine):
+            return timed_run(engine, prompts, params, engine.clock, time_kernels=False)
         return timed_run(engine, prompts, params)
 
 
@@ -141,6 +147,7 @@ def _summary(cases: Sequence[_Case], traffic: Traffic | None) -> ByMode:
     for mode in modes:
         repeats = zip(*(case.runs[mode.name] for case in cases), strict=True)
         figures = medians([figures_of(runs, traffic if mode.name == PLAIN else None) for runs in repeats])
+        figures = with_drafting(figures, runs_of(mode.name)) if mode.speculates else figures
         compared = mode.speculates and Mode(PLAIN) in modes
         same_output = outputs(mode.name) == outputs(PLAIN) if compared else None
         baselines = [] if mode.peer else [o for o in modes if o is not mode and not o.speculates]

@@ -44,6 +44,11 @@ class Figures:
     same_output: bool | None = None
     # The keys are another mode, which took turns with this one, and then the name of a rate.
     over: dict[str, dict[str, Ratio]] = attrs.field(factory=dict)
+    # Only a mode that speculates has the rest. The first two are shares of its rounds.
+    drafted_share: float | None = None
+    drafted_by: dict[str, float] = attrs.field(factory=dict)
+    accepted_by_depth: list[float] = attrs.field(factory=list)  # These are shares of its drafts.
+    drafter_failures: int = 0
 
 
 @attrs.frozen(kw_only=True)
@@ -89,10 +94,18 @@ class Report:
     peak_gmac_s: dict[str, float] = attrs.field(factory=dict)  # The key is the type that is multiplied.
     per_rows: dict[int, RowCost] = attrs.field(factory=dict)
     peer_modes: list[str] = attrs.field(factory=list)  # Another engine ran these modes.
+    replayed: bool = False  # Its counts come from a recording, and its times are predicted.
+    best_trees: dict[str, str] = attrs.field(factory=dict)  # These modes have their trees, as for `--shape`.
 
     def label(self, mode: str) -> str:
         sampling = f"T = {self.setup.temperature:g}" if self.setup.temperature else ""
-        return ", ".join(filter(None, [None if mode in self.peer_modes else self.name, mode, sampling]))
+        name = None if mode in self.peer_modes else self.name
+        return ", ".join(filter(None, [name, mode, sampling, "replayed" if self.replayed else ""]))
+
+
+@attrs.frozen
+class _Several:
+    reports: list[Report]
 
 
 @attrs.frozen
@@ -131,17 +144,21 @@ converter.register_structure_hook(float, _figure)
 converter.register_structure_hook(str, _text)
 
 
-def to_json(report: Report) -> str:
-    return json.dumps(attrs.asdict(report))
+def to_json(*reports: Report) -> str:
+    """A run with several drafters has a report for each, and lists them."""
+    listed = [attrs.asdict(report) for report in reports]
+    return json.dumps(listed[0] if len(listed) == 1 else {"version": 1, "reports": listed})
 
 
-def read_report(path: Path) -> Report:
-    def parse(fields: dict[str, Any]) -> Report:
+def read_reports(path: Path) -> list[Report]:
+    def parse(fields: dict[str, Any]) -> list[Report]:
         if fields.get("version") != 1:
             raise InvalidInputError(
                 f"{path} is not a version 1 report of specphase bench; a peer's file goes with --peer"
             )
-        return converter.structure(fields, Report)
+        if "reports" in fields:
+            return converter.structure(fields, _Several).reports
+        return [converter.structure(fields, Report)]
 
     return read_json(path, parse)
 

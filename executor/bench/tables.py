@@ -7,9 +7,11 @@ import rich.console
 import rich.table
 import rich.text
 
-from executor.bench.report import PLAIN, RATES, Figures, Report, Row, RowCost, grouped, printable
+from executor.bench.drafting import OVERALL, speculative_rows, speed_up_of
+from executor.bench.report import PLAIN, RATES, Figures, Ratio, Report, Row, RowCost, grouped, printable
 
 Cells = dict[str, str]
+MAX_DEPTHS = 12  # The CSV file has the deeper ones too.
 
 
 def show(reports: Sequence[Report]) -> None:
@@ -20,6 +22,9 @@ def show(reports: Sequence[Report]) -> None:
             console.print(
                 rich.text.Text(title, style="bold"), _table(rows, narrow=console.width < 120), "", sep="\n"
             )
+    for report in reports:  # A table would fold a tree, which is there to be copied.
+        for mode, tree in report.best_trees.items():
+            print(printable(f"{report.name}, {mode}: --shape '{tree}'"))
 
 
 def _tables(reports: Sequence[Report]) -> Iterator[tuple[str, list[Cells]]]:
@@ -36,6 +41,12 @@ def _tables(reports: Sequence[Report]) -> Iterator[tuple[str, list[Cells]]]:
             "By task",
             [{"task": task} | label(row) | _task(row, task) for task, rows in tasks.items() for row in rows],
         )
+    drafting = [({"task": task} | label(row), task, row) for task, row in speculative_rows(reports)]
+    yield "Drafting", [named | _drafter(row) for named, _, row in drafting]
+    yield (
+        "Drafts accepted to each depth",
+        [label(row) | _depths(row) for _, task, row in drafting if task == OVERALL],
+    )
     yield "Where the time goes", [label(row) | _time(row) for row in overall if row.figures.phase_s]
 
     batches = sorted(grouped(reports, lambda report: report.per_batch).items())
@@ -81,6 +92,7 @@ def _setup(report: Report) -> Cells:
         "prompts": f"{setup.prompt_count} of {setup.prompts}" if setup.prompts else "",
         "new tokens": str(setup.max_tokens),
         "T": f"{setup.temperature:g}",
+        "times": "predicted" if report.replayed else "",
         "threads": _cell(setup.threads, "d"),
         "repeats": str(setup.repeats),
         "start-up s": _cell(report.start_up_s, ".1f"),
@@ -108,6 +120,23 @@ def _task(row: Row, task: str) -> Cells:
         "speed-up": _speed_up(row.figures.decode_tok_s, plain.decode_tok_s),
         "first token ms": _cell(row.figures.first_token_ms, ".0f"),
     } | _drafting(row)
+
+
+def _drafter(row: Row) -> Cells:
+    figures, speed_up = row.figures, speed_up_of(row)
+    by_drafter = figures.drafted_by if len(figures.drafted_by) > 1 else {}
+    return {
+        "tokens per pass": _cell(figures.tokens_per_pass),
+        "rounds with a draft": _cell(figures.drafted_share, ".0%"),
+        "drafted by": ", ".join(f"{name} {share:.0%}" for name, share in by_drafter.items()),
+        "failures": _cell(figures.drafter_failures or None, "d"),
+        "predicted speed-up" if row.report.replayed else "speed-up": _range(speed_up) if speed_up else "",
+    }
+
+
+def _depths(row: Row) -> Cells:
+    shares = row.figures.accepted_by_depth[:MAX_DEPTHS] or [0]
+    return {str(depth): _cell(share, ".0%") for depth, share in enumerate(shares, 1)}
 
 
 def _time(row: Row) -> Cells:
@@ -141,10 +170,12 @@ def _context(row: Row) -> Cells:
 def _ratios(row: Row) -> Iterator[Cells]:
     for other, ratios in row.figures.over.items():
         yield {"over": other} | {
-            name: f"{own.overall:.2f}x ({own.least:.2f}-{own.most:.2f})"
-            for rate, name in RATES.items()
-            if (own := ratios.get(rate))
+            name: _range(own) for rate, name in RATES.items() if (own := ratios.get(rate))
         }
+
+
+def _range(ratio: Ratio) -> str:
+    return f"{ratio.overall:.2f}x ({ratio.least:.2f}-{ratio.most:.2f})"
 
 
 def _row_cost(cost: RowCost, report: Report) -> Cells:
@@ -187,7 +218,7 @@ def _table(rows: Sequence[Cells], narrow: bool) -> rich.table.Table:
     table = rich.table.Table(box=None, pad_edge=False, collapse_padding=narrow, header_style="dim")
     headers = [h for h in dict.fromkeys(h for row in rows for h in row) if any(row.get(h) for row in rows)]
     for header in headers:
-        is_text = header in ("", "task", "model", "prompts", "over")
+        is_text = header in ("", "task", "model", "prompts", "over", "drafted by")
         # A narrow terminal wraps the names, and of the other columns only the headers, between words.
         words = [*header.split(), *(row.get(header, "") for row in rows)]
         fixed = max(map(len, words)) if narrow and not is_text else None

@@ -83,10 +83,12 @@ def timed_run(
     prompts: Sequence[Sequence[int]],
     params: SamplingParams | Sequence[SamplingParams],
     clock: Callable[[], float] = time.perf_counter,
+    *,
+    time_kernels: bool = True,
 ) -> Run:
     recorder, observers = _Recorder(clock), engine.loop.observers
     with contextlib.ExitStack() as stack:
-        for owner, name in _native_calls(engine):
+        for owner, name in _native_calls(engine) if time_kernels else ():
             stack.enter_context(recorder.timing(owner, name))
         observers.append(recorder.observe)
         stack.callback(observers.remove, recorder.observe)

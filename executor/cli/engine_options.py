@@ -3,12 +3,13 @@
 import contextlib
 import gc
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Unpack
 
 import attrs
 import typer
 
+from executor.cli.draft_option import parse_drafters
 from executor.cli.prompts_file import PromptLine, located
 from executor.ranks.place import Place
 from phases import Config, InvalidInputError, SamplingParams
@@ -34,7 +35,8 @@ ModelOption = Annotated[
 DraftOption = Annotated[
     str,
     typer.Option(
-        help="The drafter: auto, lookup, mtp, none or a model, as for --model. Commas join several."
+        help="The drafter: auto, lookup, lookup:FILE, mtp, self:0-7,20-23, module:name, none, or a model "
+        "as for --model. Commas join several."
     ),
 ]
 QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8, q4_k or int4.")]
@@ -66,6 +68,7 @@ def open_engine(
     *,
     raw: bool = False,
     more_drafters: Sequence["Drafter"] = (),
+    build: Callable[..., "Engine"] | None = None,
     **options: Unpack["Options"],
 ) -> tuple["Engine", Resolved]:
     """The prompts are checked before any weights load. Under torchrun, a command joins the other ranks."""
@@ -74,7 +77,6 @@ def open_engine(
     import huggingface_hub.utils
 
     from executor.backends import open_backend
-    from executor.engine.drafters import KEYWORDS
     from executor.engine.engine import Engine
     from executor.engine.pretrained import open_pretrained
     from executor.models.tokenization import encode
@@ -85,8 +87,7 @@ def open_engine(
         huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
     place = Place.from_environment() if options.setdefault("distributed", True) else Place()
     flags = {*ENGINE_FLAGS, *options} - {"distributed"}
-    names = [name.strip() for name in draft.split(",")] if keyword(draft) is not None else []
-    wanted = [name.lower() if name.lower() in KEYWORDS else name for name in names]
+    wanted = parse_drafters(draft) if keyword(draft) is not None else []
     with naming_flags(flags):
         opened = open_backend(backend.strip().lower(), place)
         target, drafters, tokenizer = open_pretrained(model, [*wanted, *more_drafters] or None)
@@ -98,7 +99,7 @@ def open_engine(
             encoded.append(check_request(ids, SamplingParams(), config, vocab_size))
     shown = sys.stderr.isatty() and place.rank == 0
     with naming_flags(flags), _loading_bars(shown=shown) as options["progress"]:
-        engine = Engine(target, draft=drafters, backend=opened, tokenizer=tokenizer, **options)
+        engine = (build or Engine)(target, draft=drafters, backend=opened, tokenizer=tokenizer, **options)
     listed = drafters if isinstance(drafters, list) else []
     return engine, Resolved(encoded, ",".join(str(getattr(each, "name", each)) for each in listed))
 

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -75,11 +75,18 @@ def located(where: str) -> Iterator[None]:
         raise
 
 
-def read_prompts(path: Path) -> list[PromptLine]:
+def read_prompts(
+    path: Path, line_of: Callable[[dict[str, Any], str], PromptLine] | None = None
+) -> list[PromptLine]:
+    """`line_of` takes the place of `prompt_line`, for a file with other fields."""
+    prompts = []
     try:
         with path.open(encoding="utf-8-sig") as file:
             lines = enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), ""), 1)
-            prompts = [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+            for where, line in ((f"{path}, line {number}", line) for number, line in lines if line.strip()):
+                with located(where):
+                    fields = _fields(line)
+                prompts.append((line_of or prompt_line)(fields, where))
     except UnicodeDecodeError as error:
         raise InvalidInputError(f"{path} is not UTF-8 text: {error.reason}") from None
     except OSError as error:
@@ -89,9 +96,8 @@ def read_prompts(path: Path) -> list[PromptLine]:
     return prompts
 
 
-def _parse(line: str, where: str) -> PromptLine:
+def prompt_line(fields: dict[str, Any], where: str) -> PromptLine:
     with located(where):
-        fields = _fields(line)
         contents = [fields[name] for name in ("prompt", "messages") if name in fields]
         if len(contents) != 1:
             raise InvalidInputError('expected either "prompt", with text or token ids, or "messages"')

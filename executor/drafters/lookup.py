@@ -1,6 +1,9 @@
 """Suffix lookup proposes what followed the end of the text the last time that it occurred."""
 
+from collections.abc import Iterable, Sequence
+
 from executor.drafters.base import Drafter, Drafts
+from executor.drafters.corpus import Corpus
 from executor.drafters.suffix_search import GAP, MAX_MATCH, Match, find_suffix, pack
 from phases.host.validation import whole_number
 from phases.plans import DraftPlan, Entry
@@ -13,12 +16,15 @@ class LookupDrafter(Drafter):
     """Lookup searches a request's newest `window` tokens, and `history` tokens of requests that have ended.
 
     A token held costs up to 4 bytes. `history` is off by default, since with it one request's text changes
-    another's speed, which could reveal that text.
+    another's speed, which could reveal that text. A `corpus` of token ids is searched for every request.
     """
 
     name = "lookup"
 
-    def __init__(self, *, window: int = 8192, history: int = 0) -> None:
+    def __init__(
+        self, *, window: int = 8192, history: int = 0, corpus: Iterable[Sequence[int]] | None = None
+    ) -> None:
+        self._corpus = None if corpus is None else Corpus(corpus)
         self._window = whole_number("window", window, MIN_WINDOW, MAX_WINDOW)
         self._history_size = 0
         if history != 0:
@@ -50,5 +56,7 @@ class LookupDrafter(Drafter):
             self._given[entry.request] = pack(entry.params.lookup_ids)
         for source in filter(None, (self._given.get(entry.request), self._history)):
             best = max(best, find_suffix(text, source, entry.rows), key=lambda match: match.length)
+        if self._corpus:
+            best = max(best, self._corpus.find(entry.tokens, entry.rows), key=lambda match: match.length)
         # The longer the text has agreed, the longer it is likely to go on agreeing.
         return list(best.following[: min(entry.rows, max(0, 2 * best.length - 1))])

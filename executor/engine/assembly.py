@@ -7,6 +7,7 @@ import attrs
 
 from executor.backends.base import Backend, Model
 from executor.backends.kernel_table import DRAFTER_PHASES, TARGET_PHASES, Choice
+from executor.drafters.logits import USERS_KERNEL, LogitsDrafter
 from executor.engine.drafters import Draft, Member, Unloaded, build_drafter, members_of
 from executor.engine.options import (
     Options,
@@ -92,6 +93,7 @@ def assemble(
 
     runner_type = ShardedRunner if own_share.description.is_sharded else Runner
     drafter_kernels = [kernel for spec in specs[1:] for kernel in spec.kernels.values()]
+    drafter_kernels += [USERS_KERNEL for member in members if isinstance(member, LogitsDrafter)]
     runner = runner_type(models[0], drafter, sampler, config.page_size, drafter_kernels, windows[0])
 
     shape = None if drafter is None else drafter.capabilities.drafted_shape(config.shape)

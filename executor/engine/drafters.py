@@ -9,6 +9,7 @@ from executor.drafters.base import Drafter
 from executor.drafters.block import BlockDrafter
 from executor.drafters.ensemble import Ensemble, check_members, keeps_state
 from executor.drafters.head import HeadDrafter
+from executor.drafters.logits import Drawing, LogitsDrafter
 from executor.drafters.lookup import LookupDrafter
 from executor.drafters.model import ModelDrafter
 from executor.drafters.prediction import PredictionDrafter
@@ -18,11 +19,12 @@ from executor.models.heads.assistant import AssistantConfig
 from executor.models.heads.base import HeadConfig
 from executor.models.heads.block import BlockConfig
 from executor.models.heads.eagle import EagleConfig
+from executor.models.self_draft import PREFIX, SelfDraft
 from executor.models.weights import WeightSource
 from executor.sampling.sampler import Sampler
 from phases import InvalidInputError
 
-Unloaded = Checkpoint | Head | MtpHead  # These still need their weights loaded.
+Unloaded = Checkpoint | Head | MtpHead | SelfDraft  # These still need their weights loaded.
 Member = Unloaded | Drafter
 OneDraft = Member | str
 Draft = OneDraft | Sequence[OneDraft] | None
@@ -55,14 +57,16 @@ def build_drafter(
 
     def build(member: Member) -> Drafter:
         if not isinstance(member, Unloaded):
-            return member
+            return Drawing(member, sampler) if isinstance(member, LogitsDrafter) else member
         assert loaded is not None
         model, weights = loaded
         if isinstance(weights, HeadWeights):
             return _DRAFTERS[type(weights.config)](model, weights, sampler, windows)
         if isinstance(member, MtpHead):
             return HeadDrafter("mtp", model, sampler, windows)
-        return ModelDrafter(model, sampler, windows)
+        drafter = ModelDrafter(model, sampler, windows)
+        drafter.name = "self" if isinstance(member, SelfDraft) else drafter.name
+        return drafter
 
     drafters = list(map(build, members))
     # Even alone, these two need the ensemble to judge their drafts and to cut them by the planner's prices.
@@ -78,6 +82,8 @@ def _member(draft: object) -> Member:
         return LookupDrafter()
     if draft == "mtp":
         return MtpHead()
+    if isinstance(draft, str) and draft.startswith(PREFIX):
+        return SelfDraft.parse(draft)
     if not isinstance(draft, Drafter):
         raise InvalidInputError(
             f"draft must be a model, 'lookup', 'mtp', a Drafter, a list of those or None, not {draft!r:.60}"

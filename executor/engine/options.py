@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     overlap: bool | None
     mixed: bool | None
     prefix_cache: bool
+    raise_drafter_errors: bool
     quantize: str | None
     draft_quantize: str | None
     kernels: Sequence[str] | None
@@ -74,6 +75,7 @@ def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
         # Another table may have its own way with prompts, which mixing would go around.
         mixed=table is TABLE if (mixed := options.get("mixed")) is None else mixed,
         prefix_cache=options.get("prefix_cache", True),
+        raise_drafter_errors=options.get("raise_drafter_errors", False),
         eos_token_ids=target.eos_token_ids,
     )
     check_candidates(config.shape, target.description.vocab_size)

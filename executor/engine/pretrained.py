@@ -3,16 +3,20 @@
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from executor.drafters.base import Drafter
+from executor.drafters.corpus import read_corpus
 from executor.drafters.ensemble import keeps_state
+from executor.drafters.lookup import LookupDrafter
 from executor.engine.drafters import KEYWORDS, Draft, OneDraft, Unloaded
 from executor.models.checkpoint import Checkpoint, checkpoint_of
 from executor.models.files import ModelFiles
 from executor.models.gguf.container import GgufFile
 from executor.models.gguf.locate import open_files
 from executor.models.head import MtpHead, head_of
+from executor.models.self_draft import PREFIX, SelfDraft
 from executor.models.siblings import small_sibling
 from executor.models.tokenization import Tokenizer
 from executor.models.tokenizer_files import check_same_tokens, load_tokenizer
@@ -77,6 +81,10 @@ def _open_drafter(draft: OneDraft | Named, tokenizer: Tokenizer | None) -> OneDr
         return draft
     if draft in KEYWORDS:
         return str(draft)
+    if isinstance(draft, str) and draft.startswith(PREFIX):
+        return SelfDraft.parse(draft)
+    if isinstance(draft, str) and draft.startswith("lookup:"):
+        return LookupDrafter(corpus=read_corpus(Path(draft.removeprefix("lookup:")), tokenizer))
     files = open_files(draft)
     if isinstance(files, ModelFiles) and (head := head_of(files)):
         return head

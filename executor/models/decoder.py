@@ -74,7 +74,7 @@ class Decoder:
 
     def around(self, body: Iterable[op.Operation], output_head: Weight) -> Description:
         return Description(
-            operations=(*_numbered(body), op.KeepLogitRows(), op.Linear((output_head,))),
+            operations=(*numbered(body), op.KeepLogitRows(), op.Linear((output_head,))),
             vocab_size=output_head.shape[0],
             max_context=self.config.max_position_embeddings,
             logit_cap=self.logit_cap,
@@ -172,7 +172,7 @@ def _scale(factor: float) -> list[op.Operation]:
     return [] if factor == 1 else [op.Scale(factor)]
 
 
-def _numbered(operations: Iterable[op.Operation]) -> Iterator[op.Operation]:
+def numbered(operations: Iterable[op.Operation]) -> Iterator[op.Operation]:
     """Families name caches and states by their layers, and back ends want them numbered without gaps."""
     caches: dict[int, int] = {}
     states = itertools.count()

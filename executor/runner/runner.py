@@ -1,9 +1,11 @@
 """The runner is the executor: it has one method for each phase, and is the same on every back end."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import attrs
 from torch import Tensor
 
 from executor.backends.base import Backend, Contents, Model, Outputs
@@ -85,6 +87,15 @@ class Runner:
     @property
     def target(self) -> Model[Any]:
         return self._target
+
+    def with_drafter(self, drafter: Drafter) -> "Runner":
+        """Return a runner on the same target and pools. The drafter must take the features that it gives."""
+        other = copy.copy(self)
+        other._drafter, other.capabilities = (
+            drafter,
+            attrs.evolve(self.capabilities, drafter=drafter.capabilities),
+        )
+        return other
 
     def idle(self, plan: IdlePlan) -> IdleOutcome:
         return IdleOutcome()

@@ -179,9 +179,11 @@ class Rank:
             if not isinstance(step.exception, InjectedFaultError):
                 raise BrokenError(Property.NO_CRASH, f"{plan.phase} raised {step.error}") from step.exception
             for request in (self.requests[entry.request] for entry in plan.entries):
+                is_live = not (request.aborted or request.ended or request.id in ended)
                 if isinstance(plan, DraftPlan | DraftExtendPlan):
                     request.drafter_failed = True
-                elif not (request.aborted or request.ended or request.id in ended):
+                    request.history.drafter_failed |= is_live
+                elif is_live:
                     request.failed = True
         elif isinstance(step.outcome, DraftOutcome) and isinstance(plan, DraftPlan):
             self._proposed = step.outcome.proposal.counts

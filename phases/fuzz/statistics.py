@@ -14,6 +14,7 @@ class History:
     drafts: list[tuple[str, int, int]] = attrs.field(factory=list)
     cached_tokens: int = 0
     preemptions: int = 0
+    drafter_failed: bool = False
     admitted: Interval | None = None
     first_commit: Interval | None = None
     ended: Interval | None = None
@@ -41,6 +42,7 @@ class History:
             by_drafter=by_drafter,
             cached_tokens=self.cached_tokens,
             preemptions=self.preemptions,
+            drafter_failures=int(self.drafter_failed),
         )
 
 

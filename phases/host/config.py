@@ -46,6 +46,8 @@ class Config:
     window_requests: int | None = None  # A group's pool has room for this many requests that fill the window.
     max_draft_rows: int | None = None  # The executor has room for this many, and no shape may need more.
 
+    raise_drafter_errors: bool = False  # The step in which a drafter fails raises its exception.
+
     def __attrs_post_init__(self) -> None:
         whole_number("max_context", self.max_context, 2)
         for name in ("page_size", "pages", "max_batch", "chunk_tokens", "resume_margin"):

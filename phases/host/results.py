@@ -43,6 +43,7 @@ class Stats:
     cached_tokens: int  # The prefix cache supplied this many prompt tokens.
     preemptions: int
     drafter_prefill_seconds: float = 0.0  # The drafter spent this part of `decode_seconds` on the prompt.
+    drafter_failures: int = 0  # The drafter failed for this request, which then went on without it.
 
 
 @attrs.frozen

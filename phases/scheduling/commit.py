@@ -87,6 +87,7 @@ def _result(request: Request, reason: FinishReason, now: float, error: str | Non
             cached_tokens=request.cached_tokens,
             preemptions=request.preemptions,
             drafter_prefill_seconds=request.drafter_prefill_seconds,
+            drafter_failures=int(request.drafter_failed),
         ),
         prompt_tokens=request.prompt_len,
         error=error,

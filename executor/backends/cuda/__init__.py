@@ -40,7 +40,8 @@ def why_unusable() -> str | None:
 
 def gpu_weight_bytes(description: Description, kernel: Kernel) -> int:
     """What the kernel takes quantised keeps its stored size. Everything else becomes bfloat16."""
-    kept = count_values(weight for matrix in kept_matrices(description, kernel) for weight in matrix)
+    parts = (weight for matrix in kept_matrices(description, kernel) for weight in matrix)
+    kept = count_values(weight for weight in parts if weight not in description.borrowed)
     widened = count_values(description.weights) - kept
     return int(kept * description.stored_bits / 8) + widened * kernels.DTYPE.itemsize
 
@@ -96,7 +97,13 @@ class CudaBackend(Backend):
             )
         group = self.group if description.is_sharded else None
         mixtures = [
-            MixtureLayer(m, weights, self.gpu, kernels, for_floats, group) for m in description.mixtures
+            (
+                target
+                and m.router in description.borrowed
+                and target.layers.lend_experts(m, kernels, for_floats)
+            )
+            or MixtureLayer(m, weights, self.gpu, kernels, for_floats, group)
+            for m in description.mixtures
         ]
         # A kernel for a model without experts serves every phase.
         kernel = next(iter(kernels.values()))

@@ -18,6 +18,7 @@ from executor.backends.cuda.linear_kernels import QuantizedLinear
 from executor.backends.cuda.mixture import MixtureLayer
 from executor.backends.cuda.spans import Branches, Spans
 from executor.backends.cuda.states import States
+from executor.backends.kernel_table import Choice
 from executor.backends.reference.activations import activate
 from executor.models import operations as op
 from executor.models.description import Description
@@ -79,17 +80,34 @@ class Layers:
         self._kept: dict[tuple[Weight, ...], KeptForm] = {}  # It says what each of those was made from.
         # A fused matrix is cut into runs of parts that are all quantised, or all floats.
         self._runs: dict[tuple[Weight, ...], list[tuple[Weight, ...]]] = {}
-        self._exact = {
-            weight: as_floats(weights.read(weight)).to(gpu.device, torch.float32, copy=True)
+        self._exact: dict[Weight, Tensor] = {
+            weight: target._exact[description.borrowed[weight]]
+            if target and weight in description.borrowed
+            else as_floats(weights.read(weight)).to(gpu.device, torch.float32, copy=True)
             for operation in description.operations
             for weight in _in_float32(operation)
         }
         groups = (group for operation in description.operations for group in op.weight_groups(operation))
         for group in dict.fromkeys(group for group in groups if group[0] not in self._exact):
-            if target and (theirs := description.borrowed.get(group[0])):
-                self._fused[group], self._runs[group] = target._fused[theirs,], [group]
+            if target and group[0] in description.borrowed:
+                self._runs[group] = list(self._borrow(group, target))
             else:
                 self._runs[group] = list(self._load(group, weights, kept))
+
+    def _borrow(self, group: tuple[Weight, ...], target: "Layers") -> Iterator[tuple[Weight, ...]]:
+        own = {self.description.borrowed[weight]: weight for weight in group}
+        for theirs in target._runs[tuple(own)]:
+            run = tuple(own[weight] for weight in theirs)
+            if theirs in target.quantized:
+                self.quantized[run] = target.quantized[theirs]
+            else:
+                self._fused[run] = target._fused[theirs]
+            yield run
+
+    def lend_experts(self, mixture: op.Mixture, *choices: Choice) -> MixtureLayer | None:
+        """Gives the layer that holds these experts, with the first choice of kernels that can read them."""
+        layer = dict(zip(self.description.mixtures, self._mixtures, strict=True))[mixture]
+        return next(filter(None, map(layer.with_kernels, choices)), None)
 
     def _load(
         self,

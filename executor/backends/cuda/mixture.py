@@ -1,5 +1,6 @@
 """Runs one layer's experts in shapes that do not depend on the routing, so that a graph can hold them."""
 
+import copy
 import itertools
 from collections.abc import Mapping, Set
 
@@ -64,6 +65,15 @@ class MixtureLayer:
             elif experts[0].gate in weights:
                 stored = [(source.read(e.gate), source.read(e.up), source.read(e.down)) for e in experts]
                 overwrite(held, form.load(stored, held.layout, device))
+
+    def with_kernels(self, kernels: Choice) -> "MixtureLayer | None":
+        """Gives a layer on the same weights, unless these kernels need them in another form."""
+        held = {(form, own.layout) for form, own in self._held.items()}
+        if any((EXPERT_KERNELS[kernel.name].form, kernel.layout) not in held for kernel in kernels.values()):
+            return None
+        other = copy.copy(self)
+        other.kernels = kernels
+        return other
 
     def forward(
         self,

@@ -9,7 +9,7 @@ from executor.backends.cpu.model import CpuModel, RowWork
 from executor.bench import limits
 from executor.bench.figures import figures_of, medians, ratio_of
 from executor.bench.measure import Mode, Workload, measure
-from executor.bench.report import Figures, Report, Setup, read_report, to_json
+from executor.bench.report import Figures, Report, Setup, read_reports, to_json
 from executor.bench.timing import RequestFailedError, Run, timed_run
 from phases import Chain, InvalidInputError, Phase
 from tests.executor.tiny import CONFIG, PROMPTS, TARGET, TREE, every_backend, tiny_engine
@@ -39,7 +39,7 @@ def test_each_mode_drafts_in_its_own_shape_over_one_engine(backend, tmp_path):
     assert set(report.overall["plain"].phase_s) == {Phase.EXTEND, Phase.DECODE, Phase.IDLE}
     assert (report.overall["own"].host_share is None) == (backend != "cpu")
     (tmp_path / "report.json").write_text(to_json(report))
-    assert read_report(tmp_path / "report.json") == report
+    assert read_reports(tmp_path / "report.json") == [report]
 
 
 def test_modes_take_turns_and_nothing_runs_twice_for_another_table():
