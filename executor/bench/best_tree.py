@@ -13,10 +13,9 @@ from unittest import mock
 import attrs
 from torch import Tensor
 
-from executor.backends.base import Backend
-from executor.backends.gumbel import Draws
 from executor.bench.replay import ReplayEngine, Replayer
 from executor.bench.timing import timed_run
+from executor.sampling.sampler import Sampler
 from phases import Chain, DraftOutcome, DraftPlan, Proposal, SamplingParams, StaticTree
 from phases.host.shapes import MAX_TOP_K, Path
 
@@ -37,23 +36,24 @@ class Ranks:
 class _Leading:
     """This executor makes its drafter follow the text. It drops the drafts, so no position is skipped."""
 
-    def __init__(self, replayer: Replayer, backend: Backend) -> None:
-        self._replayer, self._backend = replayer, backend
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer = replayer
         self.paths: dict[int, Path] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._replayer, name)
 
     def draft(self, plan: DraftPlan) -> DraftOutcome:
-        start, choose, ranks = plan.entries[0].start, self._backend.choose, list[int]()
+        start, choose, ranks = plan.entries[0].start, Sampler.choose, list[int]()
         coming = iter(self._replayer.text[start : start + plan.budget])
 
-        def lead(logits: Tensor, draws: Draws | None, count: int) -> Tensor:
-            best, token = choose(logits, draws, min(MAX_TOP_K, plan.vocab_size))[0].tolist(), next(coming, -1)
+        def lead(sampler: Sampler, logits: Tensor, entries: Any, counts: Any, path: Any, _: int) -> Tensor:
+            (best,) = choose(sampler, logits, entries, counts, path, min(MAX_TOP_K, plan.vocab_size)).tolist()
+            token = next(coming, -1)
             ranks.append(best.index(token) if token in best else -1)
-            return self._backend.upload([[max(token, 0)]])
+            return sampler.backend.upload([[max(token, 0)]])
 
-        with mock.patch.object(self._backend, "choose", lead):
+        with mock.patch.object(Sampler, "choose", lead):
             outcome = self._replayer.draft(plan)
         self.paths[start] = tuple(itertools.takewhile(lambda rank: rank >= 0, ranks))
         return attrs.evolve(outcome, proposal=Proposal({}))
@@ -65,7 +65,7 @@ def ranks_of(engine: ReplayEngine, prompt: Sequence[int], params: SamplingParams
     with engine.with_shape(Chain(min(nodes, HEAD_DEPTH) if is_head else 1)):
         replayer = engine.loop.executor
         assert isinstance(replayer, Replayer)
-        engine.loop.executor = leading = _Leading(replayer, engine.backend)
+        engine.loop.executor = leading = _Leading(replayer)
         timed_run(engine, [prompt], params)
         context = engine.loop.scheduler.draft_context
     paths = leading.paths

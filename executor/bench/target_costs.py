@@ -40,12 +40,12 @@ def measure_costs(
     params: SamplingParams,
     clock: Callable[[], float] = time.perf_counter,
 ) -> TargetCosts:
-    """The rounds overwrite KV, so the engine must be idle and have no prefix cache."""
+    """The rounds overwrite KV, so the engine must be idle, have no prefix cache, and take any shape."""
     runner, config = engine.loop.executor, engine.loop.scheduler.config
     assert isinstance(runner, Runner)
     assert not engine.busy
     assert not config.prefix_cache
-    shape = Chain(min(MAX_DRAFT_TOKENS, (config.max_draft_rows or ROWS[-1]) - 1))
+    shape = Chain(MAX_DRAFT_TOKENS)
     config = attrs.evolve(config, shape=shape, adapt=False, overlap=False, draft_len_schedule=None)
     params = attrs.evolve(params, max_tokens=None, ignore_eos=True)
     longest = max(([*text.prompt, *text.output] for text in texts), key=len)

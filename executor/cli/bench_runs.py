@@ -36,7 +36,7 @@ from executor.engine.options import Options
 from executor.engine.pretrained import open_pretrained
 from executor.models.checkpoint import Checkpoint
 from phases import Chain, InvalidInputError, SamplingParams
-from phases.host.shapes import DraftShape
+from phases.host.shapes import MAX_DRAFT_TOKENS, DraftShape
 
 LLAMA_CPP_DRAFT_ROOM = 64
 
@@ -71,6 +71,10 @@ class Job:
     kv_tokens: int | None
 
     @property
+    def target(self) -> str:
+        return self.model or options.DEFAULT_MODEL
+
+    @property
     def weights(self) -> str | None:
         return options.keyword(self.quantize or "none")
 
@@ -97,60 +101,58 @@ class Job:
             **others,
         }
 
+    def open_live(
+        self, draft: str, shape: DraftShape | None, filler: Sequence[PromptLine] = ()
+    ) -> tuple[Engine, options.Resolved]:
+        own = self.engine_options(
+            shape=shape, max_batch=self.max_batch, max_context=self.max_context, kv_tokens=self.kv_tokens
+        )
+        return options.open_engine(
+            self.target, draft, self.backend, [*self.lines, *filler], raw=self.raw, **own
+        )
+
+    def live_setup(self, turns: Sequence[PromptLine]) -> Setup:
+        return Setup(
+            model=self.target,
+            prompts=self.prompts.name if self.prompts else None,
+            prompt_count=len(turns),
+            max_tokens=self.flags["max_tokens"],
+            temperature=self.flags.get("temperature", 0.0),
+        )
+
 
 def run_live(job: Job, record: Path | None) -> list[Report]:
     """What needs no drafter runs on the first engine alone."""
-    model, flags, lines = job.model or options.DEFAULT_MODEL, job.flags, job.lines
     commands = [parse_command(command) for command in job.llama_cpp]
-    for line in lines:
-        params = line.params(flags)
+    for line in job.lines if commands else ():
         with located(line.where):
-            if commands:
-                check_params(params)
-            if record and params.seed is None and not params.greedy:
-                raise InvalidInputError("--record needs a seed, since a replay must draw the same noise")
-    runs_prompts = bool(job.batches or (lines and job.single))  # Contexts run plain.
+            check_params(line.params(job.flags))
+    runs_prompts = bool(job.batches or (job.lines and job.single))  # Contexts run plain.
+    drafters = job.drafters if runs_prompts else [(None, "none")] if job.lengths else []
+    _check_drafters(job.target, drafters if record else drafters[1:])
+    turns = _record(job, record) if record else None
     own_shape = None if "auto" in job.shapes else next(iter(job.shapes.values()), None)
     filler = [PromptLine(where=f"--context {n}", content=[at % 50 for at in range(n)]) for n in job.lengths]
-    sizes = job.engine_options(
-        shape=own_shape, max_batch=job.max_batch, max_context=job.max_context, kv_tokens=job.kv_tokens
-    )
-    drafters = job.drafters if runs_prompts else [(None, "none")]
-    _check_drafters(model, drafters)
-    reports = []
-    for number, (name, draft) in enumerate(drafters):
-        is_first = number == 0
-        engine, resolved = options.open_engine(
-            model, draft, job.backend, [*lines, *filler], raw=job.raw, **sizes
-        )
+    reports = list[Report]()
+    for name, draft in drafters:
+        engine, resolved = job.open_live(draft, own_shape, filler)
         with engine, _failing_cleanly(), contextlib.ExitStack() as servers:
-            start_up = seconds_since_start()
+            start_up, is_first = None if record else seconds_since_start(), not reports
             if job.bandwidth and not isinstance(engine.backend, CpuBackend):
                 raise InvalidInputError(f"--bandwidth needs the cpu back end, not {engine.backend.name}")
-            contexts = [_ids(own) for own in with_later_turns(engine, filler, flags, raw=True)]
-            lines = with_later_turns(engine, lines, flags, raw=job.raw) if is_first else lines
-            setup = Setup(
-                model=model,
-                prompts=job.prompts.name if job.prompts else None,
-                prompt_count=len(lines),
-                max_tokens=flags["max_tokens"],
-                temperature=flags.get("temperature", 0.0),
-            )
-            report = job.blank_report(name, setup, engine, resolved.draft)
-            if is_first and record:
-                write_recording(record, _recording(engine, lines, job, report.setup))
-            workload = _workload(job, lines, flags, job.modes(draft, own_shape))
+            contexts = [_ids(own) for own in with_later_turns(engine, filler, job.flags, raw=True)]
+            turns = turns or with_later_turns(engine, job.lines, job.flags, raw=job.raw)
+            report = job.blank_report(name, job.live_setup(turns), engine, resolved.draft)
+            workload = _workload(job, turns, job.flags, job.modes(draft, own_shape))
             if is_first:
-                workload = attrs.evolve(workload, contexts=contexts)
-                workload = _with_llama_cpp(workload, commands, Path(model), report.setup.threads, servers)
-            if runs_prompts or contexts:
-                traffic = traffic_of(engine) if isinstance(engine.backend, CpuBackend) else None
-                report = measure(engine, workload, report, traffic, _progress())
-                if is_first:  # The peak is read first, since the bandwidth probe takes memory of its own.
-                    report = attrs.evolve(report, start_up_s=start_up, peak_rss_mib=peak_rss_mib())
-                reports.append(
-                    with_limits(engine, report, job.repeats) if is_first and job.bandwidth else report
-                )
+                workload, threads = attrs.evolve(workload, contexts=contexts), report.setup.threads
+                workload = _with_llama_cpp(workload, commands, Path(job.target), threads, servers)
+            traffic = traffic_of(engine) if isinstance(engine.backend, CpuBackend) else None
+            report = measure(engine, workload, report, traffic, _progress())
+            if is_first:  # The peak is read first, since the bandwidth probe takes memory of its own.
+                report = attrs.evolve(report, start_up_s=start_up, peak_rss_mib=peak_rss_mib())
+                report = with_limits(engine, report, job.repeats) if job.bandwidth else report
+            reports.append(report)
     return reports
 
 
@@ -171,7 +173,7 @@ def run_replay(
     shapes = [*filter(None, job.shapes.values()), *map(Chain, budgets)]
     adapts = not job.shapes or "auto" in job.shapes
     own_shape = None if adapts else max(shapes, key=lambda shape: len(shape.paths))
-    _check_drafters(setup.model, job.drafters)
+    _check_drafters(setup.model, job.drafters[1:])
     reports = []
     for name, draft in job.drafters:
         own = job.engine_options(shape=own_shape)
@@ -195,7 +197,7 @@ def run_replay(
 
 def _check_drafters(model: str, drafters: Sequence[tuple[str | None, str]]) -> None:
     """A mistake in a later drafter's name must not come after minutes of measuring."""
-    for _, draft in drafters[1:]:
+    for _, draft in drafters:
         if options.keyword(draft):
             target, opened, _ = open_pretrained(model, parse_drafters(draft))
             for member in members_of(opened):
@@ -223,27 +225,41 @@ def _ids(line: PromptLine) -> list[int]:
     return line.content
 
 
-def _recording(engine: Engine, lines: Sequence[PromptLine], job: Job, setup: Setup) -> Recording:
-    config, flags = engine.loop.scheduler.config, job.flags
-    texts = [
-        Text(
-            task=line.task,
-            prompt=_ids(line),
-            output=own.token_ids,
-            options={**flags, **line.sampling},
+def _record(job: Job, path: Path) -> list[PromptLine]:
+    """Return the turns that were recorded."""
+    for line in job.lines:
+        if (params := line.params(job.flags)).seed is None and not params.greedy:
+            raise InvalidInputError(
+                f"{line.where}: --record needs a seed, since a replay draws the same noise"
+            )
+    # States and windows get room for this shape, so that rounds of every size can be timed.
+    engine, _ = job.open_live("none", Chain(MAX_DRAFT_TOKENS))
+    with engine, _failing_cleanly():
+        config, turns = (
+            engine.loop.scheduler.config,
+            with_later_turns(engine, job.lines, job.flags, raw=job.raw),
         )
-        for line, own in zip(lines, answers(engine, lines, flags), strict=True)
-    ]
-    return Recording(
-        setup=attrs.evolve(setup, draft=None),
-        quantize=job.weights,
-        vocab_size=engine.description.vocab_size,
-        eos_token_ids=sorted(config.eos_token_ids),
-        max_context=min(config.max_context, config.kv_tokens),
-        chunk_tokens=config.chunk_tokens,
-        costs=measure_costs(engine, texts, SamplingParams(**flags)),
-        texts=texts,
-    )
+        texts = [
+            Text(
+                task=line.task,
+                prompt=_ids(line),
+                output=own.token_ids,
+                options={**job.flags, **line.sampling},
+            )
+            for line, own in zip(turns, answers(engine, turns, job.flags), strict=True)
+        ]
+        recording = Recording(
+            setup=job.blank_report(None, job.live_setup(turns), engine, "").setup,
+            quantize=job.weights,
+            vocab_size=engine.description.vocab_size,
+            eos_token_ids=sorted(config.eos_token_ids),
+            max_context=min(config.max_context, config.kv_tokens),
+            chunk_tokens=config.chunk_tokens,
+            costs=measure_costs(engine, texts, SamplingParams(**job.flags)),
+            texts=texts,
+        )
+    write_recording(path, recording)
+    return turns
 
 
 def _best_trees(

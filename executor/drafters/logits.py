@@ -71,6 +71,9 @@ class Drawing(Drafter):
         self._source.release(request)
 
     def propose(self, plan: DraftPlan) -> Drafts:
+        # The nodes take no KV here, so the scratch slots set them no limit.
+        orders = (attrs.evolve(own, scratch=plan.shape.scratch_slots(own.nodes)) for own in plan.orders)
+        plan = attrs.evolve(plan, orders=tuple(orders))
         nodes = [Node(entry.request, entry.tokens) for entry in plan.entries]  # They are the newest level's.
 
         def expand(

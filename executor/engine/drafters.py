@@ -29,7 +29,7 @@ Member = Unloaded | Drafter
 OneDraft = Member | str
 Draft = OneDraft | Sequence[OneDraft] | None
 
-KEYWORDS = ("auto", "lookup", "mtp")  # Any other string names a model.
+KEYWORDS = ("auto", "lookup", "mtp")  # Any other string, bar "self:" and "lookup:", names a model.
 
 # Each kind of head has this drafter. It takes the model, its weights, the sampler and the grouped windows.
 _DRAFTERS: dict[type[HeadConfig], Callable[[Model[Any], HeadWeights, Sampler, Sequence[int]], Drafter]] = {

@@ -53,6 +53,7 @@ def counts(result):
 @pytest.mark.parametrize(
     "draft", ["lookup", STRANGER, HEAD, ["lookup", "self:0-5"]], ids=["lookup", "model", "head", "list"]
 )
+@pytest.mark.slow
 def test_a_replay_gives_a_live_runs_counts_and_runs_the_target_only_for_features(draft, monkeypatch):
     live = tiny_engine("cpu", TARGET, draft=draft, max_batch=1, prefix_cache=False, chunk_tokens=8)
     replay, rows, run = replaying(draft), [], Model.run_with_features

@@ -44,6 +44,7 @@ def lines_of(name):
         return {(line["name"], line["mode"], line["task"]): line for line in csv.DictReader(file)}
 
 
+@pytest.mark.slow
 def test_named_drafters_are_compared_on_questions_and_their_replay_agrees(bench, tiny_model, monkeypatch):
     monkeypatch.setattr("executor.bench.target_costs.ROWS", (1, 3))
     drafters = ["--draft", "<mine>=own_drafters:Flat", "--draft", "self:0,1", "--shape", "chain:2"]
