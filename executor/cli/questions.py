@@ -51,7 +51,7 @@ def with_later_turns(
     chats: list[Any] = [line.prompt(raw=raw) for line in lines]
     turns = [[ids_of(line, chat)] for line, chat in zip(lines, chats, strict=True)]
     while going_on := [n for n, line in enumerate(lines) if len(turns[n]) <= len(_later_turns(line))]:
-        for n, result in zip(going_on, answers(engine, (turns[n][-1] for n in going_on), flags), strict=True):
+        for n, result in zip(going_on, answers(engine, [turns[n][-1] for n in going_on], flags), strict=True):
             line, asked = lines[n], len(turns[n])
             chats[n] += [
                 {"role": "assistant", "content": result.text},
@@ -61,10 +61,14 @@ def with_later_turns(
     return [turn for own in turns for turn in own]
 
 
-def answers(engine: "Engine", lines: Iterable[PromptLine], flags: Mapping[str, Any]) -> list[Result]:
+def answers(engine: "Engine", lines: Sequence[PromptLine], flags: Mapping[str, Any]) -> list[Result]:
     """These are not timed, so they run as one batch."""
     from executor.bench.timing import timed_run
 
+    if several := next((line for line in lines if line.params(flags).n > 1), None):
+        raise InvalidInputError(
+            f"{several.where}: a recording or a next turn takes one answer, so n must be 1"
+        )
     prompts, params = zip(*((line.content, line.params(flags)) for line in lines), strict=True)
     return list(timed_run(engine, prompts, params).results)
 

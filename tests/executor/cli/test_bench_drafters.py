@@ -132,7 +132,7 @@ def test_what_looks_like_a_module_or_a_name_may_be_a_model(tmp_path, monkeypatch
         ("", {"turns": "text"}, 'line 1: expected a list of one text or more as "turns"'),
         ("", {"turns": ["a"], "prompt": "b"}, "not both"),
         ("--raw --draft lookup", QUESTIONS[0], "line 1: several turns need the chat template"),
-        ("--record r.json", {"prompt": "a", "seed": -1, "top_k": 3}, "needs a seed"),
+        ("--record r.json --draft lookup", {"prompt": "a", "seed": -1, "top_k": 3}, "needs a seed"),
         ("--record q.jsonl", "a", "it is an input"),
         ("--record a.svg --chart a.svg", "a", "a file each"),
         ("--replay r.json", "a", "from the recording"),
