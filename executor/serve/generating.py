@@ -4,14 +4,11 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
-import attrs
 from pydantic import Field
 
 from executor import Engine, SamplingParams
 from executor.serve.bodies import Body, List
 from executor.serve.replies import Reply
-
-UNSEEDED = -1
 
 _API_DEFAULTS = {"max_tokens": None, "temperature": 1.0}
 _SAME_NAMES = {
@@ -78,8 +75,5 @@ class Generating(Body):
         if self.top_p == 0:  # Only the likeliest token is left.
             own |= {"top_p": 1.0, "temperature": 0.0}
         given = {name: value for name, value in own.items() if value is not None}
-        shared = SamplingParams(**{**_API_DEFAULTS, **defaults, **given}, cache_salt=cache_salt)
-        if self.seed is None or self.seed == UNSEEDED:
-            return [shared] * self.choices
-        # Noise uses a seed's low 64 bits, and this way no choice of a negative seed lands on `UNSEEDED`.
-        return [attrs.evolve(shared, seed=(self.seed + choice) % 2**64) for choice in range(self.choices)]
+        shared = {**_API_DEFAULTS, **defaults, **given}
+        return SamplingParams(**shared, cache_salt=cache_salt, seed=self.seed, n=self.choices).choices()

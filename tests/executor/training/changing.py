@@ -27,6 +27,11 @@ def fresh_output(model, directory, backend="cpu", **more):
         return output(engine)
 
 
+def tensors_of(checkpoint):
+    source = checkpoint.open_weights()
+    return {w.name: source.read(w).float() - w.plus for w in checkpoint.description.weights}
+
+
 @torch.no_grad()
 def train(model, seed=1):
     """It changes every tensor where it lies, as an optimiser does, to values that bfloat16 lacks."""

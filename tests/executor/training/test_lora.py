@@ -10,6 +10,7 @@ from peft import IA3Config, LoraConfig, get_peft_model
 from executor import Engine
 from phases import InvalidInputError
 from tests.executor.models.families import build
+from tests.executor.models.mock_hub import mock_hub
 from tests.executor.training.changing import fresh_output, options, output, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -63,6 +64,14 @@ def test_an_adapter_merges_at_load_from_files_or_memory(base, tmp_path, name):
             ids, records = output(engine)
         assert ids == expected[0]
         assert [r.logprob for r in records] == pytest.approx([r.logprob for r in expected[1]], abs=1e-5)
+
+
+def test_an_adapter_comes_from_the_hub(base, tmp_path, monkeypatch):
+    (model := adapted(base[0], **CONFIGS["plain"])).save_pretrained(tmp_path / "adapter")
+    with mock_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.repositories["acme/adapter"] = tmp_path / "adapter"
+        with Engine.from_pretrained(base[1], lora="acme/adapter", **options()) as engine:
+            assert output(engine) == merged_output(model, tmp_path)
 
 
 def test_an_adapter_takes_the_place_of_the_one_before(base, tmp_path):

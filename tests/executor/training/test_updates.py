@@ -21,16 +21,11 @@ from tests.executor.models.gguf_files import write_gguf
 from tests.executor.models.nvfp4_checkpoints import load, store, write_compressed_tensors
 from tests.executor.models.quantized_checkpoints import write
 from tests.executor.tiny import CONFIG, STRANGER, TARGET, drain
-from tests.executor.training.changing import PARAMS, PROMPT, fresh_output, options, output, train
+from tests.executor.training.changing import PARAMS, PROMPT, fresh_output, options, output, tensors_of, train
 
 NORM, QUERIES = "model.norm.weight", "model.layers.0.self_attn.q_proj.weight"
 # Between them, these have every operation, stacked experts, renamed tensors and modules that are never read.
 VARIED = "qwen3_next", "gpt_oss", "gemma4-small", "granitemoe", "lfm2"
-
-
-def tensors_of(checkpoint):
-    source = checkpoint.open_weights()
-    return {w.name: source.read(w).float() - w.plus for w in checkpoint.description.weights}
 
 
 @pytest.mark.parametrize(
