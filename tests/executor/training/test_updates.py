@@ -190,10 +190,12 @@ ASSISTANT = {"model_type": "gemma4_assistant", "backbone_hidden_size": 128, "tex
     [
         (SIZES | FAMILIES["qwen3_5"] | WIDE | {"mtp_num_hidden_layers": 1}, lambda: "mtp", "cpu"),
         (GEMMA, lambda: Head.random(ASSISTANT), "cpu"),
+        (CONFIG, lambda: "self:0", "cpu"),
+        (CONFIG, lambda: "self:0", "cuda"),
     ],
-    ids=["borrowed matrices", "borrowed KV"],
+    ids=["borrowed matrices", "borrowed KV", "own layers", "own layers in graphs"],
 )
-def test_a_head_follows_its_target(config, draft, backend):
+def test_a_drafter_follows_the_target_that_it_borrows_from(config, draft, backend):
     old, new = Checkpoint.random(config), Checkpoint.random(config, seed=1)
     with (
         Engine(old, draft=draft(), **options(backend)) as engine,
