@@ -103,27 +103,32 @@ class ChatBody(Chat, ChoicesBody):
         return super().options(engine) | {"max_tokens": most, "logprobs": logprobs}
 
     def reply(self, engine: Engine, prompts: Sequence[Any]) -> ChoicesReply:
-        return _ChatReply(self, engine)
+        return _ChatReply(self, engine, prompts[0])
 
 
 class _ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, engine: Engine) -> None:
+    def __init__(self, body: ChatBody, engine: Engine, conversation: Conversation) -> None:
         super().__init__(body, engine)
         self._calls: Counter[int] = Counter()  # Calls so far, by choice.
+        context = engine.loop.scheduler.config.max_context
+        self._prompt = engine.encode(conversation, limit=context) if self._returns_ids else []
+
+    def _said_once(self) -> Json:
+        return self._ids(prompt_token_ids=self._prompt)
 
     def _choice(self, index: int, result: Result) -> Json:
         content = result.text or (None if result.tool_calls else "")
         message = {"role": "assistant", "content": content, **_reasoning_and_calls(result)}
-        return {"index": index, "finish_reason": result.finish_reason, "message": message}
+        ids = self._ids(token_ids=result.token_ids)
+        return {"index": index, "finish_reason": result.finish_reason, "message": message, **ids}
 
     def _opening(self) -> Iterator[bytes]:
         delta = {"role": "assistant", "content": ""}
         for index in range(self._n):
-            yield self._chunk(
-                choices=[{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]
-            )
+            choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            yield self._chunk(choices=[choice], **(self._said_once() if index == 0 else {}))
 
     def _deltas(self, index: int, event: Event) -> Iterator[Json]:
         delta = _reasoning_and_calls(event)
@@ -137,6 +142,7 @@ class _ChatReply(ChoicesReply):
             "finish_reason": event.result and event.result.finish_reason,
             "delta": delta,
             "logprobs": {"content": list(map(self._logprob, event.logprobs))} if event.logprobs else None,
+            **self._ids(token_ids=event.token_ids),
         }
 
     def _logprob(self, record: TokenLogprob) -> Json:

@@ -6,7 +6,7 @@ import time
 import uuid
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -68,6 +68,7 @@ class ChoicesBody(Generating):
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = {}
     response_format: _Format = _Format()
     prediction: _Prediction | None = None
+    return_token_ids: bool = False
 
     @property
     def choices(self) -> int:
@@ -90,7 +91,7 @@ class ChoicesReply(Reply):
     def __init__(self, body: ChoicesBody, engine: Engine) -> None:
         super().__init__()
         self._n, self._include_usage = body.n, body.stream_options.include_usage
-        self._token_bytes = engine.token_bytes
+        self._token_bytes, self._returns_ids = engine.token_bytes, body.return_token_ids
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -116,7 +117,7 @@ class ChoicesReply(Reply):
                         logprobs[index][name].append(json.dumps(items)[1:-1])
                     await asyncio.sleep(0)
 
-        head = {**self._head, "object": self.whole_object, "usage": self._usage()}
+        head = {**self._head, "object": self.whole_object, "usage": self._usage(), **self._said_once()}
         pieces = [_left_open(head, "choices") + b"["]
         for index, result in sorted(self.results.items()):
             arrays = ",".join(f'"{name}":[{",".join(runs)}]' for name, runs in logprobs[index].items())
@@ -125,6 +126,13 @@ class ChoicesReply(Reply):
             pieces.append(b"," * (index > 0) + choice + own.encode() + b"}")
             await asyncio.sleep(0)
         return [*pieces, b"]}"]
+
+    def _said_once(self) -> Json:
+        """Return more fields for a whole reply, or for the first chunk of a stream."""
+        return {}
+
+    def _ids(self, **fields: Sequence[int]) -> Json:
+        return dict(fields) if self._returns_ids else {}
 
     def _opening(self) -> Iterator[bytes]:
         yield from ()

@@ -70,19 +70,31 @@ class _CompletionReply(ChoicesReply):
 
     def _choice(self, index: int, result: Result) -> Json:
         text, reason = ("", "length") if self._body.only_echoes else (result.text, result.finish_reason)
-        return {"index": index, "finish_reason": reason, "text": self._echoes[index // self._n] + text}
+        output = [] if self._body.only_echoes else result.token_ids
+        ids = self._ids(prompt_token_ids=self._prompts[index // self._n], token_ids=output)
+        return {"index": index, "finish_reason": reason, "text": self._echoes[index // self._n] + text, **ids}
 
     def _deltas(self, index: int, event: Event) -> Iterator[Json]:
-        empty = {"index": index, "finish_reason": None, "text": "", "logprobs": None}
-        if self._body.echo and index not in self._begun:
-            self._begun.add(index)
-            yield from (empty | part for part in self._echo(index, event.prompt_logprobs or ()))
+        empty = {"index": index, "finish_reason": None, "text": "", "logprobs": None} | self._ids(
+            token_ids=()
+        )
+        is_first = index not in self._begun
+        self._begun.add(index)
+        prompt = self._ids(prompt_token_ids=self._prompts[index // self._n]) if is_first else {}
+        for part in self._parts(index, event, echoes=self._body.echo and is_first):
+            yield empty | part | prompt
+            prompt = {}
+
+    def _parts(self, index: int, event: Event, *, echoes: bool) -> Iterator[Json]:
+        if echoes:
+            yield from self._echo(index, event.prompt_logprobs or ())
         if self._body.only_echoes:
-            yield empty | {"finish_reason": event.result and "length"}
+            yield {"finish_reason": event.result and "length"}
         else:
             logprobs = self._logprobs(index, event.logprobs) if event.logprobs else None
             reason = event.result and event.result.finish_reason
-            yield empty | {"finish_reason": reason, "text": event.text, "logprobs": logprobs}
+            ids = self._ids(token_ids=event.token_ids)
+            yield {"finish_reason": reason, "text": event.text, "logprobs": logprobs, **ids}
 
     def _echo(self, index: int, records: Sequence[TokenLogprob]) -> Iterator[Json]:
         text = self._echoes[index // self._n]
