@@ -31,15 +31,18 @@ def resolve_backend(name: str) -> str:
     return "cpu"
 
 
-def open_backend(name: str, place: Place | None = None) -> Backend:
+def open_backend(name: str, place: Place | None = None, threads: int | None = None) -> Backend:
     """Ranks on one machine share its cores and its memory, or take a GPU each."""
     from executor.backends import cpu, cuda, reference
     from executor.backends.cuda.gpu import Gpu
 
     name, place = resolve_backend(name), place or Place()
+    if threads is not None and name != "cpu":
+        raise InvalidInputError(f"threads must be left out on the {name} back end: it is an option of cpu")
     if name == "cuda":
         return cuda.CudaBackend(gpu=Gpu(place.local_rank) if place.ranks > 1 else None)
-    threads = max(1, usable_cores() // place.local_ranks) if place.ranks > 1 else None
+    if threads is None and place.ranks > 1:
+        threads = max(1, usable_cores() // place.local_ranks)
     backend = cpu.CpuBackend(threads) if name == "cpu" else reference.ReferenceBackend()
     backend.local_ranks = place.local_ranks
     return backend

@@ -56,6 +56,8 @@ class Job:
     backend: str
     quantize: str | None
     draft_quantize: str
+    source: options.Source
+    threads: int | None
     # Only a live run has the rest.
     prompts: Path | None
     lines: Sequence[PromptLine]
@@ -98,6 +100,7 @@ class Job:
             "prefix_cache": False,  # Every mode must read its prompt.
             "quantize": self.weights,
             "draft_quantize": options.keyword(self.draft_quantize),
+            "threads": self.threads,
             **others,
         }
 
@@ -108,7 +111,7 @@ class Job:
             shape=shape, max_batch=self.max_batch, max_context=self.max_context, kv_tokens=self.kv_tokens
         )
         return options.open_engine(
-            self.target, draft, self.backend, [*self.lines, *filler], raw=self.raw, **own
+            self.target, draft, self.backend, [*self.lines, *filler], raw=self.raw, source=self.source, **own
         )
 
     def live_setup(self, turns: Sequence[PromptLine]) -> Setup:
@@ -125,11 +128,12 @@ def run_live(job: Job, record: Path | None) -> list[Report]:
     """What needs no drafter runs on the first engine alone."""
     commands = [parse_command(command) for command in job.llama_cpp]
     for line in job.lines if commands else ():
+        params = line.params(job.flags)
         with located(line.where):
-            check_params(line.params(job.flags))
+            check_params(params)
     runs_prompts = bool(job.batches or (job.lines and job.single))  # Contexts run plain.
     drafters = job.drafters if runs_prompts else [(None, "none")] if job.lengths else []
-    _check_drafters(job.target, drafters if record else drafters[1:])
+    _check_drafters(job.target, job.source, drafters if record else drafters[1:])
     turns = _record(job, record) if record else None
     own_shape = None if "auto" in job.shapes else next(iter(job.shapes.values()), None)
     filler = [PromptLine(where=f"--context {n}", content=[at % 50 for at in range(n)]) for n in job.lengths]
@@ -173,11 +177,13 @@ def run_replay(
     shapes = [*filter(None, job.shapes.values()), *map(Chain, budgets)]
     adapts = not job.shapes or "auto" in job.shapes
     own_shape = None if adapts else max(shapes, key=lambda shape: len(shape.paths))
-    _check_drafters(setup.model, job.drafters[1:])
+    _check_drafters(setup.model, job.source, job.drafters[1:])
     reports = []
     for name, draft in job.drafters:
         own = job.engine_options(shape=own_shape)
-        engine, resolved = options.open_engine(setup.model, draft, job.backend, build=build, **own)
+        engine, resolved = options.open_engine(
+            setup.model, draft, job.backend, source=job.source, build=build, **own
+        )
         assert isinstance(engine, ReplayEngine)
         with engine, _failing_cleanly():
             blank = job.blank_report(name, setup, engine, resolved.draft)
@@ -195,11 +201,11 @@ def run_replay(
     return reports
 
 
-def _check_drafters(model: str, drafters: Sequence[tuple[str | None, str]]) -> None:
+def _check_drafters(model: str, source: options.Source, drafters: Sequence[tuple[str | None, str]]) -> None:
     """A mistake in a later drafter's name must not come after minutes of measuring."""
     for _, draft in drafters:
         if options.keyword(draft):
-            target, opened, _ = open_pretrained(model, parse_drafters(draft))
+            target, opened, _ = open_pretrained(model, parse_drafters(draft), source.hub, source.tokenizer)
             for member in members_of(opened):
                 if not isinstance(member, Checkpoint | Drafter):
                     member.pair_with(target)

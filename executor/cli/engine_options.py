@@ -4,6 +4,7 @@ import contextlib
 import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Unpack
 
 import attrs
@@ -20,13 +21,14 @@ if TYPE_CHECKING:
     from executor.drafters.base import Drafter
     from executor.engine.engine import Engine
     from executor.engine.options import Options, Progress
+    from executor.models.hub import HubOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "auto"
 # Every command that opens an engine has these as flags, so the engine's advice may name them.
 ENGINE_FLAGS = (
     "model", "draft", "shape", "backend", "quantize", "draft_quantize", "max_batch", "max_context",
-    "kv_tokens",
+    "kv_tokens", "revision", "cache_dir", "threads",
 )  # fmt: skip
 
 ModelOption = Annotated[
@@ -41,6 +43,14 @@ DraftOption = Annotated[
 ]
 QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8, q4_k or int4.")]
 DraftQuantizeOption = Annotated[str, typer.Option(help="The drafter's weights: auto, or as for --quantize.")]
+RevisionOption = Annotated[str | None, typer.Option(help="The target's branch, tag or commit on the hub.")]
+CacheDirOption = Annotated[Path | None, typer.Option(help="Keep what comes from the hub in this folder.")]
+TokenizerOption = Annotated[
+    str | None, typer.Option(help="Take the tokenizer from here, named as --model is.")
+]
+ThreadsOption = Annotated[
+    int | None, typer.Option(help="The cpu back end's threads.", show_default="the cores")
+]
 RankTimeoutOption = Annotated[float, typer.Option(help="Under torchrun: seconds to wait for another rank.")]
 RawOption = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")]
 MaxBatchOption = Annotated[int | None, typer.Option(help="Requests that run at once.")]
@@ -55,6 +65,33 @@ class Resolved:
     draft: str  # This names the drafters that `auto` stood for.
 
 
+@attrs.frozen
+class Source:
+    """These flags say where a model's files come from."""
+
+    revision: str | None = None
+    cache_dir: Path | None = None
+    tokenizer: str | None = None
+
+    @property
+    def hub(self) -> "HubOptions":
+        from executor.models.hub import HubOptions
+
+        return HubOptions(self.revision, self.cache_dir)
+
+    def fingerprints(self, model: str) -> dict[str, str | None]:
+        with _importing():
+            from executor.models.fingerprint import fingerprint
+            from executor.models.gguf.locate import open_files, open_tokenizer_files
+        with naming_flags(ENGINE_FLAGS):
+            files = open_files(model, self.hub)
+            others = None if self.tokenizer is None else open_tokenizer_files(self.tokenizer, model, self.hub)
+        return {"model": fingerprint(files), "tokenizer": others and fingerprint(others, with_weights=False)}
+
+
+_USUAL_SOURCE = Source()
+
+
 def keyword(value: str) -> str | None:
     word = value.strip().lower()
     return None if word == "none" else word
@@ -67,34 +104,29 @@ def open_engine(
     prompts: Sequence[PromptLine] = (),
     *,
     raw: bool = False,
+    source: Source = _USUAL_SOURCE,
     more_drafters: Sequence["Drafter"] = (),
     build: Callable[..., "Engine"] | None = None,
     **options: Unpack["Options"],
 ) -> tuple["Engine", Resolved]:
     """The prompts are checked before any weights load. Under torchrun, a command joins the other ranks."""
-    # These imports make millions of objects that live on, and the collector would spend a second on them.
-    gc.disable()
-    import huggingface_hub.utils
-
-    from executor.backends import open_backend
-    from executor.engine.engine import Engine
-    from executor.engine.pretrained import open_pretrained
-    from executor.models.tokenization import encode
-
-    gc.freeze()
-    gc.enable()
-    if not sys.stderr.isatty():
-        huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
+    with _importing():
+        from executor.backends import open_backend
+        from executor.engine.engine import Engine
+        from executor.engine.pretrained import open_pretrained
+        from executor.models.tokenization import encode
     place = Place.from_environment() if options.setdefault("distributed", True) else Place()
     flags = {*ENGINE_FLAGS, *options} - {"distributed"}
     wanted = parse_drafters(draft) if keyword(draft) is not None else []
     with naming_flags(flags):
-        opened = open_backend(backend.strip().lower(), place)
-        target, drafters, tokenizer = open_pretrained(model, [*wanted, *more_drafters] or None)
+        opened = open_backend(backend.strip().lower(), place, options.pop("threads", None))
+        target, drafters, tokenizer = open_pretrained(
+            model, [*wanted, *more_drafters] or None, source.hub, source.tokenizer
+        )
     context, vocab_size = target.description.max_context, target.description.vocab_size
     config, encoded = Config(max_context=context, pages=context), []
     for line in prompts:
-        with located(line.where), _advising_raw(isinstance(line.content, str) and line.system is None):
+        with located(line.where), advising_raw(line):
             ids = encode(line.prompt(raw=raw), tokenizer, context)
             encoded.append(check_request(ids, SamplingParams(), config, vocab_size))
     shown = sys.stderr.isatty() and place.rank == 0
@@ -105,11 +137,24 @@ def open_engine(
 
 
 @contextlib.contextmanager
-def _advising_raw(is_plain_text: bool) -> Iterator[None]:
+def _importing() -> Iterator[None]:
+    """The engine's imports make millions of lasting objects, on which the collector would spend a second."""
+    gc.disable()
+    import huggingface_hub.utils
+
+    yield
+    gc.freeze()
+    gc.enable()
+    if not sys.stderr.isatty():
+        huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def advising_raw(line: PromptLine) -> Iterator[None]:
     try:
         yield
     except InvalidInputError as error:
-        if is_plain_text and "chat template" in str(error):
+        if isinstance(line.content, str) and line.system is None and "chat template" in str(error):
             error.args = (f"{error} (--raw leaves the template out)",)
         raise
 

@@ -1,6 +1,7 @@
 """`specphase generate` answers one prompt, or a file of them."""
 
 import contextlib
+import functools
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,9 @@ def generate(
         typer.Argument(help="Read from standard input if left out. A - beside it adds standard input."),
     ] = None,
     prompts: Annotated[Path | None, typer.Option(help="A JSON Lines file of prompts.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Write each result to this file as it ends. Run again, it goes on.")
+    ] = None,
     raw: options.RawOption = False,
     model: options.ModelOption = options.DEFAULT_MODEL,
     draft: options.DraftOption = options.DEFAULT_DRAFT,
@@ -39,6 +43,10 @@ def generate(
     backend: BackendOption = "auto",
     quantize: options.QuantizeOption = "none",
     draft_quantize: options.DraftQuantizeOption = "auto",
+    revision: options.RevisionOption = None,
+    cache_dir: options.CacheDirOption = None,
+    tokenizer: options.TokenizerOption = None,
+    threads: options.ThreadsOption = None,
     kernels: KernelsOption = None,
     rank_timeout: options.RankTimeoutOption = DEFAULT_TIMEOUT,
     max_batch: options.MaxBatchOption = None,
@@ -83,19 +91,29 @@ def generate(
         json_schema=json_schema, regex=regex, logprobs=logprobs,
     )  # fmt: skip
     draft_shape, place = parse_shape(shape), Place.from_environment()
-    given = _prompt_lines(prompt or [], prompts) if place.rank == 0 else []
+    if output and not prompts:
+        raise InvalidInputError("--output needs --prompts FILE")
+    if output and place.ranks > 1:
+        raise InvalidInputError("--output needs a single process: under torchrun, use --json")
+    if prompts and prompt and place.rank == 0:
+        raise InvalidInputError("give a prompt or --prompts, not both")
+    given = _prompt_lines(prompt or [], prompts) if place.rank == 0 and not output else []
     lines = [line.with_default_system(system) for line in given]
     params = [line.params(flags) for line in lines]
     if trace and place.ranks > 1:
         trace = trace.parent / f"{trace.stem}.rank{place.rank}{trace.suffix}"
     if trace:
         check_trace_output(trace)
-    engine, resolved = options.open_engine(
+    source = options.Source(revision, cache_dir, tokenizer)
+    open_engine = functools.partial(
+        options.open_engine,
         model,
         draft,
         backend,
         lines,
         raw=raw,
+        source=source,
+        threads=threads,
         shape=draft_shape,
         quantize=options.keyword(quantize),
         draft_quantize=options.keyword(draft_quantize),
@@ -105,6 +123,26 @@ def generate(
         max_context=max_context,
         kv_tokens=kv_tokens,
     )
+    if prompts and output:
+        from executor.cli.job import BatchJob
+
+        if trace and trace.resolve() == output.resolve():
+            raise InvalidInputError("--trace and --output need a file each")
+        settings = source.fingerprints(model) | {
+            "quantize": options.keyword(quantize),
+            "max_context": max_context,
+        }
+        job = BatchJob(
+            prompts=prompts, output=output, flags=flags, system=system, raw=raw, engine_settings=settings
+        )
+        with job.checked() as remaining:
+            if remaining is None:
+                return
+            engine, _ = open_engine()
+            with engine, _tracing(engine, trace, trace_tokens):
+                is_complete = remaining.answer(engine)
+        raise typer.Exit(0 if is_complete else 1)
+    engine, resolved = open_engine()
     config = engine.loop.scheduler.config
     ignores_input = place.rank == 0 and bool(prompts or (prompt and STDIN not in prompt))
     with contextlib.ExitStack() as tracing:
@@ -112,13 +150,7 @@ def generate(
             for line, ids, own in zip(lines, resolved.prompts, params, strict=True):
                 with located(line.where):
                     engine.check(ids, own)
-            if trace:
-                from phases.check.trace import TraceWriter
-
-                file = tracing.enter_context(replacing(trace, keep_partial=True))
-                decode = engine.constraints.vocabulary
-                writer = TraceWriter(file, include_tokens=trace_tokens, decode=decode, ranks=place.ranks)
-                writer.attach(engine.loop)
+            tracing.enter_context(_tracing(engine, trace, trace_tokens))
             has_said_so = ignores_input and _note_unread_input(prompts)
             results = _answer(engine, lines, resolved.prompts, flags, as_json)
         if ignores_input and not has_said_so:
@@ -131,10 +163,23 @@ def generate(
             raise typer.Exit(0 if place.rank else 1)
 
 
+@contextlib.contextmanager
+def _tracing(engine: "Engine", trace: Path | None, include_tokens: bool) -> Iterator[None]:
+    if trace is None:
+        yield
+        return
+    from phases.check.trace import TraceWriter
+
+    with replacing(trace, keep_partial=True) as file:
+        decode = engine.constraints.vocabulary
+        TraceWriter(file, include_tokens=include_tokens, decode=decode, ranks=engine.ranks).attach(
+            engine.loop
+        )
+        yield
+
+
 def _prompt_lines(arguments: Sequence[str], prompts: Path | None) -> list[PromptLine]:
     if prompts is not None:
-        if arguments:
-            raise InvalidInputError("give a prompt or --prompts, not both")
         return read_prompts(prompts)
     if not (prompt := prompt_from(arguments)).strip():
         raise InvalidInputError("the prompt is empty")

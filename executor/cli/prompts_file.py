@@ -59,6 +59,9 @@ class PromptLine:
             return sampling_params({**flags, **self.sampling})
 
 
+LineOf = Callable[[dict[str, Any], str], PromptLine]
+
+
 def sampling_params(options: Mapping[str, Any]) -> SamplingParams:
     if isinstance(bias := options.get("logit_bias"), dict):  # JSON spells the token ids as strings.
         bias = {int(key) if key.isdecimal() and len(key) < 20 else key: value for key, value in bias.items()}
@@ -75,25 +78,32 @@ def located(where: str) -> Iterator[None]:
         raise
 
 
-def read_prompts(
-    path: Path, line_of: Callable[[dict[str, Any], str], PromptLine] | None = None
-) -> list[PromptLine]:
-    """`line_of` takes the place of `prompt_line`, for a file with other fields."""
-    prompts = []
+def read_prompts(path: Path, line_of: LineOf | None = None) -> list[PromptLine]:
+    return [parse_line(text, where, line_of) for where, text in numbered_lines(path)]
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Yield the place and the text of each line that is not blank. Only `parse_line` finds fault with one."""
+    is_empty = True
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            lines = enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), ""), 1)
-            for where, line in ((f"{path}, line {number}", line) for number, line in lines if line.strip()):
-                with located(where):
-                    fields = _fields(line)
-                prompts.append((line_of or prompt_line)(fields, where))
-    except UnicodeDecodeError as error:
-        raise InvalidInputError(f"{path} is not UTF-8 text: {error.reason}") from None
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), ""), 1):
+                if line.strip() or len(line) == MAX_LINE_CHARS:
+                    is_empty = False
+                    yield f"{path}, line {number}", line
+                while len(line) == MAX_LINE_CHARS and not line.endswith("\n"):
+                    line = file.readline(MAX_LINE_CHARS)  # The rest of a line that is too long is skipped.
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
-    if not prompts:
+    if is_empty:
         raise InvalidInputError(f"{path} holds no prompts")
-    return prompts
+
+
+def parse_line(text: str, where: str, line_of: LineOf | None = None) -> PromptLine:
+    """`line_of` takes the place of `prompt_line`, for a file with other fields."""
+    with located(where):
+        fields = _fields(text)
+    return (line_of or prompt_line)(fields, where)
 
 
 def prompt_line(fields: dict[str, Any], where: str) -> PromptLine:
@@ -122,7 +132,10 @@ def _fields(line: str) -> dict[str, Any]:
     if len(line) == MAX_LINE_CHARS:
         raise InvalidInputError(f"longer than {MAX_LINE_CHARS} characters")
     try:
+        line.encode()  # Each byte that was not UTF-8 has been read as a surrogate, which fails here.
         value = json.loads(line)
+    except UnicodeEncodeError as error:
+        raise InvalidInputError(f"not UTF-8 text, at character {error.start + 1}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(
             f"not valid JSON ({getattr(error, 'msg', error)}); each line holds one prompt"
@@ -131,7 +144,9 @@ def _fields(line: str) -> dict[str, Any]:
     for key, item in value.items() if isinstance(value, dict) else [("prompt", value)]:
         if (name := key.strip().lower()) in fields:
             raise InvalidInputError(f"{name!r:.40} is given twice")
-        fields[name] = item
+        # Pandas writes 40.0 in a column that has empty cells. A larger number may have lost digits.
+        is_whole = isinstance(item, float) and item.is_integer() and abs(item) < 2**53
+        fields[name] = int(item) if is_whole else item
     return {name: item for name, item in fields.items() if item is not None and name != _IGNORED_FIELD}
 
 

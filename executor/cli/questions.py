@@ -45,8 +45,9 @@ def with_later_turns(
     """Give each turn a line of its own, in token ids. The engine's answers lead from one turn to the next."""
 
     def ids_of(line: PromptLine, prompt: Any) -> PromptLine:
+        params = line.params(flags)
         with located(line.where):
-            return attrs.evolve(line, content=engine.check(prompt, line.params(flags)), system=None)
+            return attrs.evolve(line, content=engine.check(prompt, params), system=None)
 
     chats: list[Any] = [line.prompt(raw=raw) for line in lines]
     turns = [[ids_of(line, chat)] for line, chat in zip(lines, chats, strict=True)]

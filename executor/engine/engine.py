@@ -27,7 +27,8 @@ from executor.engine.scoring import Completion, score
 from executor.engine.turns import Turns
 from executor.engine.updater import Updater
 from executor.models.checkpoint import Checkpoint
-from executor.models.lora import Lora
+from executor.models.hub import HubOptions
+from executor.models.lora import Lora, adapter_folder
 from executor.models.tensor_weights import Tensors
 from executor.models.tokenization import Tokenizer
 from executor.ranks.peers import Peers
@@ -80,7 +81,9 @@ class Engine:
         timeout = real_number("rank_timeout", options.get("rank_timeout", DEFAULT_TIMEOUT), 0.1, 1e6)
         self.rank, self.ranks = place.rank, place.ranks
         self.peers: Peers | None = None
-        self.backend = backend if isinstance(backend, Backend) else open_backend(backend, place)
+        if (threads := options.get("threads")) is not None and isinstance(backend, Backend):
+            raise InvalidInputError("a back end that is built has its threads: give CpuBackend(threads=)")
+        self.backend = backend if isinstance(backend, Backend) else open_backend(backend, place, threads)
         try:
             self.peers = Peers(place, timeout) if place.ranks > 1 else None
             with self.backend.in_use():
@@ -109,11 +112,19 @@ class Engine:
         *,
         draft: NamedDraft = None,
         backend: str | Backend = "auto",
+        revision: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
         **options: Unpack[Options],
     ) -> Self:
-        """`model`, and `draft` unless it is "lookup", name a hub id, a directory or a GGUF file."""
-        target, opened, tokenizer = open_pretrained(model, draft)
-        return cls(target, draft=opened, backend=backend, tokenizer=tokenizer, **options)
+        """`model`, and `draft` unless it is "lookup", name a hub id, a directory or a GGUF file.
+
+        `revision` is the target's alone, and `cache_dir` keeps everything that is downloaded.
+        """
+        target, opened, loaded = open_pretrained(model, draft, HubOptions(revision, cache_dir), tokenizer)
+        if cache_dir and isinstance(lora := options.get("lora"), str | os.PathLike):
+            options["lora"] = adapter_folder(lora, HubOptions(cache_dir=cache_dir))
+        return cls(target, draft=opened, backend=backend, tokenizer=loaded, **options)
 
     @classmethod
     def from_model(

@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     quantize: str | None
     draft_quantize: str | None
     kernels: Sequence[str] | None
+    threads: int | None
     lora: Lora | None
     table: Table
     logprobs_mode: LogprobsMode | None

@@ -14,8 +14,8 @@ _REFRESH_SECONDS = 0.2
 class ProgressBar:
     """It draws only when it is told of progress, so it needs no thread and redirects no output."""
 
-    def __init__(self, requests: int, shown: bool | None) -> None:
-        is_watched = requests > 1 and sys.stderr is not None and sys.stderr.isatty()
+    def __init__(self, requests: int | None, shown: bool | None) -> None:
+        is_watched = (requests is None or requests > 1) and sys.stderr is not None and sys.stderr.isatty()
         wait = 0.0 if shown else QUIET_SECONDS if shown is None and is_watched else float("inf")
         self._requests, self._due = requests, time.monotonic() + wait
         self._bar: Progress | None = None
@@ -26,6 +26,13 @@ class ProgressBar:
         if (now := time.monotonic()) >= self._due:
             self._due = now + _REFRESH_SECONDS
             self._draw()
+
+    def print(self, text: str) -> None:
+        """Put a line on standard error, above the bar."""
+        if self._bar is None:
+            print(text, file=sys.stderr)
+        else:
+            self._bar.console.out(text, highlight=False)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -23,24 +23,27 @@ class ModelFiles:
     name: str
     directory: Path  # For a repository, this is the commit's folder in the hub's cache.
     on_hub: frozenset[str] = frozenset()  # These files are downloaded when they are first needed.
+    options: hub.HubOptions | None = None  # Only a repository has them.
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str]) -> "ModelFiles":
-        """Ask the hub for the newest commit once. That commit's cached files then need no request."""
+    def open(
+        cls, model: str | os.PathLike[str], options: hub.HubOptions = hub.DEFAULT_OPTIONS, first: str = CONFIG
+    ) -> "ModelFiles":
+        """Fetching `first` tells the revision's commit. That commit's cached files then need no request."""
         name = os.fspath(model)
         if os.path.isdir(name):
             return cls(name, Path(name))
-        directory = hub.download(name, CONFIG).parent
+        directory = hub.download(name, first, None, options).parent
         # A model would run wrongly without these, so a cache that cannot rule them out must hold them.
         usual = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
         if not any((directory / other).exists() for other in (_INDEX, PICKLED_WEIGHTS)):
             usual.append(_WEIGHTS)
-        return cls(name, directory, hub.list_files(name, directory.name, usual))
+        return cls(name, directory, hub.list_files(name, usual, options.at(directory.name)), options)
 
     def find(self, filename: str) -> Path | None:
         """Return the file, downloaded if need be, or None if the model has none of that name."""
-        if filename in self.on_hub:
-            return hub.download(self.name, filename, self.directory)
+        if self.options and filename in self.on_hub:
+            return hub.download(self.name, filename, self.directory, self.options)
         path = self.directory / filename
         return path if os.path.lexists(path) else None  # A broken link is a fault, not an absent file.
 

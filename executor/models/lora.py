@@ -128,14 +128,19 @@ class Adapter:
             raise InvalidInputError(f"{patterns} of {self._name} has a bad pattern: {error}") from None
 
 
+def adapter_folder(lora: str | os.PathLike[str], options: hub.HubOptions = hub.DEFAULT_OPTIONS) -> Path:
+    if os.path.isdir(name := os.fspath(lora)):
+        return Path(name)
+    snapshot = hub.download(name, _CONFIG, None, options).parent
+    return hub.download(name, _TENSORS, snapshot, options).parent
+
+
 def _of_files(lora: str | os.PathLike[str]) -> tuple[str, Mapping[str, Any], Mapping[str, Tensor]]:
     if not isinstance(lora, str | os.PathLike):
         raise InvalidInputError(f"lora must be a directory, a hub id or a PeftModel, not {lora!r:.60}")
     name = os.fspath(lora)
-    is_local = os.path.isdir(name)
-    config = Path(name, _CONFIG) if is_local else hub.download(name, _CONFIG)
-    settings = read_json_object(config)
-    path = Path(name, _TENSORS) if is_local else hub.download(name, _TENSORS, config.parent)
+    folder = adapter_folder(name)
+    settings, path = read_json_object(folder / _CONFIG), folder / _TENSORS
     try:
         return f"the adapter {name}", settings, safetensors.torch.load_file(path)
     except (safetensors.SafetensorError, OSError) as error:

@@ -54,6 +54,7 @@ class GgufFile:
     name: str
     metadata: Mapping[str, Any]
     tensors: Mapping[str, FileTensor]
+    parts: Sequence[Path] = ()
 
     @classmethod
     def open(cls, name: str, parts: Sequence[Path]) -> "GgufFile":
@@ -72,7 +73,7 @@ class GgufFile:
             raise InvalidInputError(
                 f"the parts of {name} do not belong together: tensors repeat or are absent"
             )
-        return cls(name, metadata, tensors)
+        return cls(name, metadata, tensors, parts)
 
 
 class _Reader(gguf.GGUFReader):

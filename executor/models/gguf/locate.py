@@ -14,12 +14,17 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _NOT_A_MODEL = re.compile(r"^\.|mmproj|imatrix", re.IGNORECASE)  # These lie beside models, as GGUF files too.
 
 
-def open_files(model: str | os.PathLike[str]) -> ModelFiles | GgufFile:
+def open_files(
+    model: str | os.PathLike[str], options: hub.HubOptions = hub.DEFAULT_OPTIONS
+) -> ModelFiles | GgufFile:
     """A folder or repository that has both kinds gives its checkpoint, unless the name has a tag."""
     name = os.fspath(model)
+    place, tag = name.rsplit(":", 1) if ":" in name and not os.path.exists(name) else (name, None)
+    # Training scripts pass "main" with every model.
+    if options.revision not in (None, "main") and os.path.exists(place):
+        raise InvalidInputError(f"{place!r} is a local path, and only a model on the hub has a revision")
     if os.path.isfile(name):
         return _in_folder(name, Path(name).parent, Path(name).name)
-    place, tag = name.rsplit(":", 1) if ":" in name and not os.path.isdir(name) else (name, None)
     if os.path.isdir(place):
         listed = _list_folder(place)
         if tag is None and not _has_only_gguf(listed):
@@ -28,14 +33,25 @@ def open_files(model: str | os.PathLike[str]) -> ModelFiles | GgufFile:
     if place.lower().endswith(".gguf"):
         raise InvalidInputError(f"there is no file {name!r}")
     if tag is not None:
-        return _on_hub(name, place, tag)
+        return _on_hub(name, place, tag, options)
     try:
-        files = ModelFiles.open(name)
+        files = ModelFiles.open(name, options)
     except hub.NotFoundError:
-        if not _models(hub.list_newest(name, lambda cached: True)):
+        if not _models(hub.list_revision(name, lambda cached: True, options)):
             raise
-        return _on_hub(name, name, None)
-    return _on_hub(name, name, None) if _has_only_gguf(files.on_hub) else files
+        return _on_hub(name, name, None, options)
+    return _on_hub(name, name, None, options) if _has_only_gguf(files.on_hub) else files
+
+
+def open_tokenizer_files(
+    name: str | os.PathLike[str], model: str | os.PathLike[str], options: hub.HubOptions
+) -> ModelFiles | GgufFile:
+    """The revision in `options` is the model's. Another repository may hold a tokenizer and nothing else."""
+    options = options if name == model else options.at(None)
+    try:
+        return open_files(name, options)
+    except hub.NotFoundError:
+        return ModelFiles.open(name, options, first="tokenizer_config.json")
 
 
 def _list_folder(folder: str) -> list[str]:
@@ -49,12 +65,14 @@ def _in_folder(name: str, folder: Path, filename: str) -> GgufFile:
     return GgufFile.open(name, [folder / part for part in _parts(filename)])
 
 
-def _on_hub(name: str, repository: str, tag: str | None) -> GgufFile:
-    listed = hub.list_newest(repository, lambda cached: bool(_matching(_models(cached), tag)))
+def _on_hub(name: str, repository: str, tag: str | None, options: hub.HubOptions) -> GgufFile:
+    listed = hub.list_revision(repository, lambda cached: bool(_matching(_models(cached), tag)), options)
     first, *others = _parts(_choose(repository, listed, tag))
-    path = hub.download(repository, first)
+    path = hub.download(repository, first, None, options)
     snapshot = path.parents[first.count("/")]
-    return GgufFile.open(name, [path, *(hub.download(repository, part, snapshot) for part in others)])
+    return GgufFile.open(
+        name, [path, *(hub.download(repository, part, snapshot, options) for part in others)]
+    )
 
 
 def _has_only_gguf(listed: Collection[str]) -> bool:
