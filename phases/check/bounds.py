@@ -70,12 +70,12 @@ class Bounds:
             pages = max(self.pages - 1, self.prompt_tokens // self.page_size + 1)
             tokens = min(self.max_tokens, 3)
             alone = attrs.evolve(self, ranks=1, max_tokens=tokens, pages=pages, prefix_cache=False)
-            cached = [Scenario(alone, drafter, self.overlap[-1], True) for drafter in drafters]
-            scenarios += cached
-            for scenario in cached if self.hybrid else ():
-                # A recurrent drafter's catch-up stops at the prompt's save, and so takes a round more.
-                own = attrs.evolve(alone, max_tokens=tokens + (scenario.drafter == "model"))
-                scenarios.append(attrs.evolve(scenario, bounds=own, hybrid=True))
+            scenarios += (Scenario(alone, drafter, self.overlap[-1], True) for drafter in drafters)
+            # Only the target and a model save states. A model's catch-up stops there, and needs a round more.
+            for drafter, length in (("none", tokens), ("model", tokens + 1)):
+                if self.hybrid and drafter in drafters:
+                    own = attrs.evolve(alone, max_tokens=length)
+                    scenarios.append(Scenario(own, drafter, self.overlap[-1], True, hybrid=True))
         return scenarios
 
     def __str__(self) -> str:

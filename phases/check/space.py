@@ -55,6 +55,11 @@ class Node:
         rank = clone(self.rank)
         return rank, rank.vote()
 
+    @functools.cached_property
+    def vote(self) -> SyncInfo:
+        """A node stands for runs of any length, so step numbers mean nothing here."""
+        return attrs.evolve(self.voted[1], step=0)
+
 
 class World(NamedTuple):
     space: "Space"
@@ -105,8 +110,7 @@ class Space:
         outcomes: list[dict[Node, Choices]] = []
         self.setup.chooser.begin(())
         try:
-            # A node stands for runs of any length, so step numbers mean nothing here.
-            votes = [attrs.evolve(node.voted[1], step=0) for node in world.nodes]
+            votes = [node.vote for node in world.nodes]
             agreed = agree(votes)
             for node in world.nodes:
                 outcomes.append(self._advance(node, votes, (agreed.facts, agreed.max_depth)))

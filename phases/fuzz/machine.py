@@ -47,7 +47,8 @@ def machine_for(
     `without` and `skip` add to the target's own.
     """
     counts = tally or Tally(target.table)
-    starts = strategies.setups() if setups is None else setups
+    mostly_plain = strategies.setups(), strategies.setups(), strategies.hybrids(strategies.setups())
+    starts = st.one_of(mostly_plain) if setups is None else setups
     requests = strategies.requests(target.vocab_size, target.decode, {*target.without, *without})
     if skip:
         starts = st.builds(attrs.evolve, starts, skip=st.just(policies_named(skip)))

@@ -111,7 +111,7 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
             row_seconds=draw(_among(0.013, 0.11)),
         )
 
-    return st.one_of(build(), build(), hybrids(build()))
+    return build()
 
 
 def hybrids(plain: st.SearchStrategy[Setup]) -> st.SearchStrategy[Setup]:

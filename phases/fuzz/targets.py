@@ -100,7 +100,7 @@ class Target(ABC):
 def toy_drafter(wish: DrafterSetup) -> ToyDrafter:
     kind = {DrafterKind.STATELESS: ToyDrafter, DrafterKind.MODEL: ModelDrafter, DrafterKind.HEAD: HeadDrafter}
     abilities = wish.supports_trees, wish.supports_overlap, wish.max_context, wish.cuts_by_confidence
-    return kind[wish.kind](wish.aim, *abilities, wish.windows, wish.recurrent)
+    return kind[wish.kind](wish.aim, *abilities, windows=wish.windows, recurrent=wish.recurrent)
 
 
 @attrs.frozen(kw_only=True)

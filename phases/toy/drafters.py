@@ -28,8 +28,8 @@ class ToyDrafter:
     supports_overlap: bool = True
     max_context: int | None = None
     cuts_by_confidence: bool = False  # It is then given prices, though it takes no notice of them.
-    windows: tuple[int, ...] = ()  # Only a drafter with KV has a use for these.
-    recurrent: bool = False  # Only a separate model has a use for this.
+    windows: tuple[int, ...] = attrs.field(default=(), kw_only=True)  # Only a drafter with KV uses these.
+    recurrent: bool = attrs.field(default=False, kw_only=True)  # Only a separate model uses this.
 
     @property
     def capabilities(self) -> DrafterCapabilities:

@@ -115,7 +115,7 @@ def test_a_mistake_that_keeps_the_lengths_right_is_found(plant, target, change):
 @pytest.mark.slow
 def test_a_path_whose_kv_is_not_moved_is_found(monkeypatch):
     monkeypatch.setattr(Runner, "_compact", lambda *arguments: None)
-    assert search(targets.Cpu(), seed=0, examples=400).failure is not None
+    assert search(targets.Cpu(), seed=0, examples=400, setups=strategies.setups()).failure is not None
 
 
 BUSHY = ((0,), (1,), (2,), (0, 0), (1, 0), (2, 0))

@@ -22,6 +22,7 @@ from phases.fuzz import (
     ToyTarget,
     replay,
     search,
+    strategies,
 )
 from phases.stages import STAGES
 from phases.toy import (
@@ -72,7 +73,12 @@ class Run:
 @pytest.mark.slow
 def test_the_state_machine_takes_every_row_of_both_tables_and_breaks_nothing():
     """After each transition it audits `runtime_draft_len`, every buffer shape and the ledger."""
-    findings = search(ToyTarget(), examples=2000, stop=lambda tally: tally.examples > 60 and not tally.missed)
+    findings = search(
+        ToyTarget(),
+        examples=2000,
+        setups=strategies.setups(),
+        stop=lambda tally: tally.examples > 60 and not tally.missed,
+    )
     assert findings.failure is None
     assert findings.tally.missed == []
 

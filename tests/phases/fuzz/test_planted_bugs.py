@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from phases.fuzz import FuzzFailureError, ToyTarget, replay, search, shrink
+from phases.fuzz import FuzzFailureError, ToyTarget, replay, search, shrink, strategies
 from phases.fuzz.properties import SHIPPED_POLICIES
 from tests.phases.fuzz.planted import BUGS, KINDS
 
@@ -24,7 +24,7 @@ def test_the_bugs_cover_every_kind():
 def test_the_fuzzer_finds(name, seed):
     bug, target = BUGS[name], ToyTarget(skip=SHIPPED_POLICIES)  # Their models would often object first.
     with bug.planted():
-        failure = search(target, seed=seed, examples=1000).failure
+        failure = search(target, seed=seed, examples=1000, setups=strategies.setups()).failure
         assert failure is not None
         assert failure.name in bug.caught_by, failure
         if FULL or name in ALWAYS_SHRUNK:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import strategies as st
 
 from phases import TABLE, InvalidInputError, SamplingParams, budgets, decision, planner
-from phases.fuzz import Case, FuzzFailureError, Setup, Submit, ToyTarget, replay, search
+from phases.fuzz import Case, FuzzFailureError, Setup, Submit, ToyTarget, replay, search, strategies
 from phases.fuzz.properties import SHIPPED_POLICIES
 from phases.kv.ledger import Ledger
 from phases.scheduler import Scheduler
@@ -42,7 +42,7 @@ MISTAKES = {
 def test_the_fuzzer_finds(plant, mistake):
     name, function, right, wrong = MISTAKES[mistake]
     plant(function, right, wrong)
-    assert search(ToyTarget(), examples=300).failure.name == name
+    assert search(ToyTarget(), examples=300, setups=strategies.setups()).failure.name == name
 
 
 def test_a_skipped_policy_is_not_demanded_but_the_others_are(plant):

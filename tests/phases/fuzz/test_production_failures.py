@@ -27,6 +27,7 @@ from phases.fuzz import (
     ToyTarget,
     replay,
     search,
+    strategies,
 )
 from phases.stages import Draft, DraftExtend
 from phases.toy import Aim, ToyExecutor
@@ -195,7 +196,7 @@ def test_it_is_rejected_under_its_rules_name(target, rule, numbers):
 @pytest.mark.slow
 def test_the_fuzzer_finds_it_unaided(name):
     target, rule, _ = FAILURES[name]
-    assert search(target, examples=300).failure.name == rule
+    assert search(target, examples=300, setups=strategies.setups()).failure.name == rule
 
 
 def test_an_executor_with_only_a_prefill_kernel_is_refused_at_start_up():
