@@ -50,6 +50,7 @@ _DELTA_NET = {
     "linear_value_head_dim": 32,
 }
 _WINDOW = {"model_type": "gemma3_text", "sliding_window": 3, "sliding_window_pattern": 2}
+_RESUME_MARGIN = Config(max_context=2, pages=1).resume_margin  # The executor's pools allow for this one.
 _HEAD = _SIZES | {"num_hidden_layers": 1, "eagle_aux_hidden_state_layer_ids": [0, 1]}
 
 
@@ -91,7 +92,7 @@ class TinyModel(Target):
         return attrs.evolve(
             super().config(setup),
             saved_states=min(setup.saved_states, SAVES_OF_A_CHAT * setup.max_batch),
-            resume_margin=min(setup.resume_margin, attrs.fields(Config).resume_margin.default),
+            resume_margin=min(setup.resume_margin, _RESUME_MARGIN),
             window_requests=setup.window_requests and min(setup.window_requests, setup.max_batch),
         )
 

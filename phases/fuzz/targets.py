@@ -121,7 +121,7 @@ class ToyTarget(Target):
         if self.table.stages:  # A stage of its own may plan more rows than a window's pool has room for.
             wish, windows = wish and attrs.evolve(wish, windows=()), ()
         model = ToyModel(recurrent=setup.recurrent, windows=windows)
-        return self.executor_type(config, wish and self.drafter(wish), model, setup.batch_sizes)
+        return self.executor_type(config, self.drafter(wish) if wish else None, model, setup.batch_sizes)
 
     def plain(self, setup: Setup, prompt: Sequence[int], params: SamplingParams) -> Output:
         return toy.plain_output(ToyModel(), self.config(setup), prompt, params)

@@ -1,8 +1,7 @@
 """The toy's host side reports a step at launch, and runs it only when it or a later one is waited for."""
 
-import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
@@ -127,8 +126,9 @@ class ToyExecutor(ToyDevice):
             work if isinstance(work, int) else (work.plan.phase, _spans(work.plan), *_choices(work))
             for work in self.queue
         )
-        memories = ((own.cells, own.window_cells, own.states) for own in (self.kv, self.draft_kv))
-        tables = (*itertools.chain(*memories), self.tables, self.endings)
+        tables: list[Mapping[Any, Hashable]] = [self.tables, self.endings]
+        for memory in (self.kv, self.draft_kv):
+            tables += memory.cells, memory.window_cells, memory.states
         return queue, tuple(frozenset(table.items()) for table in tables)
 
     def launch_target(self, plan: Plan) -> "Wait":

@@ -30,7 +30,7 @@ class ResumeModel:
         self._view, self._drafts, self._size = view, drafts, view.config.page_size
         self._memory = view.scheduler.ledger.drafter if drafts else view.scheduler.ledger.target
         self._windows = {w: PoolModel(group, "window page") for w, group in self._memory.windows.items()}
-        self._states = self._memory.states and PoolModel(self._memory.states, "saved state")
+        self._states = PoolModel(self._memory.states, "saved state") if self._memory.states else None
         self._stays: dict[int, _Stay] = {}
         self.has_pools = bool(self._windows or self._states)
         self.has_lost_any = False
