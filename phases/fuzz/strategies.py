@@ -122,6 +122,7 @@ def _with_a_variant(setup: Setup) -> Setup:
     kind = heads[setup.page_order] if drafter.kind is DrafterKind.HEAD else drafter.kind
     is_free = setup.page_order > 0 and not setup.overlap
     return attrs.evolve(setup, drafter=attrs.evolve(drafter, kind=kind, drafts_for_free=is_free))
+    return build()
 
 
 def hybrids(plain: st.SearchStrategy[Setup]) -> st.SearchStrategy[Setup]:

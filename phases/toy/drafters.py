@@ -31,6 +31,8 @@ class ToyDrafter:
     windows: tuple[int, ...] = ()  # Only a drafter with KV has a use for these.
     recurrent: bool = False  # Only a separate model has a use for this.
     drafts_for_free: bool = False  # It is then asked in rounds in which the planner chose no draft.
+    windows: tuple[int, ...] = attrs.field(default=(), kw_only=True)  # Only a drafter with KV uses these.
+    recurrent: bool = attrs.field(default=False, kw_only=True)  # Only a separate model uses this.
 
     @property
     def capabilities(self) -> DrafterCapabilities:
