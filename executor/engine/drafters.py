@@ -33,7 +33,9 @@ KEYWORDS = ("auto", "lookup", "mtp")  # Any other string names a model.
 _DRAFTERS: dict[type[HeadConfig], Callable[[Model[Any], HeadWeights, Sampler, Sequence[int]], Drafter]] = {
     AssistantConfig: lambda model, weights, sampler, _: AssistantDrafter(model, weights, sampler),
     BlockConfig: BlockDrafter,
-    EagleConfig: lambda model, weights, *rest: HeadDrafter("eagle3", model, *rest, weights.token_ids),
+    EagleConfig: lambda model, weights, sampler, windows: HeadDrafter(
+        "eagle3", model, sampler, windows, weights.token_ids
+    ),
 }
 
 
