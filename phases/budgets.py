@@ -49,7 +49,9 @@ def draft_budgets(scheduler: Scheduler, max_depth: int) -> Iterator[DraftBudget]
             chosen = scheduler.choice.depths.get(request.id, 0)
             if drafter.cuts_by_confidence:
                 # The drafter may go well past the average where it is sure, but a probe stays one level deep.
-                depth = min(depth, max(0, 3 * chosen - 2))
+                # A block pays for each depth before it knows how sure it is, so it gets only one more.
+                deepest = chosen + 1 if drafter.block_rows else 3 * chosen - 2
+                depth = min(depth, deepest if chosen else 0)
                 nodes = min(_most_nodes(shape, depth), 2 * depth)
             else:
                 depth = min(depth, chosen)

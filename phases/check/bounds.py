@@ -17,7 +17,7 @@ DRAFTERS: Mapping[str, ToyDrafter | None] = {
     "lookup": ToyDrafter(),
     "model": ModelDrafter(),
     "head": HeadDrafter(),
-    "block": BlockDrafter(block_rows=3),
+    "block": BlockDrafter(),
 }
 # These limits lie far past what can be explored, and are small enough that the first steps cost little.
 MAX_REQUESTS = MAX_RANKS = 8

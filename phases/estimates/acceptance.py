@@ -1,5 +1,7 @@
 """Acceptance estimates how well drafts have been doing lately."""
 
+import math
+
 import attrs
 
 FIRST_GUESS = 0.7  # A draft token is given this chance of acceptance before any has been tried.
@@ -32,4 +34,4 @@ NEW_REQUEST = Acceptance(hits=1.0, trials=1.0)
 
 def calibrated(calibration: float, expected: float, accepted: int) -> float:
     """Steer the factor on a drafter's probabilities, so that what it expects comes true on average."""
-    return min(2.0, max(0.05, calibration * float(((accepted + 2) / (expected + 2)) ** 0.15)))
+    return min(2.0, max(0.05, calibration * math.exp(0.1 * (accepted - expected) / (expected + 2))))

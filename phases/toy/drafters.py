@@ -137,7 +137,7 @@ class HeadDrafter(ToyDrafter):
 class BlockDrafter(HeadDrafter):
     """This head runs the root and its mask tokens in one forward, however few nodes it may propose."""
 
-    block_rows: int = 4
+    block_rows: int = 5
 
     @property
     def capabilities(self) -> DrafterCapabilities:

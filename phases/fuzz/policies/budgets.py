@@ -60,7 +60,8 @@ def _wanted(view: View, request: Expectation, depth: int, choice: Choice | None)
     by_confidence = view.drafter.cuts_by_confidence
     if choice:
         chosen = choice.depths.get(request.id, 0)
-        depth = min(depth, 1 + 3 * (chosen - 1) if by_confidence else chosen)
+        beyond = 1 if view.drafter.block_rows else 2 * (chosen - 1)
+        depth = min(depth, chosen + beyond if by_confidence and chosen else chosen)
     if depth <= 0:
         return 0, 0
     # A dynamic tree can spend its nodes at any depth, unless the planner has settled their number.
