@@ -97,12 +97,13 @@ class Ensemble(Drafter):
             index: attrs.evolve(order, nodes=entry.rows, depth=max(order.depth, order.free_nodes))
             for index, (entry, order) in enumerate(zip(plan.entries, plan.orders, strict=True))
         }
-        for number, (member, record) in enumerate(zip(self._stateless, self._records, strict=True)):
+        for number, (member, overall) in enumerate(zip(self._stateless, self._records, strict=True)):
             drafts = _ask(member, plan, orders, _HOST)
             rows = zip(plan.entries, _listed(drafts.tokens), drafts.counts or (), strict=True)
             trees = None if drafts.parents is None else _listed(drafts.parents)
             for index, (entry, tokens, count) in enumerate(rows):
                 last = self._guesses.get(entry.request)
+                record = last[number].record if last else Record(overall)
                 streak = last[number].judge(entry.tokens) if last else 0
                 parents = chain_parents(count) if trees is None else trees[index][:count]
                 guesses[entry.request].append(

@@ -15,20 +15,28 @@ from phases.host.shapes import accepted_path
 from phases.planner import Prices
 
 # These are the chances after streaks of 0, 1, 2 to 3, 4 to 7, 8 to 15 and more, until a record replaces them.
-FIRST_GUESSES = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+FIRST_GUESSES = (0.6, 0.75, 0.8, 0.85, 0.9, 0.95)
+PRIOR_TRIALS = 8.0  # With less, one miss would cut the next long copy short.
 
 
 class Record:
-    """A record says how often a drafter's next token has been right, after a streak of each length."""
+    """A record says how often a drafter's next token has been right, after a streak of each length.
 
-    def __init__(self) -> None:
+    A request's record starts from the drafter's `overall` one, and adds to it.
+    """
+
+    def __init__(self, overall: "Record | None" = None) -> None:
+        self._overall = overall
         self._by_streak = [Acceptance()] * len(FIRST_GUESSES)
 
     def chance(self, streak: int) -> float:
-        return self._by_streak[_group(streak)].chance(FIRST_GUESSES[_group(streak)])
+        prior = self._overall.chance(streak) if self._overall else FIRST_GUESSES[_group(streak)]
+        return self._by_streak[_group(streak)].chance(prior, PRIOR_TRIALS)
 
     def note(self, streak: int, *, right: bool) -> None:
         self._by_streak[_group(streak)] = self._by_streak[_group(streak)].after(int(right), 1, ENGINE_FADE)
+        if self._overall:
+            self._overall.note(streak, right=right)
 
 
 @attrs.frozen

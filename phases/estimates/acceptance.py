@@ -18,9 +18,9 @@ class Acceptance:
     hits: float = 0.0
     trials: float = 0.0
 
-    def chance(self, prior: float = FIRST_GUESS) -> float:
+    def chance(self, prior: float = FIRST_GUESS, weight: float = PRIOR_TRIALS) -> float:
         """Return the chance that a draft token is accepted, given that its parent was."""
-        return (self.hits + PRIOR_TRIALS * prior) / (self.trials + PRIOR_TRIALS)
+        return (self.hits + weight * prior) / (self.trials + weight)
 
     def after(self, accepted: int, depth: int, fade: float) -> "Acceptance":
         """Return the estimate after a round that offered a path of `depth`, which is 0 for plain decoding."""

@@ -177,4 +177,4 @@ class ReplayMachine:
         right = next((n for n, token in enumerate(draft) if token != self.text[first + n]), len(draft))
         pick = Pick(tuple(self.text[first : first + right + 1]), tuple(range(right)))
         report = Report(plan.buffer_shapes, (forward([entry.rows], [entry.end]),))
-        return outcome_type(report=report, wait=lambda: [pick])
+        return outcome_type(report=report, wait=lambda: [pick] * len(plan.picking))

@@ -58,7 +58,7 @@ def test_the_fuzzer_finds(plant, mistake):
         replay(ToyTarget(), case)
 
 
-@pytest.mark.
+@pytest.mark.drafter_fails
 def test_the_checker_holds_with_a_block_and_finds_one_with_no_pages(plant):
     bounds = Bounds(
         requests=1, ranks=1, page_size=1, pages=8, shape=Chain(1), drafters=("block",), overlap=(True,)
