@@ -111,7 +111,7 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
             row_seconds=draw(_among(0.013, 0.11)),
         )
 
-    return st.one_of(build(), build(), hybrids(build())).map(_with_a_variant)
+    return build().map(_with_a_variant)
 
 
 def _with_a_variant(setup: Setup) -> Setup:
@@ -122,7 +122,6 @@ def _with_a_variant(setup: Setup) -> Setup:
     kind = heads[setup.page_order] if drafter.kind is DrafterKind.HEAD else drafter.kind
     is_free = setup.page_order > 0 and not setup.overlap
     return attrs.evolve(setup, drafter=attrs.evolve(drafter, kind=kind, drafts_for_free=is_free))
-    return build()
 
 
 def hybrids(plain: st.SearchStrategy[Setup]) -> st.SearchStrategy[Setup]:

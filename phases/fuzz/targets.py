@@ -106,8 +106,13 @@ def toy_drafter(wish: DrafterSetup) -> ToyDrafter:
         DrafterKind.ASSISTANT: toy.AssistantDrafter,
     }
     abilities = wish.supports_trees, wish.supports_overlap, wish.max_context, wish.cuts_by_confidence
-    return kind[wish.kind](wish.aim, *abilities, wish.windows, wish.recurrent, wish.drafts_for_free)
-    return kind[wish.kind](wish.aim, *abilities, windows=wish.windows, recurrent=wish.recurrent)
+    return kind[wish.kind](
+        wish.aim,
+        *abilities,
+        windows=wish.windows,
+        recurrent=wish.recurrent,
+        drafts_for_free=wish.drafts_for_free,
+    )
 
 
 @attrs.frozen(kw_only=True)

@@ -28,11 +28,10 @@ class ToyDrafter:
     supports_overlap: bool = True
     max_context: int | None = None
     cuts_by_confidence: bool = False  # It is then given prices, though it takes no notice of them.
-    windows: tuple[int, ...] = ()  # Only a drafter with KV has a use for these.
-    recurrent: bool = False  # Only a separate model has a use for this.
-    drafts_for_free: bool = False  # It is then asked in rounds in which the planner chose no draft.
     windows: tuple[int, ...] = attrs.field(default=(), kw_only=True)  # Only a drafter with KV uses these.
     recurrent: bool = attrs.field(default=False, kw_only=True)  # Only a separate model uses this.
+    # It is then asked in rounds in which the planner chose no draft.
+    drafts_for_free: bool = attrs.field(default=False, kw_only=True)
 
     @property
     def capabilities(self) -> DrafterCapabilities:
@@ -139,7 +138,7 @@ class HeadDrafter(ToyDrafter):
 class BlockDrafter(HeadDrafter):
     """This head runs the root and its mask tokens in one forward, however few nodes it may propose."""
 
-    block_rows: int = 4
+    block_rows: int = 5
 
     @property
     def capabilities(self) -> DrafterCapabilities:
