@@ -1,8 +1,7 @@
 """`python -m benchmarks.lm_eval_scores` has lm-eval score a model through our server and transformers.
 
 The three small tasks below cover its three kinds of request: a continuation's likelihood, a whole text's, and
-generation. Transformers in float32 is the truth, and its own error in bfloat16 is the rounding that the server
-is allowed. It needs the `clients` extra.
+generation. It needs the `clients` extra.
 """
 
 import argparse
@@ -17,6 +16,9 @@ from lm_eval.tasks import TaskManager
 from benchmarks.server import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# These are nats, for a whole continuation or text. Transformers and `reference` compute in float32, and
+# `cpu` keeps its KV in bfloat16.
+TOLERANCES = {"reference": 0.001, "cpu": 0.1}
 
 # The first ending is the right one.
 SENTENCES = [
@@ -72,27 +74,22 @@ def evaluate(backend: str, **options: Any) -> tuple[dict[str, float], list[Any]]
     return scores, answers
 
 
-def largest_gap(answers: list[Any], truth: list[Any]) -> float:
-    """It is in nats, for a whole continuation or text."""
-    return max(abs(own - true) for own, true in zip(answers, truth, strict=True) if isinstance(true, float))
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `specphase serve`.")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--backend", choices=TOLERANCES, default="cpu")
     arguments, options = parser.parse_known_args()
+    options += ["--backend", arguments.backend]
     with serving("--model", arguments.model, *options, api_key=None) as server:
         url = f"{server.url}/completions"
         scores, answers = evaluate("local-completions", model=arguments.model, base_url=url, batch_size=4)
-    (true_scores, truth), (_, rounded) = (
-        evaluate("hf", pretrained=arguments.model, dtype=dtype, batch_size=4)
-        for dtype in ("float32", "bfloat16")
-    )
-    gap, allowed = largest_gap(answers, truth), largest_gap(rounded, truth)
-    unequal = [[a, b] for a, b in zip(answers, truth, strict=True) if not isinstance(b, float) and a != b]
-    passed = gap <= allowed and not unequal
-    report = {"server": scores, "transformers": true_scores, "largest_gap": gap, "bfloat16_gap": allowed}
-    print(json.dumps(report | {"answers": len(truth), "unequal": unequal, "passed": passed}))
+    their_scores, their_answers = evaluate("hf", pretrained=arguments.model, dtype="float32", batch_size=4)
+    pairs = list(zip(answers, their_answers, strict=True))
+    gap = max(abs(ours - theirs) for ours, theirs in pairs if isinstance(theirs, float))
+    unequal = [[ours, theirs] for ours, theirs in pairs if not isinstance(theirs, float) and ours != theirs]
+    passed = gap <= TOLERANCES[arguments.backend] and not unequal
+    report = {"server": scores, "transformers": their_scores, "answers": len(pairs), "largest_gap": gap}
+    print(json.dumps(report | {"unequal": unequal, "passed": passed}))
     return 0 if passed else 1
 
 

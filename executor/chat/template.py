@@ -71,9 +71,18 @@ class ChatTemplate:
         messages: Sequence[Message] = conversation.messages
         if any(message.role == "system" for message in messages[1:]) and not self._shows_late_system:
             messages = _with_one_system_message(messages)
-        return Chat(self._plain([self._folded(message, mask) for message in messages]), mask(arguments))
+        thinks = any(m.tool_calls for m in messages) and self._model_opens_reasoning(messages[0], arguments)
+        return Chat(self._plain([self._folded(m, mask, thinks) for m in messages]), mask(arguments))
 
-    def _folded(self, message: Message, mask: Mask) -> Message:
+    def _model_opens_reasoning(self, first: Message, arguments: Json) -> bool:
+        """SmolLM3 then writes the block before each call, even if empty. A system message can turn it off."""
+        if not self.reasoning or self._shows_reasoning or self.reasoning.opener not in self._source:
+            return False
+        start = [first, _QUESTION] if first.role == "system" else [_QUESTION]
+        prompt = render(Chat(self._plain(start), arguments), self._tokenizer)
+        return not prompt.rstrip().endswith((self.reasoning.opener, self.reasoning.closer))
+
+    def _folded(self, message: Message, mask: Mask, thinks: bool) -> Message:
         """Mask a message, and move what the template would leave out into its content."""
         if message.role != "assistant":
             own = (mask(message.content), "", (), mask(message.tool_call_id))
@@ -83,8 +92,9 @@ class ChatTemplate:
         content, reasoning = message.content, mask(message.reasoning)
         if calls and self.calls and not self._shows_calls:
             content, calls = "\n".join(filter(None, [content, self.calls.write(calls)])), ()
-        if reasoning and self.reasoning and not self._shows_reasoning:
-            content = f"{self.reasoning.opener}\n{reasoning}\n{self.reasoning.closer}\n{content}"
+        if (reasoning or (thinks and message.tool_calls)) and self.reasoning and not self._shows_reasoning:
+            gap = "\n\n" if reasoning else "\n"  # SmolLM3 mostly writes these, so its pages stay cached.
+            content = f"{self.reasoning.opener}\n{reasoning}\n{self.reasoning.closer}{gap}{content}"
             reasoning = ""
         if calls and content and reasoning and self.reasoning and self.reasoning.answer_opener:
             content, reasoning = "", f"{reasoning}\n\n{content}"  # Harmony's template takes only one of them.

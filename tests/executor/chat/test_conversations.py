@@ -78,7 +78,7 @@ def test_a_template_without_tools_refuses_them(options):
 @pytest.mark.parametrize("markup", ["hermes", "granite", "lfm2"])
 def test_calls_that_a_template_leaves_out_return_as_the_model_wrote_them(engine_of, markup):
     engine = engine_of(markup)
-    script = engine.sample.calling.replace("</think>\n\n", "</think>\n").replace("'", '"')
+    script = engine.sample.calling.replace("'", '"')
     first = reply_to(engine, script)
     results = [said("tool", "Done.", tool_call_id=call.id) for call in first.tool_calls]
     second = reply_to(

@@ -39,7 +39,7 @@ def test_a_tool_loop_in_every_api_whole_and_streamed(markup):
 @every_api
 def test_each_api_gives_the_engine_the_same_conversation(clients, submitted, api):
     sample = clients.engine.sample
-    clients.engine.say(sample.calling.replace("</think>\n\n", "</think>\n"))  # A past turn is written so.
+    clients.engine.say(sample.calling)
     first = getattr(clients, api)(extra_body={"cache_salt": f"loop {api}"})
     second = getattr(clients, api)(first.following, most=1, extra_body={"cache_salt": f"loop {api}"})
     conversation = submitted[-1][0]
