@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 from transformers.utils.chat_parsing import ResponseParser
@@ -18,7 +19,7 @@ from executor.chat.response_template import CALLS, REASONING, adopted_template, 
 from executor.chat.template import ChatTemplate
 from executor.models.tokenization import Tokenizer
 from phases import InvalidInputError, SamplingParams
-from phases.host.params import MAX_PREDICTION_TOKENS, MAX_TOKEN_IDS, Grammar
+from phases.host.params import MAX_PREDICTION_TOKENS, MAX_TOKEN_IDS, WIDE_SCHEMA, Grammar
 from phases.host.text import TextStream, Vocabulary
 
 _LAST_TOKENS = 32  # A chat template begins the reply within this many tokens of the prompt's end.
@@ -66,7 +67,9 @@ class ChatRequests:
             state = Reasoning.OPEN if reader.region == REASONING else was_begun
             text = reply_grammar(Lark(self._markers), conversation, params, calls, reasoning, state)
             subject = "the tools' schemas" if calls else "regex" if params.regex else "json_schema"
-            params = attrs.evolve(params, grammar=Grammar(text, self.marker_ids, subject))
+            is_wide = any(len(properties_of(t.parameters)) > WIDE_SCHEMA for t in conversation.callable_tools)
+            grammar = Grammar(text, self.marker_ids, subject)
+            params = attrs.evolve(params, grammar=grammar, speculate=params.speculate and not is_wide)
         return params, reader
 
     def _reader(
@@ -76,7 +79,7 @@ class ChatRequests:
         prompt: Sequence[int],
         params: SamplingParams,
     ) -> ReplyReader:
-        tools = [_with_plain_types(tool) for tool in conversation.callable_tools]
+        tools: list[Any] = [_with_plain_types(tool) for tool in conversation.callable_tools]
         new_parser = functools.partial(ResponseParser, template, tools=tools, tokenizer=self._tokenizer)
         gate = StopGate(TextStream.after(prompt, self._vocabulary, ())) if params.stop else None
         prefix = list(prompt if self._own_template else prompt[-_LAST_TOKENS:])
@@ -100,8 +103,8 @@ class ChatRequests:
 
     def _find_markers(self) -> dict[str, int]:
         """Return the added tokens that the markup is made of, by their spelling."""
-        rows = filter(None, (self.template.calls, self.template.reasoning))
-        texts = json.dumps([self._own_template, *map(attrs.astuple, rows)], ensure_ascii=False, default=bool)
+        rows = [attrs.astuple(row) for row in (self.template.calls, self.template.reasoning) if row]
+        texts = json.dumps([self._own_template, *rows], ensure_ascii=False, default=bool)
         unescaped = texts.replace("\\", "")  # A pattern escapes the brackets and bars of a token.
         # Vocabularies also add whitespace and short words, which are ordinary text.
         return {

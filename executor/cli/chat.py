@@ -77,8 +77,8 @@ def chat(
         kv_tokens=kv_tokens,
         distributed=False,
     )
-    limit = max_tokens or engine.sampling_defaults.get("max_tokens")
-    params = SamplingParams(**engine.sampling_defaults | flags | {"max_tokens": limit})
+    flags["max_tokens"] = max_tokens or engine.sampling_defaults.get("max_tokens")
+    params = SamplingParams(**engine.sampling_defaults | flags)
     messages: list[dict[str, Any]] = opening
     with engine:
         for line in _lines():

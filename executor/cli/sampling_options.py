@@ -37,7 +37,7 @@ def sampling_flags(
 ) -> dict[str, Any]:
     """Check the flags, and leave out those that were not given: a filter, say, then sets the temperature."""
     given = {"temperature": temperature, **others}
-    flags = {"max_tokens": max_tokens, "seed": seed}
+    flags: dict[str, Any] = {"max_tokens": max_tokens, "seed": seed}
     flags |= {name: value for name, value in given.items() if value is not None}
     with naming_flags({*flags, *given}):
         SamplingParams(**flags)

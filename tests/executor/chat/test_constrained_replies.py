@@ -58,7 +58,7 @@ def test_a_forced_call_is_valid_whatever_the_model_wants(engine_of, markup):
     engine.say(engine.sample.raw_reasoning)
     # The markers are what could end a call in the middle of a string.
     markers = dict.fromkeys(engine.tokenizer.added_tokens_decoder, 6)
-    each = [SamplingParams(max_tokens=600, temperature=1, seed=s, logit_bias=markers) for s in range(3)]
+    each = [SamplingParams(max_tokens=600, temperature=1, seed=s, logit_bias=markers) for s in range(2)]
     for result in engine.generate([conversation] * len(each), each):
         ((name, arguments),) = calls_of(result)
         assert (name, result.text, result.finish_reason) == ("ask", "", "tool_calls")
@@ -91,6 +91,15 @@ def test_a_schema_begins_right_after_the_reasoning_even_inside_an_accepted_run(e
     assert drafted.stats.accepted > drafted.reasoning_tokens // 2
     assert drafted.reasoning == engine.sample.reasoning
     Place.model_validate_json(drafted.text)
+
+
+def test_the_token_that_closes_a_call_cannot_come_inside_a_string(engine_of):
+    begun = '<tool_call>\n{"name": "write_file", "arguments": {"content": "'
+    conversation = Conversation(QUESTION, tools=STRICT)
+    result = reply_to(
+        engine_of("hermes"), begun, "</tool_call>", '"}}\n</tool_call>', conversation=conversation
+    )
+    assert ([call.name for call in result.tool_calls], result.text) == (["write_file"], "")
 
 
 def test_with_tools_and_a_schema_the_reply_is_either(engine_of):

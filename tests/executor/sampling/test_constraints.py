@@ -251,8 +251,10 @@ def test_a_constraint_that_fails_late_ends_only_its_request_with_a_short_error()
 
 
 def test_a_constraint_is_compiled_once_and_never_in_a_step(monkeypatch):
-    compiled, write = [], constraints.regex_grammar
-    monkeypatch.setattr(constraints, "regex_grammar", lambda regex: compiled.append(regex) or write(regex))
+    compiled, write = [], constraints.whole_grammar
+    monkeypatch.setattr(
+        constraints, "whole_grammar", lambda own: compiled.append(own.strip("/")) or write(own)
+    )
     engine, regexes = engine_for(TOKENIZER), [f"{n}" for n in range(2 * constraints.RECENT_CONSTRAINTS)]
     for regex in regexes:
         for seed in range(2):
