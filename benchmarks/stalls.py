@@ -61,9 +61,16 @@ def cases(prompt_tokens: int, new_tokens: int) -> dict[str, Case]:
         "5,000 messages": Case({"messages": [message] * 5000, "n": 16}),
         "60,000 messages": Case({"messages": [message] * 60_000}),
         "70,000 text parts": Case({"messages": [message | {"content": [part] * 70_000}]}),
-        "16,000 unknown options": Case({f"x{number}": 0 for number in range(16_000)}),
+        "8,192 messages to /v1/messages": Case({"path": "/v1/messages", "messages": [message] * 8192}),
+        "20,000 parts to /v1/responses": Case(
+            {"path": "/v1/responses", "input": [message | {"content": [part] * 20_000}]}
+        ),
+        "2 MB to /tokenize": Case({"path": "/tokenize", "prompt": (noise * 31)[:2_000_000]}),
+        "the most ids to /detokenize": Case({"path": "/detokenize", "tokens": [999] * 262_144}, {}, (200,)),
+        "a long echo with 20 logprobs": Case({"echo": True, "logprobs": 20}, {"prompt": ids}, (200,)),
+        "65,000 unknown options": Case({f"x{number}": 0 for number in range(65_000)}, {}, (200,)),
         "150,000 unknown options": Case({f"x{number}": 0 for number in range(150_000)}),
-        "16,000 wrong biases": Case({"logit_bias": {f"x{number}": "" for number in range(16_000)}}),
+        "65,000 wrong biases": Case({"logit_bias": {f"x{number}": "" for number in range(65_000)}}),
         "500,000 stop strings": Case({"stop": ["a"] * 500_000}),
         "690,000 empty stop strings": Case({"stop": [""] * 690_000}),
         "1,000,000 stop ids": Case({"stop_token_ids": [1] * 1_000_000}),
@@ -108,7 +115,8 @@ class Client:
 
     def prepare(self, options: Json) -> Callable[[], http.client.HTTPResponse]:
         """Encode the body ahead of time, so that this process is free to watch the stream."""
-        is_chat = "messages" in options
+        is_chat, options = "messages" in options, dict(options)
+        path = options.pop("path", "/v1/chat/completions" if is_chat else "/v1/completions")
         # Each request is a caller of its own, so none finds its twin in the prefix cache.
         plain = {"model": self.model, "max_tokens": 8, "user": uuid.uuid4().hex}
         body = json.dumps(plain | ({} if is_chat else {"prompt": "Once"}) | options, separators=(",", ":"))
@@ -118,7 +126,7 @@ class Client:
         def send() -> http.client.HTTPResponse:
             connection = http.client.HTTPConnection(url.netloc, timeout=600)
             with contextlib.suppress(ConnectionError):  # A body that is too large is refused before its end.
-                connection.request("POST", f"{url.path}{'/chat' * is_chat}/completions", content, headers)
+                connection.request("POST", path, content, headers)
             return connection.getresponse()
 
         return send
