@@ -65,7 +65,7 @@ def evaluate(backend: str, **options: Any) -> tuple[dict[str, float], list[Any]]
     run = lm_eval.simple_evaluate(
         backend, options, tasks(), task_manager=manager, bootstrap_iters=0, device="cpu"
     )
-    scores, answers = {}, []
+    scores, answers = dict[str, float](), list[Any]()
     for task in tasks():
         name, metric = task["task"], task["metric_list"][0]["metric"]
         scores[metric] = float(run["results"][name][f"{metric},none"])
