@@ -119,7 +119,10 @@ class Client:
         path = options.pop("path", "/v1/chat/completions" if is_chat else "/v1/completions")
         # Each request is a caller of its own, so none finds its twin in the prefix cache.
         plain = {"model": self.model, "max_tokens": 8, "user": uuid.uuid4().hex}
-        body = json.dumps(plain | ({} if is_chat else {"prompt": "Once"}) | options, separators=(",", ":"))
+        body = json.dumps(
+            plain | ({} if is_chat or "input" in options else {"prompt": "Once"}) | options,
+            separators=(",", ":"),
+        )
         url, content = urllib.parse.urlsplit(self.server.url), body.encode()
         headers = {"Authorization": f"Bearer {self.server.api_key}", "Connection": "close"}
 
