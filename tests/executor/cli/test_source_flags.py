@@ -11,7 +11,7 @@ from tests.executor.models.mock_hub import mock_hub
 from tests.executor.models.test_checkpoints import edit
 
 
-@pytest.mark.parametrize("line", ["generate Hello", "chat", "bench --context 8"])
+@pytest.mark.parametrize("line", ["generate Hello", "chat", "serve --port 0", "bench --context 8"])
 def test_the_flags_reach_the_engine(run, tiny_model, tmp_path, monkeypatch, line):
     def stop_here(self, target, *, backend, tokenizer, **options):
         found = (target.description.max_context, tokenizer.name_or_path, backend.threads)
