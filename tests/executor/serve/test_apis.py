@@ -86,7 +86,6 @@ ANY_CALL = {"type": "any", "disable_parallel_tool_use": True}
             for api in APIS
         ],
     ],
-    ids=str,
 )
 def test_options_reach_the_conversation(clients, submitted, api, options, expected):
     getattr(clients, api)(most=1, **options)
