@@ -25,7 +25,7 @@ from benchmarks.server import serving
 from phases import Config
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
-PAGE = attrs.fields(Config).page_size.default
+PAGE = Config(max_context=2, pages=1).page_size
 SECONDS = 3600
 MAX_TOKENS = 1024
 DEGREES = {"Oslo": 17, "Lima": 23, "Cairo": 38, "Quito": 14, "Perth": 29, "Hanoi": 34}
@@ -170,7 +170,8 @@ def check(name: str, url: str, key: str, model: str, system: str) -> bool:
     except Exception as error:  # The other clients still report.
         report["error"] = f"{type(error).__name__}: {error!s:.400}"
     else:
-        report["recomputed"] = again = first.prompt + first.output - first.dropped - second.cached
+        again = first.prompt + first.output - first.dropped - second.cached
+        report["recomputed"] = again
         report["passed"] = str(DEGREES[city]) in answer and again <= PAGE
     print(json.dumps(report) + "\n", end="", flush=True)
     return bool(report["passed"])

@@ -86,7 +86,8 @@ class Source:
         with naming_flags(ENGINE_FLAGS):
             files = open_files(model, self.hub)
             others = None if self.tokenizer is None else open_tokenizer_files(self.tokenizer, model, self.hub)
-        return {"model": fingerprint(files), "tokenizer": others and fingerprint(others, with_weights=False)}
+        tokenizer = None if others is None else fingerprint(others, with_weights=False)
+        return {"model": fingerprint(files), "tokenizer": tokenizer}
 
 
 _USUAL_SOURCE = Source()

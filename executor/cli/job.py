@@ -52,8 +52,8 @@ class BatchJob:
     def checked(self) -> Iterator["Remaining | None"]:
         """Lock the output and hold it to the prompts, which needs no weights. None means that all is done."""
         check_output(self.output, [self.prompts])
-        lines = (_Line(place, *line) for place, line in enumerate(numbered_lines(self.prompts)))
-        lines = itertools.chain([next(lines)], lines)  # An unreadable file must not leave an output behind.
+        read = (_Line(place, *line) for place, line in enumerate(numbered_lines(self.prompts)))
+        lines = itertools.chain([next(read)], read)  # An unreadable file must not leave an output behind.
         settings = {
             **self.engine_settings,
             **self.flags,

@@ -98,8 +98,11 @@ def list_files(repository: str, usual: Iterable[str], commit: HubOptions) -> fro
         files = huggingface_hub.get_cached_repo_tree(repository, **commit.keywords)
         return frozenset(file.path for file in files)
     except Exception:  # Whatever the cause is, `download` names it if a file is then needed.
-        cached = functools.partial(huggingface_hub.try_to_load_from_cache, repository, **commit.keywords)
-        return frozenset(name for name in usual if cached(name) is not huggingface_hub._CACHED_NO_EXIST)
+        cached = {
+            name: huggingface_hub.try_to_load_from_cache(repository, name, **commit.keywords)
+            for name in usual
+        }
+        return frozenset(name for name in usual if cached[name] is not huggingface_hub._CACHED_NO_EXIST)
 
 
 def _explain(

@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import prometheus_client
 import pydantic
@@ -154,7 +154,7 @@ class _Server:
 
     async def _parse(self, request: Request, kind: type[_Body]) -> _Body:
         content, reading = await _read(request), Reading()
-        body = await asyncio.to_thread(lambda: kind.parse(content, reading))
+        body = cast(_Body, await asyncio.to_thread(kind.parse, content, reading))
         self._ignored.note(reading.ignored)
         if body.model is not None:
             await self.model(body.model)

@@ -122,10 +122,11 @@ class CountBody(Body):
         system = "\n".join(part for part in parts if not part.startswith(_BILLING))
         turns = [turn for message in self.messages for turn in message.turns()]
         choice = self.tool_choice
+        spellings: dict[str, str | Json] = {"any": "required", "tool": named_tool(choice.name)}
         return Conversation(
             [{"role": "system", "content": system}, *turns] if system else turns,
             tools=[tool.as_tool for tool in self.tools],
-            tool_choice={"any": "required", "tool": named_tool(choice.name)}.get(choice.type, choice.type),
+            tool_choice=spellings.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             reasoning_effort="none"
             if self.thinking.type == "disabled"

@@ -74,7 +74,7 @@ class _Effort(Body):
 
 class _Format(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: Json = Field({}, alias="schema")
+    schema_: Json = Field(default={}, alias="schema")
 
 
 class _TextOptions(Body):
