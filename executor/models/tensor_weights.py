@@ -38,7 +38,7 @@ def saved_name(name: str, family: str) -> str:
 def by_saved_name(tensors: Tensors, family: str) -> dict[str, Tensor]:
     wanted = "weights must be a mapping, or pairs, of names and tensors"
     if isinstance(tensors, str) or not isinstance(tensors, Iterable):
-        advice = "give a model's state_dict(), or an adapter as `lora`"
+        advice = "they must be a model's state_dict(), or else an adapter that is given as `lora`"
         raise InvalidInputError(f"{wanted}, not {type(tensors).__name__}: {advice}")
     found: dict[str, Tensor] = {}
     for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:

@@ -100,6 +100,10 @@ class _Reader(gguf.GGUFReader):
             value, end = _read_value(header, orig_offs, int(raw_type), keep_strings=True)
         except (struct.error, OverflowError):
             end = math.inf
+        except UnicodeDecodeError as error:
+            if header[-len(error.object) :] != error.object:
+                raise
+            end = math.inf  # The file ends inside a character.
         if end > len(header):
             raise EOFError if len(header) == len(self.data) else ValueError("its metadata is over 64 MiB")
         return end - orig_offs, [value], [0], []

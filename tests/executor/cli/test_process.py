@@ -146,7 +146,7 @@ def test_a_failing_chat_template(run, tiny_model, name, template):
 
 @pytest.mark.parametrize("name", RUNNING)
 def test_advice_and_notes_name_the_commands_own_flags(command, monkeypatch, name):
-    def allocate(*_):
+    def allocate(*_, **__):
         logging.getLogger("specphase").info("raise kv_tokens for more")
         allocate_too_much()
 

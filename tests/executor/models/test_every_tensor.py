@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from executor import Checkpoint, Engine
 from executor.backends.reference import ReferenceBackend
-from executor.models import safetensors_weights
+from executor.models import named_weights
 from executor.ranks import settings
 from phases import InvalidInputError
 from tests.executor.models.families import FAMILIES, IDS, build, their_logits
@@ -23,7 +23,7 @@ def assert_computes_what_transformers_does(directory):
 
 
 def test_a_stored_head_under_a_tie_must_be_a_copy(tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors_weights, "_ROWS", 8)
+    monkeypatch.setattr(named_weights, "_ROWS", 8)
     save(tmp_path, tie_word_embeddings=True)
     tensors = load(tmp_path)
     store(tmp_path, tensors | {"lm_head.weight": (head := tensors[EMBEDDING].clone())})
