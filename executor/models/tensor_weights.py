@@ -38,8 +38,7 @@ def saved_name(name: str, family: str) -> str:
 def by_saved_name(tensors: Tensors, family: str) -> dict[str, Tensor]:
     wanted = "weights must be a mapping, or pairs, of names and tensors"
     if isinstance(tensors, str) or not isinstance(tensors, Iterable):
-        advice = "they must be a model's state_dict(), or else an adapter that is given as `lora`"
-        raise InvalidInputError(f"{wanted}, not {type(tensors).__name__}: {advice}")
+        raise InvalidInputError(f"{wanted}, as state_dict() gives them, not {type(tensors).__name__}")
     found: dict[str, Tensor] = {}
     for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
         match pair:
