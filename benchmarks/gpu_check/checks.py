@@ -106,7 +106,7 @@ def expert_kernels(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], F
     """Check each kernel that this GPU can decode with, beside a prefill kernel of the same weight layout."""
     model, drafter, checks = nvfp4_mixture(), random_model(FAMILIES["Qwen3"]), {}
     capability = Gpu().capability
-    for entry in KERNELS:
+    for entry in (entry for entry in KERNELS if entry.experts):
         if entry.unfit(model.description, "cuda", capability) is None and entry.kernel.serves(
             Phase.DECODE, entry.kernel.layout
         ):

@@ -14,6 +14,7 @@ from executor.backends import gumbel, host
 from executor.backends.batch import Batch
 from executor.backends.gumbel import Draws
 from executor.backends.kernel_table import MODEL_PHASES, Capability, Choice, choose_kernels
+from executor.backends.picks import FusedSampler
 from executor.backends.sizes import count_values, format_bytes
 from executor.models.description import Description
 from executor.models.operations import Operation
@@ -183,6 +184,7 @@ class Backend(ABC):
     default_chunk_tokens: ClassVar[int] = 128
     supports_mixed = True  # A chunk may share a round's forward.
     is_asynchronous: ClassVar[bool] = False  # Kernels run while the host goes on, so overlap pays.
+    fused_sampler: FusedSampler | None = None
 
     def prepare(self, descriptions: Sequence[Description]) -> None:
         """Refuses a model that this back end cannot run, before any weights load."""

@@ -19,6 +19,7 @@ Choice = Mapping[str, Kernel]
 TARGET_PHASES = (Phase.EXTEND, Phase.DECODE, Phase.VERIFY)
 DRAFTER_PHASES = (Phase.DRAFT, Phase.DRAFT_EXTEND)
 MODEL_PHASES = TARGET_PHASES + DRAFTER_PHASES
+BATCH_INVARIANT = "batch-invariant"  # This kernel brings its own attention and norms too.
 _ALL = frozenset(MODEL_PHASES)
 _UNGRAPHED = frozenset({Phase.EXTEND})
 _FEW_ROWS = frozenset({Phase.DECODE, Phase.VERIFY, Phase.DRAFT})
@@ -58,6 +59,8 @@ class Entry:
             return f"is for models {'with' if self.experts else 'without'} experts"
         if self.gpus is not None and gpu not in self.gpus:
             return f"needs a compute capability {self.gpus}"
+        if self.kernel.name == BATCH_INVARIANT and (part := _varies_with_the_batch(description)):
+            return f"cannot keep {part} independent of the batch"
         if self.keeps and not self.keeps.is_stored_in(description):
             return f"needs {self.keeps.words}"
         if self.keeps and not all(map(_is_plain, description.mixtures)):
@@ -66,6 +69,13 @@ class Entry:
             whose = "expert" if self.experts else "layer"
             return f"needs {whose} sizes that are multiples of {self.keeps.multiple}"
         return None
+
+
+def _varies_with_the_batch(description: Description) -> str | None:
+    """A recurrence has other arithmetic in each phase, and sums across ranks are not ours to order."""
+    if kinds := sorted({type(operation).__name__ for operation in description.recurrences}):
+        return f"recurrent layers ({', '.join(kinds)})"
+    return "experts that ranks share" if description.is_sharded else None
 
 
 def _is_plain(mixture: Mixture) -> bool:
@@ -104,6 +114,8 @@ KERNELS = (
     # On other GPUs torch reads the groups' sizes on the host, which a graph cannot.
     _for_experts(Kernel("grouped-mm-eager", _UNGRAPHED, GATE_UP), _ANY_GPU),
     _for_experts(Kernel("batched-mm", _ALL - _UNGRAPHED, GATE_UP), _ANY_GPU),
+    # The rows above leave no gap, so only `kernels=` chooses this one.
+    Entry(Kernel(BATCH_INVARIANT, _ALL, GATE_UP), "cuda", _ANY_GPU),
 )
 
 
@@ -155,6 +167,8 @@ def _named(names: Collection[str]) -> list[Entry]:
     known = [entry.kernel.name for entry in KERNELS]
     if not isinstance(names, list | tuple) or not names or not all(name in known for name in names):
         raise InvalidInputError(f"kernels must be a list of some of {', '.join(known)}; not {names!r:.80}")
+    if BATCH_INVARIANT in names and len(set(names)) > 1:
+        raise InvalidInputError(f"{BATCH_INVARIANT} must be the only one of the kernels, to keep its promise")
     return [entry for entry in KERNELS if entry.kernel.name in names]
 
 

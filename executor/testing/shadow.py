@@ -26,7 +26,7 @@ class ShadowedBackend(Backend):
 
     def __init__(self, primary: Backend, oracle: Backend) -> None:
         self.primary, self.oracle, self.device = primary, oracle, primary.device
-        self.supports_mixed = primary.supports_mixed
+        self.supports_mixed, self.fused_sampler = primary.supports_mixed, primary.fused_sampler
         # Each phase has its worst |row - oracle's| / |oracle's| of logits and features. A NaN counts as inf.
         self.errors: dict[str, float] = {}
 

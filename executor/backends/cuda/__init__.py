@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Backend
-from executor.backends.cuda import kernels
+from executor.backends.cuda import kernels, sampling
 from executor.backends.cuda.gpu import Gpu, missing_gpu
 from executor.backends.cuda.graphs import Graphs
 from executor.backends.cuda.layers import Layers
 from executor.backends.cuda.linear_kernels import LINEAR_KERNELS
 from executor.backends.cuda.mixture import MixtureLayer
 from executor.backends.cuda.model import CudaModel
-from executor.backends.kernel_table import Choice, entry_named, kept_matrices
+from executor.backends.gumbel import Draws
+from executor.backends.kernel_table import BATCH_INVARIANT, Choice, entry_named, kept_matrices
+from executor.backends.picks import FusedSampler
 from executor.backends.sizes import count_values
 from executor.models.description import Description, Precision
 from executor.models.weights import WeightSource
@@ -63,6 +65,7 @@ class CudaBackend(Backend):
         self._watchdog: Watchdog | None = None
         self._use_graphs = graphs
         self._graphs = Graphs()
+        self.fused_sampler: FusedSampler = sampling.TritonSampler(self.gpu)
 
     @property
     def replayed(self) -> Counter[str]:
@@ -110,6 +113,7 @@ class CudaBackend(Backend):
         linear = LINEAR_KERNELS.get(kernel.name)
         kept = {w: linear for matrix in kept_matrices(description, kernel) for w in matrix} if linear else {}
         layers = Layers(description, weights, self.gpu, mixtures, kept, target.layers if target else None)
+        layers.is_invariant = kernel.name == BATCH_INVARIANT
         if not layers.quantized and all(mixture.kernels is for_floats for mixture in mixtures):
             kernels = for_floats
         return CudaModel(layers, kernels, self._graphs)
@@ -135,6 +139,14 @@ class CudaBackend(Backend):
             yield batch_sizes
         if self.group and self._timeout:  # It starts only now, since warming up may have to compile.
             self._watchdog = Watchdog(self.group, self._timeout)
+
+    def choose(self, logits: Tensor, draws: Draws | None, count: int) -> Tensor:
+        if draws is None and count <= self.fused_sampler.max_count:
+            return self.fused_sampler.pick(logits, count).tokens
+        return super().choose(logits, draws, count)
+
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        return sampling.log_normalizers(logits)
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
         return self.gpu.pinned(values, dtype).to(self.device, non_blocking=True)

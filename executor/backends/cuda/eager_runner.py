@@ -13,6 +13,7 @@ from executor.backends.cuda.attention import PagedAttention
 from executor.backends.cuda.caches import row_slots
 from executor.backends.cuda.graphs import Graphs
 from executor.backends.cuda.layers import Inputs, Launches, Layers
+from executor.backends.cuda.row_attention import RowAttention
 from executor.backends.cuda.spans import Branches, Spans, branches_of, freezes, state_layout
 
 
@@ -23,7 +24,10 @@ class EagerRunner:
 
     def __init__(self, layers: Layers, graphs: Graphs) -> None:
         self._layers, self._graphs = layers, graphs
-        self.attentions = [PagedAttention(layers, group) for group in layers.caches.groups]
+        attention = RowAttention if layers.is_invariant else PagedAttention
+        self.attentions: list[PagedAttention | RowAttention] = [
+            attention(layers, group) for group in layers.caches.groups
+        ]
 
     def pad(self, batch: Batch) -> Batch:
         return batch

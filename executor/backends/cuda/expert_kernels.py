@@ -4,6 +4,7 @@ Each takes x [rows, hidden], each row's experts [rows, top_k] int32 and their we
 It gives [rows, hidden]: the weighted sum over those of the experts that this rank holds.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,12 +12,17 @@ import attrs
 import torch
 from torch import Tensor
 
+from executor.backends.cuda import invariant
 from executor.backends.cuda.expert_weights import FloatExperts, Fp4Experts, Fp4Projection, Fp8Experts
 from executor.backends.cuda.kernels import DTYPE
+from executor.backends.kernel_table import BATCH_INVARIANT
 from executor.backends.reference.activations import gated
 from executor.models.formats.nvfp4 import BLOCK
 from executor.models.operations import ClampedGate, Gate, GeluGate, Mixture
 from phases.contract.kernels import UP_GATE
+
+# It takes sorted rows, [experts, outputs, inputs], and where each expert's rows end.
+GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @attrs.frozen
@@ -100,19 +106,37 @@ def cutedsl(mixture: Mixture, held: Fp4Experts, x: Tensor, experts: Tensor, weig
 
 
 def grouped_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    def multiply(inputs: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        return torch.nn.functional.grouped_mm(inputs, matrices.mT, offs=ends)
+
+    return _weighted_sum(
+        _by_expert(mixture, held, x, experts, multiply), weights, _local(mixture, experts)[1]
+    )
+
+
+def invariant_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    """It holds every expert. The picks are added one by one, since torch orders a sum by the whole shape."""
+    outputs = _by_expert(mixture, held, x, experts, invariant.multiply).unflatten(0, weights.shape)
+    return functools.reduce(torch.add, (outputs * weights[..., None]).unbind(1)).to(DTYPE)
+
+
+def _by_expert(
+    mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor, multiply: GroupedProduct
+) -> Tensor:
+    """Sorts the picks by expert, and gives their outputs in their first order, as [rows * top_k, hidden]."""
     local, is_held = _local(mixture, experts)
     order = local.where(is_held, len(mixture.experts)).flatten().argsort()  # Other ranks' picks come last.
     ends = _routed(mixture, experts).sum((0, 1)).cumsum(0, dtype=torch.int32)
     # Torch wants a row beyond the last group.
     inputs = x.index_select(0, torch.nn.functional.pad(order // mixture.top_k, (0, 1)))
-    halves = torch.nn.functional.grouped_mm(inputs, held.first.mT, offs=ends)
+    halves = multiply(inputs, held.first, ends)
     if held.biases:
         halves[:-1] += held.biases[0][local.flatten()[order]]
-    outputs = torch.nn.functional.grouped_mm(_gate(mixture.gate, halves), held.down.mT, offs=ends)
+    outputs = multiply(_gate(mixture.gate, halves), held.down, ends)
     outputs = outputs.index_select(0, order.argsort())
     if held.biases:
         outputs += held.biases[1][local.flatten()]
-    return _weighted_sum(outputs, weights, is_held)
+    return outputs
 
 
 def batched_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
@@ -140,6 +164,7 @@ EXPERT_KERNELS: Mapping[str, ExpertKernel] = {
         ExpertKernel("grouped-mm", grouped_mm, FloatExperts),
         ExpertKernel("grouped-mm-eager", grouped_mm, FloatExperts),
         ExpertKernel("batched-mm", batched_mm, FloatExperts),
+        ExpertKernel(BATCH_INVARIANT, invariant_mm, FloatExperts),
     )
 }
 

@@ -54,6 +54,10 @@ class Gpu:
         """Makes a host tensor that can be copied without waiting. Torch reuses it only after the copy."""
         return torch.tensor(values, dtype=dtype, pin_memory=True)
 
+    def mapped(self, values: Sequence[int]) -> Tensor:
+        """Makes a host tensor that kernels read where it lies. The caller keeps it until they have run."""
+        return torch.tensor(values, dtype=torch.int64, pin_memory=True)
+
     def download(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[], None]]:
         """Gives host copies, and a function that waits for them but for nothing that was queued later."""
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]

@@ -17,6 +17,7 @@ from executor.backends.cuda.graphs import Graphs
 from executor.backends.cuda.kernels import DTYPE
 from executor.backends.cuda.layers import Inputs, Launches, Layers
 from executor.backends.cuda.masks import PackedMask, pages_behind
+from executor.backends.cuda.row_attention import RowAttention
 from executor.backends.cuda.spans import Branches, Spans, branches_of, state_layout
 from phases.contract.buckets import Bucket
 from phases.kv.pool import RESERVED_PAGE
@@ -56,7 +57,7 @@ class GraphRunner:
         self._state_layout = zeros(5, bucket.requests, dtype=torch.int64)
 
         pools, page_size = layers.pools, layers.pools.page_size
-        self.attentions: list[PagedAttention] = []
+        self.attentions: list[PagedAttention | RowAttention] = []
         for group in () if layers.description.only_appends(self._level) else layers.caches.groups:
             # Requests that share a cached prefix each list its pages, so the pool bounds only one request's.
             window = group.settings.window
@@ -65,6 +66,9 @@ class GraphRunner:
             )
             own_slots = min(pools.max_context + columns, room)
             max_pages = bucket.requests * -(-max(own_slots, bucket.width) // page_size)
+            if layers.is_invariant:
+                self.attentions.append(RowAttention(layers, group, bucket.rows, max_pages, columns))
+                continue
             packed = PackedMask(layers, bucket, max_pages * page_size, window) if columns else None
             attention = PagedAttention(
                 layers,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Outputs, Pools
+from executor.backends.cuda import invariant
 from executor.backends.cuda.caches import AttentionGroup, Caches
 from executor.backends.cuda.convolution import convolve_block
 from executor.backends.cuda.gpu import Gpu
@@ -18,7 +19,7 @@ from executor.backends.cuda.linear_kernels import QuantizedLinear
 from executor.backends.cuda.mixture import MixtureLayer
 from executor.backends.cuda.spans import Branches, Spans
 from executor.backends.cuda.states import States
-from executor.backends.kernel_table import Choice
+from executor.backends.kernel_table import BATCH_INVARIANT, Choice
 from executor.backends.reference.activations import activate
 from executor.models import operations as op
 from executor.models.description import Description
@@ -60,6 +61,8 @@ class Launches:
 
 
 class Layers:
+    is_invariant = False  # A row's bits do not depend on the other rows.
+
     def __init__(
         self,
         description: Description,
@@ -167,7 +170,8 @@ class Layers:
                     x = self._fused[table,].index_select(0, inputs.tokens)
                     buffers[op.RESIDUAL] = torch.zeros_like(x)
                 case op.AddNorm(weight, eps):
-                    self.flashinfer.fused_add_rmsnorm(x, buffers[op.RESIDUAL], self._fused[weight,], eps)
+                    add_norm = invariant.add_norm if self.is_invariant else self.flashinfer.fused_add_rmsnorm
+                    add_norm(x, buffers[op.RESIDUAL], self._fused[weight,], eps)
                 case op.Norm(weight, eps):
                     x = self._norm(x, weight, eps)
                 case op.HeadNorm():
@@ -239,10 +243,15 @@ class Layers:
         if run in self.quantized:
             launches.kernels[self.quantized[run].name, GATE_UP] = None
             return self.quantized[run].multiply(x)
+        if self.is_invariant:
+            launches.kernels[BATCH_INVARIANT, GATE_UP] = None
+            return invariant.multiply(x, self._fused[run], to_float=is_head)
         multiply = self.gpu.matmul_to_float if is_head else torch.mm
         return multiply(x, self._fused[run].T)
 
     def _norm(self, x: Tensor, weight: Weight | None, eps: float) -> Tensor:
+        if self.is_invariant:
+            return invariant.norm(x, self._fused[weight,] if weight else None, eps)
         return torch.nn.functional.rms_norm(x, x.shape[-1:], self._fused[weight,] if weight else None, eps)
 
     def _norm_heads(self, norm: op.HeadNorm, x: Tensor) -> None:

@@ -8,12 +8,13 @@ import attrs
 import torch
 from torch import Tensor
 
+from executor.backends.cuda import invariant
 from executor.backends.cuda.expert_kernels import EXPERT_KERNELS
 from executor.backends.cuda.expert_weights import FloatExperts
 from executor.backends.cuda.gpu import Gpu
 from executor.backends.cuda.in_place import KeptForm, overwrite
 from executor.backends.cuda.kernels import DTYPE
-from executor.backends.kernel_table import Choice
+from executor.backends.kernel_table import BATCH_INVARIANT, Choice
 from executor.backends.reference.experts import route
 from executor.models.operations import Mixture
 from executor.models.weights import Weight, WeightSource, as_floats
@@ -93,7 +94,11 @@ class MixtureLayer:
             x, router_input = (
                 torch.nn.functional.pad(own, (0, 0, 0, capacity - rows)) for own in (x, router_input)
             )
-        experts, weights = route(self._mixture, vectors, self._gpu.matmul_to_float(router_input, router.T))
+        if self.kernels[phase].name == BATCH_INVARIANT:
+            scores = invariant.multiply(router_input, router, to_float=True)
+        else:
+            scores = self._gpu.matmul_to_float(router_input, router.T)
+        experts, weights = route(self._mixture, vectors, scores)
         inputs = [x, experts.int(), weights]
         kernel = EXPERT_KERNELS[self.kernels[phase].name]
         held = self._held[kernel.form]

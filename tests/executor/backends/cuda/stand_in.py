@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from executor.backends.cuda import CudaBackend, kernels, layers, linear_kernels
+from executor.backends.cuda import CudaBackend, kernels, layers, linear_kernels, triton_kernels
 from executor.backends.cuda.gpu import Gpu
 from executor.ranks.group import Group
 from tests.executor.backends.cuda import (
@@ -18,6 +18,7 @@ from tests.executor.backends.cuda import (
     stand_in_experts,
     stand_in_kernels,
     stand_in_quantized,
+    stand_in_triton,
 )
 
 
@@ -44,6 +45,9 @@ class StandInGpu(Gpu):
 
     def pinned(self, values, dtype):
         return torch.tensor(values, dtype=dtype)
+
+    def mapped(self, values):
+        return torch.tensor(values, dtype=torch.int64)
 
     def download(self, tensors):
         """The copies hold nonsense until the host has waited."""
@@ -123,6 +127,7 @@ def install():
         (layers, "WORKSPACE_BYTES", 1024),
         (flashinfer.fused_moe.core, "torch", TorchWithoutCuda()),
         (linear_kernels, "torch", stand_in_quantized.TorchOnCuda()),
+        (triton_kernels, "launch", stand_in_triton.launch),
         *stand_in_quantized.replacements(flashinfer),
         *stand_in_delta.replacements(),
         *stand_in_experts.replacements(flashinfer),

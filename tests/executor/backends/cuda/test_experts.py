@@ -8,7 +8,7 @@ from executor import Checkpoint
 from executor.backends.cuda import expert_kernels, expert_weights
 from executor.backends.cuda.expert_kernels import EXPERT_KERNELS
 from executor.backends.kept_weights import NVFP4
-from executor.backends.kernel_table import KERNELS
+from executor.backends.kernel_table import BATCH_INVARIANT, KERNELS
 from executor.backends.reference.experts import route, run_held
 from executor.models.description import Precision
 from executor.models.weights import as_floats
@@ -63,7 +63,7 @@ def test_quantised_kernels_are_not_chosen_for_another_gate_or_for_biases(family)
 
 
 def test_the_table_and_the_back_end_list_the_same_kernels():
-    assert ENTRIES.keys() == EXPERT_KERNELS.keys()
+    assert {*ENTRIES, BATCH_INVARIANT} == EXPERT_KERNELS.keys()
 
 
 @pytest.mark.parametrize("name", FOR_NVFP4)
