@@ -178,11 +178,4 @@ def test_a_sampled_round_launches_at_most_five_more_operations_than_a_greedy_one
 
     first_round()  # Later rounds reuse some of what this one uploads, greedy or not.
     greedy, sampled = first_round(), first_round(temperature=0.8, **FILTERS["all"])
-    print(
-        "LAUNCHES",
-        shape,
-        greedy,
-        sampled,
-        (setattr(engine.backend, "fused_sampler", None), first_round(temperature=0.8, **FILTERS["all"])),
-    )
     assert 0 < sampled - greedy <= 5
