@@ -8,7 +8,7 @@ import attrs
 
 from phases import decision, invariants
 from phases.contract.lockstep import Load, Poll, SyncInfo, agree
-from phases.errors import RankError, RuleViolationError
+from phases.errors import InvalidInputError, RankError, RuleViolationError
 from phases.host.config import Config
 from phases.host.params import SamplingParams
 from phases.host.results import Event
@@ -16,6 +16,7 @@ from phases.host.text import Decode
 from phases.learning import count_drafter_prefill, learn_cost
 from phases.machine.rows import Row, Table, Trigger
 from phases.machine.runtime import Cursor, Machine
+from phases.mirror import Change, Mirror, Orders, fingerprint
 from phases.outcomes import Outcome, Pick, TargetOutcome
 from phases.plans import Plan
 from phases.protocol import Executor
@@ -62,6 +63,7 @@ class Loop:
 
     Where kernels run while the host goes on, the planner needs a `stopwatch` on the device.
     One of several ranks needs a `poll`, or else a caller that passes `vote`s to `advance` itself.
+    Ranks with a `mirror` run the same requests, and must `follow` rank 0's orders before each vote.
     """
 
     def __init__(
@@ -83,6 +85,7 @@ class Loop:
         self.machine = Machine(table)
         self.observers = list(observers)
         self.rank = rank
+        self.mirror: Mirror | None = None
         self._decode, self._stopwatch, self._poll = decode, stopwatch, poll
         self._unmeasured: list[Step] = []
         self._cursor = Cursor(table.initial)
@@ -106,6 +109,12 @@ class Loop:
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> list[int]:
         """Return the prompt as plain integers, if `submit` would take the request."""
+        if self.mirror and self.rank:
+            raise InvalidInputError(
+                f"under tensor_parallel rank 0 takes all requests, and this is rank {self.rank}"
+            )
+        if self.mirror and isinstance(params, SamplingParams) and params.logits_processors:
+            raise InvalidInputError("tensor_parallel cannot send logits_processors to the other ranks")
         config, vocab_size = self.scheduler.config, self.scheduler.capabilities.vocab_size
         has_text, scores_prompts = self._decode is not None, self.scheduler.capabilities.scores_prompts
         return check_request(prompt, params, config, vocab_size, has_text=has_text, can_score=scores_prompts)
@@ -121,16 +130,33 @@ class Loop:
         ]
         self.submitted += len(accepted)
         self.scheduler.waiting.update({request.id: request for request in accepted})
+        if self.mirror:
+            self.mirror.changes += (Change(own.id, tuple(own.tokens), own.params) for own in accepted)
         return [request.id for request in accepted]
 
     def abort(self, request_id: int) -> None:
         """The next step reports the result. A request that has ended already is left alone."""
         scheduler = self.scheduler
         if request := scheduler.active.get(request_id) or scheduler.waiting.get(request_id):
+            if self.mirror and self.rank == 0:
+                self.mirror.changes.append(Change(request_id))
             with self._recovering():
                 self.machine.fire(self._cursor, Trigger.ABORT)
                 scheduler.emit(cut_short(request, scheduler.clock()))
                 self._release(scheduler.reclaim([request_id]))
+
+    def follow(self, orders: Orders) -> None:
+        """Learn rank 0's timings. Any other rank also does what rank 0's host has done."""
+        assert self.mirror is not None
+        for seconds in orders.seconds:
+            self._learn(*self.mirror.untimed.pop(0), seconds)
+        for change in orders.changes if self.rank else ():
+            if change.params is None:
+                self.abort(change.request)
+            else:
+                self.scheduler.waiting[change.request] = new_request(
+                    change.request, list(change.prompt), change.params, self.scheduler.config, self._decode
+                )
 
     def step(self) -> list[Event]:
         """Take one transition."""
@@ -140,11 +166,13 @@ class Loop:
 
     def vote(self) -> SyncInfo:
         """Settle who is active, and say what this rank needs of the next step. `advance` must follow."""
-        own, table, loads = self._prepare(), self.machine.table, {}
+        own, table, plans = self._prepare(), self.machine.table, {}
         for phase in table.successors(self.phase):
             if issubclass((stage := stage_of(table, phase)).outcome_type, TargetOutcome):
-                loads[phase] = Load.of([entry.rows for entry in stage.plan(self.scheduler).entries])
-        return attrs.evolve(own, loads=loads)
+                plans[phase] = stage.plan(self.scheduler)
+        loads = {phase: Load.of([entry.rows for entry in plan.entries]) for phase, plan in plans.items()}
+        rows = fingerprint(self.scheduler, [plans[phase] for phase in sorted(plans)]) if self.mirror else None
+        return attrs.evolve(own, loads=loads, fingerprint=rows)
 
     def advance(self, votes: Sequence[SyncInfo]) -> list[Event]:
         """Take the transition that the votes of all ranks enable."""
@@ -259,6 +287,8 @@ class Loop:
 
     def _measure(self, newest: Step) -> None:
         self._unmeasured.append(newest)
+        if self.mirror and self.scheduler.config.measures_costs and newest.outcome:
+            self.mirror.untimed.append((newest.plan, newest.outcome))
         while self._unmeasured:
             step = self._unmeasured[0]
             if (seconds := step.device_seconds() if step.device_seconds else step.seconds) is None:
@@ -266,8 +296,14 @@ class Loop:
             assert step.outcome is not None
             count_drafter_prefill(self.scheduler, step.plan, seconds)
             if self.scheduler.config.measures_costs:
-                self.scheduler.costs = learn_cost(self.scheduler.costs, step.plan, step.outcome, seconds)
+                if self.mirror is None:
+                    self._learn(step.plan, step.outcome, seconds)
+                elif self.rank == 0:
+                    self.mirror.seconds.append(seconds)
             del self._unmeasured[0]
+
+    def _learn(self, plan: Plan, outcome: Outcome, seconds: float) -> None:
+        self.scheduler.costs = learn_cost(self.scheduler.costs, plan, outcome, seconds)
 
     def _release(self, requests: Iterable[int]) -> None:
         for request in requests:

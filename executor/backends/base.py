@@ -175,13 +175,15 @@ class Backend(ABC):
     kv_dtype: ClassVar[torch.dtype]
     device: torch.device
     gpu_capability: Capability | None = None
-    group: Group | None = None  # Sharded experts exchange their rows in this group.
+    group: Group | None = None  # The ranks that share a model exchange its rows in this group.
     local_ranks = 1  # This many ranks share the host's memory.
     operations: ClassVar[tuple[type, ...]] = get_args(Operation)  # It can run these kinds of operation.
     quantizations: ClassVar[tuple[str, ...]] = ()
     draft_quantization: ClassVar[str | None] = None  # `draft_quantize="auto"` stands for this.
     default_max_batch: ClassVar[int] = 32
     default_chunk_tokens: ClassVar[int] = 128
+    # Under tensor parallelism, ranks may each take a part of a sum. That halves the collectives, and rounds.
+    splits_sums: ClassVar[bool] = True
     supports_mixed = True  # A chunk may share a round's forward.
     is_asynchronous: ClassVar[bool] = False  # Kernels run while the host goes on, so overlap pays.
     fused_sampler: FusedSampler | None = None
@@ -219,7 +221,7 @@ class Backend(ABC):
         return host.free_memory() // self.local_ranks
 
     def connect(self, peers: Peers) -> None:
-        """Every rank calls this before it loads a model whose experts are sharded."""
+        """Every rank calls this before it loads a model that is sharded."""
         self.group = peers.group
 
     def choose_kernels(

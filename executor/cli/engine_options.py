@@ -42,6 +42,9 @@ DraftOption = Annotated[
 QuantizeOption = Annotated[str, typer.Option(help="The target's weights: none, int8, q4_k or int4.")]
 DraftQuantizeOption = Annotated[str, typer.Option(help="The drafter's weights: auto, or as for --quantize.")]
 RankTimeoutOption = Annotated[float, typer.Option(help="Under torchrun: seconds to wait for another rank.")]
+TensorParallelOption = Annotated[
+    int | None, typer.Option(help="Under torchrun: divide the model among this many ranks, which is all.")
+]
 RawOption = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")]
 MaxBatchOption = Annotated[int | None, typer.Option(help="Requests that run at once.")]
 MaxContextOption = Annotated[int | None, typer.Option(help="The most tokens of a request, prompt included.")]

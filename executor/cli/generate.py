@@ -41,6 +41,7 @@ def generate(
     draft_quantize: options.DraftQuantizeOption = "auto",
     kernels: KernelsOption = None,
     rank_timeout: options.RankTimeoutOption = DEFAULT_TIMEOUT,
+    tensor_parallel: options.TensorParallelOption = None,
     max_batch: options.MaxBatchOption = None,
     max_context: options.MaxContextOption = None,
     kv_tokens: options.KvTokensOption = None,
@@ -70,7 +71,8 @@ def generate(
 
     Decoding is greedy unless you give a temperature, or a filter such as --top-p.
 
-    Under torchrun, rank 0 reads the prompts, shares them out and prints the results.
+    Under torchrun, rank 0 reads the prompts, shares them out and prints the results. With --tensor-parallel
+    all ranks run all of them.
     """
     if trace_tokens and not trace:
         raise InvalidInputError("--trace-tokens needs --trace FILE")
@@ -101,6 +103,7 @@ def generate(
         draft_quantize=options.keyword(draft_quantize),
         kernels=kernel_names(kernels),
         rank_timeout=rank_timeout,
+        tensor_parallel=tensor_parallel,
         max_batch=max_batch,
         max_context=max_context,
         kv_tokens=kv_tokens,
@@ -148,11 +151,15 @@ def _answer(
     flags: dict[str, Any],
     as_json: bool,
 ) -> list[Result]:
-    """Only rank 0 has the lines and prints the answers, but every rank returns all results."""
+    """Only rank 0 has the lines and prints the answers, but every rank with prompts returns all results."""
+    if engine.is_follower:
+        engine.follow()
+        return []
+    peers = engine.peers if engine.tensor_parallel == 1 else None
     requests = [(ids, line.sampling) for ids, line in zip(prompts, lines, strict=True)]
-    if engine.peers:
-        engine.peers.check_same({f"--{name.replace('_', '-')}": value for name, value in flags.items()})
-        requests = engine.peers.share(requests)[0]
+    if peers:
+        peers.check_same({f"--{name.replace('_', '-')}": value for name, value in flags.items()})
+        requests = peers.share(requests)[0]
         # The shares are consecutive, so that rank 0 has the first prompts and can stream them.
         start, end = (-(-len(requests) * rank // engine.ranks) for rank in (engine.rank, engine.rank + 1))
         requests = requests[start:end]
@@ -162,11 +169,11 @@ def _answer(
         if engine.rank == 0:
             _show(event, len(results), lines[len(results)], as_json)
         results += [event.result] if event.result else []
-    if engine.peers is None:
+    if peers is None:
         return results
     import cattrs
 
-    shares = engine.peers.share([attrs.asdict(result) for result in results])
+    shares = peers.share([attrs.asdict(result) for result in results])
     everyone = [cattrs.structure(result, Result) for share in shares for result in share]
     for index in range(len(results), len(lines)):
         text = everyone[index].text

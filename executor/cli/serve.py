@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,6 +15,9 @@ from phases import InvalidInputError
 from phases.cli.backend_options import BackendOption, KernelsOption, kernel_names
 from phases.cli.shape_option import ShapeOption, parse_shape
 from phases.host.validation import whole_number
+
+if TYPE_CHECKING:
+    from executor.engine.engine import Engine
 
 
 def serve(
@@ -26,8 +29,11 @@ def serve(
     draft_quantize: options.DraftQuantizeOption = "auto",
     kernels: KernelsOption = None,
     rank_timeout: options.RankTimeoutOption = DEFAULT_TIMEOUT,
+    tensor_parallel: options.TensorParallelOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 takes any free port. Each rank adds its number.")] = 8000,
+    port: Annotated[
+        int, typer.Option(help="0 takes any free port. Data-parallel ranks add their numbers.")
+    ] = 8000,
     api_key: Annotated[str | None, typer.Option(help="Require this key. Or set SPECPHASE_API_KEY.")] = None,
     allow_unauthenticated: Annotated[
         bool, typer.Option("--allow-unauthenticated", help="With no key, serve beyond loopback too.")
@@ -59,7 +65,8 @@ def serve(
     if served_model_name is not None and not name.strip():
         raise InvalidInputError("--served-model-name is empty")
     place = Place.from_environment()
-    port = whole_number("--port", port, 0, 65536 - place.ranks) and port + place.rank
+    is_divided = tensor_parallel not in (None, 1)  # Only rank 0 then has a port.
+    port = whole_number("--port", port, 0, 65536 - (1 if is_divided else place.ranks)) and port + place.rank
     try:
         import uvicorn
 
@@ -78,15 +85,11 @@ def serve(
             f"--host {host!r} may be reached from other machines, and there is no API key: "
             "give --api-key or SPECPHASE_API_KEY, or else --allow-unauthenticated"
         )
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise InvalidInputError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
-    from executor import AsyncEngine, PredictionDrafter
 
-    with answering_while_loading(listener):
-        engine, _ = options.open_engine(
+    def open_engine() -> "Engine":
+        from executor import PredictionDrafter
+
+        return options.open_engine(
             model,
             draft,
             backend,
@@ -96,11 +99,25 @@ def serve(
             draft_quantize=options.keyword(draft_quantize),
             kernels=kernel_names(kernels),
             rank_timeout=rank_timeout,
+            tensor_parallel=tensor_parallel,
             max_batch=max_batch,
             max_context=max_context,
             kv_tokens=kv_tokens,
             prefix_cache=prefix_cache,
-        )
+        )[0]
+
+    if is_divided and place.rank:
+        _follow(open_engine())
+        return
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise InvalidInputError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    from executor import AsyncEngine
+
+    with answering_while_loading(listener):
+        engine = open_engine()
         stepping = AsyncEngine(engine, max_requests=max_requests)
         app = create_app(
             stepping,
@@ -133,3 +150,11 @@ def serve(
     Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain_seconds)).run([listener])
     if stepping.lost_rank:
         raise stepping.lost_rank
+
+
+def _follow(engine: "Engine") -> None:
+    """Torchrun signals every rank, but rank 0 needs the others until it has drained its port."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    with engine:
+        engine.follow()

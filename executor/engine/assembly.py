@@ -16,16 +16,20 @@ from executor.engine.options import (
     configure,
     largest_shape,
     quantization,
+    tensor_parallel_size,
 )
 from executor.engine.pools import allocate_pools, grouped_windows, size_pools
 from executor.engine.warm_up import warm_up
 from executor.models.checkpoint import Checkpoint
 from executor.models.description import Description
+from executor.models.division import divided
 from executor.models.head import Head
+from executor.models.shares import Shares
 from executor.models.tokenization import Tokenizer
 from executor.models.vocabulary import TokenizerVocabulary
 from executor.models.weights import Stored, Weight, WeightSource
 from executor.ranks.peers import Peers
+from executor.ranks.place import Place
 from executor.ranks.settings import settings_of, weights_checksum
 from executor.runner.runner import Runner
 from executor.runner.sharded import ShardedRunner
@@ -59,10 +63,9 @@ def assemble(
     own_share = target
     if peers:
         settings = settings_of(target, members, config, backend.name, {"draft_quantize": "auto", **options})
+        settings["tensor_parallel"] = tensor_parallel_size(options)
         peers.check_same(settings | {f"row {index}": row for index, row in enumerate(table.rows)})
-        own_share = attrs.evolve(
-            target, description=target.description.sharded(peers.place.rank, peers.place.ranks)
-        )
+        own_share = _own_share(target, members, backend, options, peers.place)
 
     # Whatever can be refused is refused before any weights load.
     specs = _specify_models(own_share, members, config, backend, options)
@@ -71,7 +74,8 @@ def assemble(
     backend.prepare(descriptions)
     weights = [spec.checkpoint.open_weights() for spec in specs]
     if peers:
-        peers.check_same({"the checksum of the weights": weights_checksum(target, weights[0])})
+        checksum = weights_checksum(target, weights[0], lightly=own_share.description.is_divided)
+        peers.check_same({"the checksum of the weights": checksum})
         if own_share.description.is_sharded:
             backend.connect(peers)
 
@@ -101,6 +105,20 @@ def assemble(
         for batch_size in batch_sizes:
             warm_up(runner, config, table, batch_size, peers.poll if peers else None)
     return runner, config
+
+
+def _own_share(
+    target: Checkpoint, members: Sequence[Member], backend: Backend, options: Options, place: Place
+) -> Checkpoint:
+    if tensor_parallel_size(options) == 1:
+        return attrs.evolve(target, description=target.description.sharded(place.rank, place.ranks))
+    for member in members:
+        if isinstance(member, Head) and member.config.describe().reads_target_kv:
+            raise InvalidInputError(
+                f"{member.name} reads all of the target's KV, which tensor_parallel divides"
+            )
+    description = divided(target.description, place.rank, place.ranks, splits_sums=backend.splits_sums)
+    return attrs.evolve(target, description=description, open_weights=lambda: Shares(target.open_weights()))
 
 
 def _specify_models(

@@ -20,7 +20,7 @@ from executor.engine.assembly import assemble
 from executor.engine.drafters import Draft
 from executor.engine.in_memory import open_in_memory
 from executor.engine.intake import Array, Intake, Prepared, Prompt, each_choice
-from executor.engine.options import Options, largest_shape
+from executor.engine.options import Options, largest_shape, tensor_parallel_size
 from executor.engine.pretrained import NamedDraft, open_pretrained, resolve_auto
 from executor.engine.progress import ProgressBar
 from executor.engine.scoring import Completion, score
@@ -32,6 +32,7 @@ from executor.models.tensor_weights import Tensors
 from executor.models.tokenization import Tokenizer
 from executor.ranks.peers import Peers
 from executor.ranks.place import DEFAULT_TIMEOUT, Place
+from executor.ranks.relay import relay
 from phases import (
     TABLE,
     Config,
@@ -51,6 +52,7 @@ from phases import (
 )
 from phases.host.shapes import DraftShape
 from phases.host.validation import real_number
+from phases.mirror import Mirror
 
 _DEFAULT_PARAMS = SamplingParams()
 
@@ -76,7 +78,11 @@ class Engine:
         updater, target = Updater.starting_with(target, options.get("lora"))
         self.description, self.tokenizer = target.description, tokenizer
         self.sampling_defaults = dict(target.sampling_defaults)  # The engine itself never applies them.
-        place = Place.for_engine(options.get("distributed"), has_experts=bool(target.description.mixtures))
+        self.tensor_parallel, distributed = tensor_parallel_size(options), options.get("distributed")
+        if self.tensor_parallel > 1:
+            place = Place.for_tensor_parallel(self.tensor_parallel, distributed)
+        else:
+            place = Place.for_engine(distributed, has_experts=bool(target.description.mixtures))
         timeout = real_number("rank_timeout", options.get("rank_timeout", DEFAULT_TIMEOUT), 0.1, 1e6)
         self.rank, self.ranks = place.rank, place.ranks
         self.peers: Peers | None = None
@@ -96,6 +102,7 @@ class Engine:
         self.constraints, self._vocabulary = runner.constraints, runner.constraints.vocabulary
         self.intake = Intake(tokenizer, runner.constraints, options.get("logprobs_mode"))
         self._loop: Loop | None = self._new_loop(runner, config, options.get("table", TABLE))
+        self.loop.mirror = Mirror() if self.tensor_parallel > 1 else None
         self._undelivered: list[Event] = []  # `step` has yet to return these.
         self._inboxes: dict[int, deque[Event]] = {}  # Calls of `generate` and `stream` read these requests.
         self._readers: dict[int, ReplyReader] = {}
@@ -237,6 +244,18 @@ class Engine:
         with self._turns.take():
             self.loop.abort(request_id)
 
+    @property
+    def is_follower(self) -> bool:
+        """Say whether this rank only runs rank 0's requests, as the others do under tensor parallelism."""
+        return self.tensor_parallel > 1 and self.rank > 0
+
+    def follow(self) -> None:
+        """Take every step with the other ranks, until they close their engines."""
+        if (peers := self.peers) is not None:
+            peers.is_leaving = True
+            while not peers.all_leaving:
+                self._step()
+
     def update_weights(
         self, tensors: Tensors = (), *, lora: Lora | None = None, drafter: bool = False
     ) -> None:
@@ -244,6 +263,7 @@ class Engine:
 
         An adapter takes the place of the one before. A refusal changes nothing.
         """
+        self._refuse_if_divided("update_weights")
         with self._turns.take():
             if self.loop.has_requests:
                 raise InvalidInputError("weights cannot change while a request is unfinished")
@@ -262,6 +282,7 @@ class Engine:
     @contextlib.contextmanager
     def with_shape(self, shape: DraftShape | None) -> Iterator[None]:
         """Draft in another shape for a while, on an idle engine. Graphs exist only for the first shape."""
+        self._refuse_if_divided("with_shape")
         if self.busy:
             raise InvalidInputError("the shape can change only while the engine is idle")
         usual, drafter = self.loop, self.loop.scheduler.capabilities.drafter or DrafterCapabilities()
@@ -315,11 +336,25 @@ class Engine:
             poll=self.peers.poll if self.peers else None,
         )
 
+    def _refuse_if_divided(self, method: str) -> None:
+        if self.tensor_parallel > 1:
+            raise InvalidInputError(f"{method} cannot be used with tensor_parallel")
+
+    def _advance(self) -> list[Event]:
+        loop, peers = self.loop, self.peers
+        # A GPU's watchdog times whatever is `in_use`, and rank 0 may take any time to give its orders.
+        orders = relay(peers, loop.mirror.take_orders()) if peers and loop.mirror else None
+        with self.backend.in_use():
+            if orders:
+                loop.follow(orders)
+            events = loop.step()
+        return [] if self.is_follower else events
+
     def _step(self) -> None:
         """Take one transition, and put each event where its reader will look for it."""
         try:
-            with self._turns.take(), self.backend.in_use():
-                for event in self.loop.step():
+            with self._turns.take():
+                for event in self._advance():
                     if reader := self._readers.get(event.request_id):
                         event = reader.read(event)
                         if event.result is not None:
@@ -384,12 +419,10 @@ class Engine:
         if (peers := self.peers) is None or not peers.group.is_open:
             return
         scheduler = self.loop.scheduler
-        for request in [*scheduler.active, *scheduler.waiting]:
+        for request in () if self.is_follower else [*scheduler.active, *scheduler.waiting]:
             self.abort(request)
-        peers.is_leaving = True
         with contextlib.suppress(RankError):  # Nobody is left to stay for.
-            while not peers.all_leaving:
-                self._step()
+            self.follow()
 
     def _drop_out(self) -> None:
         for group in (self.peers and self.peers.group, self.backend.group):

@@ -6,6 +6,7 @@ from typing import TypedDict
 from executor.backends.base import Backend
 from executor.models.checkpoint import Checkpoint
 from executor.models.lora import Lora
+from executor.ranks.place import MAX_RANKS
 from phases import TABLE, Chain, Config, DrafterCapabilities, DynamicTree, InvalidInputError, Table
 from phases.host.params import LogprobsMode, checked_logprobs_mode
 from phases.host.shapes import DraftShape
@@ -43,6 +44,7 @@ class Options(TypedDict, total=False):
     distributed: bool | None
     rank_timeout: float
     progress: Progress | None
+    tensor_parallel: int | None
 
 
 def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
@@ -80,6 +82,11 @@ def configure(target: Checkpoint, backend: Backend, options: Options) -> Config:
     )
     check_candidates(config.shape, target.description.vocab_size)
     return config
+
+
+def tensor_parallel_size(options: Options) -> int:
+    size = options.get("tensor_parallel")
+    return 1 if size is None else whole_number("tensor_parallel", size, 1, MAX_RANKS)
 
 
 def check_candidates(shape: DraftShape, vocab_size: int) -> None:

@@ -12,6 +12,8 @@ from executor.models.formats.scheme import Scaling
 from executor.models.operations import (
     RESIDUAL,
     AddNorm,
+    AllGather,
+    AllReduce,
     Attend,
     Embed,
     Mixture,
@@ -103,9 +105,14 @@ class Description:
         return tuple(operation for operation in self.operations if isinstance(operation, Mixture))
 
     @functools.cached_property
+    def is_divided(self) -> bool:
+        """Tell whether this is one rank's share under tensor parallelism, where all have the same rows."""
+        return any(isinstance(operation, AllGather | AllReduce) for operation in self.operations)
+
+    @functools.cached_property
     def is_sharded(self) -> bool:
-        """Tell whether other ranks hold some of its experts, so that a forward needs them all."""
-        return any(mixture.is_sharded for mixture in self.mixtures)
+        """Tell whether other ranks hold some of its weights, so that a forward needs them all."""
+        return self.is_divided or any(mixture.is_sharded for mixture in self.mixtures)
 
     @functools.cached_property
     def hidden_size(self) -> int:

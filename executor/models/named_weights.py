@@ -67,6 +67,12 @@ class NamedWeights(ABC):
         tensor = self._read(weight.name)
         return tensor.float() + weight.plus if weight.plus else tensor
 
+    def read_outputs(self, weight: Weight, outputs: range) -> Stored:
+        """Read a run of a weight's outputs. Many schemes unpack their tensors, so those are cut first."""
+        if scheme := self._schemes.get(weight.name):
+            return self._read_quantized(weight, scheme, outputs)
+        return self.read(weight)[outputs.start : outputs.stop]
+
     def _check(self, weight: Weight) -> None:
         if scheme := self._scheme_of(weight):
             self._schemes[weight.name] = scheme
@@ -122,12 +128,16 @@ class NamedWeights(ABC):
                 f"{name} in {found.origin} is {found.dtype} {found.shape}; the config needs {needed}"
             )
 
-    def _read_quantized(self, weight: Weight, scheme: Scheme) -> Stored:
+    def _read_quantized(self, weight: Weight, scheme: Scheme, kept: range | None = None) -> Stored:
         prefix, place = _prefix(weight, scheme), weight.stacked
         part = (place.expert, place.rows(weight.shape[0])) if place and scheme.is_stacked else None
         tensors = {name: self._read(prefix + name, part) for name in scheme.expected(*weight.shape)}
+        outputs, inputs = weight.shape
         try:
-            return scheme.assemble(tensors, *weight.shape)
+            if kept and (parts := scheme.cut(tensors, outputs, inputs, kept)):
+                return scheme.assemble(parts, len(kept), inputs)
+            whole = scheme.assemble(tensors, outputs, inputs)
+            return whole[kept.start : kept.stop] if kept else whole
         except InvalidInputError as error:
             raise InvalidInputError(f"in {self._name}, {prefix}{error}") from error
 

@@ -292,6 +292,18 @@ class Mixture:
 
 
 @attrs.frozen
+class AllGather:
+    """x = every rank's x, side by side in the ranks' order."""
+
+    ranks: int
+
+
+@attrs.frozen
+class AllReduce:
+    """x = the sum of every rank's x."""
+
+
+@attrs.frozen
 class KeepLogitRows:
     """x and the buffers keep only the `logit_rows`, so that the output head skips the rest."""
 
@@ -332,6 +344,7 @@ Operation = (
     Embed | AddNorm | Norm | HeadNorm | Linear | Bias | Scale | ScaleStream | SiluGate | GeluGate
     | Save | Restore | Split | Add | Multiply | Attend | Convolve | DeltaRule | Mixture
     | KeepLogitRows | Tap | TakeStates | JoinEmbedding | Append | StartBlock | ConvolveBlock
+    | AllGather | AllReduce
 )  # fmt: skip
 
 

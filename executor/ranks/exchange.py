@@ -23,6 +23,8 @@ class Exchange:
 
     def run(self, capacity: int, number: int, x: Tensor, experts: Tensor) -> Tensor:
         """Turn x [rows, hidden] float32 and experts [rows, top_k] into outputs [rows, top_k, hidden]."""
+        if self._description.is_divided:
+            return self._run_on_same_rows(number, x, experts)
         group, hidden, held = self._group, x.shape[1], len(self._description.mixtures[number].experts)
         own = x.new_full((capacity, hidden + experts.shape[1]), -1)  # No rank holds a filler row's expert.
         own[: len(x)] = torch.cat([x, experts], 1)
@@ -40,6 +42,15 @@ class Exchange:
         received = x.new_empty(len(holders), hidden)
         group.all_to_all(received, computed, from_each, to_each)
         return received[holders.argsort(stable=True).argsort()].view(*experts.shape, hidden)
+
+    def _run_on_same_rows(self, number: int, x: Tensor, experts: Tensor) -> Tensor:
+        """Every rank has these rows already. The others add zeros to a pick's output, which is exact."""
+        held = len(self._description.mixtures[number].experts)
+        rows, picks = (experts // held == self._group.rank).nonzero(as_tuple=True)
+        outputs = x.new_zeros(*experts.shape, x.shape[1])
+        outputs[rows, picks] = self._run_held(number, x[rows], experts[rows, picks])
+        self._group.all_reduce(outputs)
+        return outputs
 
     def serve(self, capacity: int) -> None:
         """Run a whole forward's exchanges, for a rank with no rows."""

@@ -72,6 +72,24 @@ class Group:
         options = dist.distributed_c10d.AllgatherOptions()
         self._run(options, lambda backend: backend._allgather_base(everyone, own, options))
 
+    def stacked(self, own: Tensor) -> Tensor:
+        """Turn [rows, width] into every rank's, as [ranks, rows, width]."""
+        everyone = own.new_empty(self.size * len(own), own.shape[1])
+        if len(own):
+            self.all_gather(everyone, own.contiguous())
+        return everyone.view(self.size, *own.shape)
+
+    def all_reduce(self, own: Tensor) -> None:
+        """`own` becomes the sum of every rank's."""
+        options = dist.AllreduceOptions()
+        self._run(options, lambda backend: backend.allreduce([own], options))
+
+    def broadcast(self, own: Tensor) -> None:
+        """`own` becomes rank 0's."""
+        options = dist.BroadcastOptions()
+        options.rootRank = options.rootTensor = 0
+        self._run(options, lambda backend: backend.broadcast([own], options))
+
     def all_to_all(
         self, received: Tensor, sent: Tensor, from_each: Sequence[int] = (), to_each: Sequence[int] = ()
     ) -> None:

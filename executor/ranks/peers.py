@@ -88,9 +88,16 @@ class Peers:
 
 def _encode(vote: SyncInfo) -> list[Any]:
     loads = {phase: attrs.astuple(load) for phase, load in vote.loads.items()}
-    return [vote.step, vote.phase, list(vote.facts.holding), vote.max_depth, loads]
+    return [vote.step, vote.phase, list(vote.facts.holding), vote.max_depth, loads, vote.fingerprint]
 
 
-def _decode(step: int, phase: str, facts: list[str], max_depth: int, loads: dict[str, list[int]]) -> SyncInfo:
+def _decode(
+    step: int,
+    phase: str,
+    facts: list[str],
+    max_depth: int,
+    loads: dict[str, list[int]],
+    fingerprint: int | None,
+) -> SyncInfo:
     by_phase = {name: Load(*sizes) for name, sizes in loads.items()}
-    return SyncInfo(step, phase, Facts.of(frozenset(facts)), max_depth, by_phase)
+    return SyncInfo(step, phase, Facts.of(frozenset(facts)), max_depth, by_phase, fingerprint)

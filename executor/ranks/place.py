@@ -38,6 +38,19 @@ class Place:
         return place
 
     @classmethod
+    def for_tensor_parallel(cls, ranks: int, distributed: object) -> "Place":
+        if distributed is False:
+            raise InvalidInputError(
+                f"tensor_parallel is {ranks}, which needs the other ranks: drop distributed"
+            )
+        if (started := cls.from_environment().ranks) != ranks:
+            raise InvalidInputError(
+                f"tensor_parallel is {ranks}, but this job has {started} rank(s): "
+                f"start it with torchrun --nproc-per-node {ranks}"
+            )
+        return cls.for_engine(True if distributed is None else distributed, has_experts=False)
+
+    @classmethod
     def from_environment(cls) -> "Place":
         if (ranks := _variable("WORLD_SIZE", 1, 1, MAX_RANKS)) == 1:
             return cls()

@@ -9,10 +9,12 @@ import torch
 
 from executor.models.checkpoint import Checkpoint
 from executor.models.formats.base import Quantized
+from executor.models.shares import share_of
 from executor.models.weights import WeightSource
 from phases import Config
 
 CHECKSUM_VALUES = 1 << 30  # A model with more weights than this is sampled.
+_FIRST_ROWS = 8
 _OPTIONS = ("kv_tokens", "quantize", "draft_quantize", "kernels")
 
 
@@ -37,13 +39,17 @@ def settings_of(
     }
 
 
-def weights_checksum(checkpoint: Checkpoint, weights: WeightSource) -> str:
+def weights_checksum(checkpoint: Checkpoint, weights: WeightSource, *, lightly: bool = False) -> str:
     """Cover every tensor of the whole model, other ranks' experts included.
 
     A large model gives evenly spaced rows of each matrix. Files are mapped, so the others are not read.
+    Ranks that each read just a share check `lightly`: a few rows of each tensor, and one expert of a layer.
     """
     listed, checksum = checkpoint.description.weights, 0
     stride = math.ceil(sum(math.prod(weight.shape) for weight in listed) / CHECKSUM_VALUES)
+    if lightly:
+        sampled = (weight for weight in listed if not (weight.stacked and weight.stacked.expert))
+        listed, stride = tuple(share_of(w, range(w.shape[0])[:_FIRST_ROWS]) for w in sampled), 1
     for stored in map(weights.read, listed):
         if isinstance(stored, Quantized):
             parts = list(stored[::stride].tensors.values())

@@ -1,8 +1,10 @@
-"""Where a target's experts are sharded, each of its forwards needs every rank."""
+"""Where a target is sharded, each of its forwards needs every rank."""
 
 from collections.abc import Callable
 
 import attrs
+import torch
+from torch import Tensor
 
 from executor.backends.base import Backend, Contents, Outputs
 from executor.backends.batch import Batch
@@ -31,10 +33,21 @@ class ShardedRunner(Runner):
             if self._owed is None:  # Sampling is this rank's own affair.
                 raise
             raise RankError(
-                f"{plan.phase} failed while other ranks needed its experts: {describe(error)}"
+                f"{plan.phase} failed while other ranks needed its weights: {describe(error)}"
             ) from error
 
     def _forward(self, batch: Batch, contents: Contents) -> tuple[Outputs, Forward]:
+        if self._target.description.is_divided and contents.mask is not None:
+            contents = contents._replace(
+                tokens=self._of_rank_0(contents.tokens), mask=self._of_rank_0(contents.mask)
+            )
         result = super()._forward(attrs.evolve(batch, padding=self._owed), contents)
         self._owed = None
         return result
+
+    def _of_rank_0(self, drafts: Tensor) -> Tensor:
+        """No vote sees the drafted tokens. Were a rank's to differ, they would spoil rank 0's logits too."""
+        assert self._backend.group is not None
+        drafts = drafts.clone(memory_format=torch.contiguous_format)
+        self._backend.group.broadcast(drafts.view(torch.uint8))
+        return drafts

@@ -41,6 +41,7 @@ class Bounds:
     prefix_cache: bool = False  # Each drafter is checked again on one rank, with the cache and equal prompts.
     max_states: int = 1_000_000
     hybrid: bool = False  # With mixed chunks, and again with the cache, the model has a state and a window.
+    tensor_parallel: bool = False  # Each drafter is checked again with a second rank that mirrors the first.
 
     def __attrs_post_init__(self) -> None:
         whole_number("requests", self.requests, 1, MAX_REQUESTS)
@@ -77,6 +78,12 @@ class Bounds:
                 # A recurrent drafter's catch-up stops at the prompt's save, and so takes a round more.
                 own = attrs.evolve(alone, max_tokens=tokens + (scenario.drafter == "model"))
                 scenarios.append(attrs.evolve(scenario, bounds=own, hybrid=True))
+        if self.tensor_parallel and scenarios:
+            # Orders that have yet to be sent multiply the states, so outputs are shorter here too.
+            pair = attrs.evolve(self, ranks=1, max_tokens=min(self.max_tokens, 3))
+            scenarios += (
+                Scenario(pair, name, self.overlap[-1], mixed=mixes, mirrored=True) for name in drafters
+            )
         return scenarios
 
     def __str__(self) -> str:
@@ -98,6 +105,7 @@ class Scenario:
     mixed: bool = False
     hybrid: bool = False
     windowed: bool = True  # Without this, a hybrid model has only its state.
+    mirrored: bool = False  # Each rank has a follower, as under tensor parallelism.
 
     @property
     def model(self) -> ToyModel:
@@ -142,4 +150,5 @@ class Scenario:
 
     def __str__(self) -> str:
         extras = ", mixed" * self.mixed + ", cache" * self.prefix_cache + ", hybrid" * self.hybrid
+        extras += ", mirrored" * self.mirrored
         return f"drafter {self.drafter}, overlap {'on' if self.overlap else 'off'}{extras}"

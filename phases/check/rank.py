@@ -15,6 +15,7 @@ from phases.host.results import Event
 from phases.loop import Loop, Step
 from phases.machine.rows import Phase, Trigger
 from phases.machine.runtime import Machine
+from phases.mirror import Mirror
 from phases.plans import Entry
 from phases.requests import Request, State
 from phases.toy import InjectedFaultError, Output, plain_output, situations
@@ -49,9 +50,18 @@ class Rank:
     loop: Loop
     clients: dict[int, Client] = attrs.field(factory=dict)  # The key is the loop's request id.
     after_chunk: bool = False
+    follower: "Rank | None" = None  # It has no clients, and is held to whatever this rank does.
 
     @classmethod
     def start(cls, setup: Setup, rank: int = 0) -> "Rank":
+        first = cls._alone(setup, rank)
+        if setup.scenario.mirrored:
+            first.follower = cls._alone(setup, rank + 1)
+            first.loop.mirror, first.follower.loop.mirror = Mirror(), Mirror()
+        return first
+
+    @classmethod
+    def _alone(cls, setup: Setup, rank: int) -> "Rank":
         config, drafter, model = setup.scenario.config, setup.scenario.toy_drafter, setup.scenario.model
         executor = OpenExecutor(config, drafter, model, batch_sizes=(2,), chooser=setup.chooser)
         loop = Loop(executor, config, setup.phases.table, rank=rank)
@@ -95,6 +105,9 @@ class Rank:
         requests = self.requests
         preemptions = {request_id: request.preemptions for request_id, request in requests.items()}
         vote = self.loop.vote()
+        if self.follower and self.loop.mirror:
+            self.follower.loop.follow(self.loop.mirror.take_orders())
+            agree([vote, self.follower.loop.vote()])
         for request_id, client in self.clients.items():
             if request_id in self.loop.scheduler.active:
                 # With the cache, one that was preempted may come straight back on another's pages.
@@ -144,7 +157,19 @@ class Rank:
         for event in events:
             self._receive(event)
         self._check(requests)
+        if self.follower:
+            self._advance_follower(self.follower, votes, events)
         return events
+
+    def _advance_follower(self, follower: "Rank", votes: Sequence[SyncInfo], events: Sequence[Event]) -> None:
+        """Its executor has the same rows and logits, and so gets the same answers from the chooser."""
+        chooser, flying = self.setup.chooser, len(self.executor.in_flight)
+        chooser.begin(made := chooser.made)
+        theirs = follower.loop.advance(votes)
+        follower.executor.in_flight = follower.executor.in_flight[-1:] if flying else []
+        if (theirs, chooser.made, follower.loop.phase) != (events, made, self.loop.phase):
+            raise BrokenError(Rule.LOCKSTEP, "the follower has taken another step, or has other tokens")
+        follower._check_pages()
 
     def _receive(self, event: Event) -> None:
         if (client := self.clients.get(event.request_id)) is None:

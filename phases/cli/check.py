@@ -46,6 +46,7 @@ def check(
     mixed: Annotated[bool, typer.Option(help="Check with mixed chunks too.")] = True,
     prefix_cache: Annotated[bool, typer.Option(help="Check with the prefix cache too.")] = True,
     hybrid: Annotated[bool, typer.Option(help="Check with a recurrent state and a window too.")] = True,
+    tensor_parallel: Annotated[bool, typer.Option(help="Check two ranks with the same rows too.")] = False,
     max_states: Annotated[int, typer.Option(help="Give up past this many.")] = _DEFAULT.max_states,
     priority: Annotated[bool, typer.Option(help="Require the shipped order of phases.")] = True,
     every_row: Annotated[bool, typer.Option(help="Require that every row is taken.")] = True,
@@ -111,6 +112,7 @@ def check(
             prefix_cache=prefix_cache,
             max_states=max_states,
             hybrid=hybrid,
+            tensor_parallel=tensor_parallel,
         )
         report = check_table(checked, bounds, priority=priority, every_row=every_row)
     try:

@@ -40,6 +40,7 @@ class SyncInfo:
     facts: Facts
     max_depth: int = MAX_DRAFT_TOKENS  # It comes from `draft_len_schedule` alone, and never from a timing.
     loads: Mapping[str, Load] = attrs.field(factory=dict)  # Each target phase that may come next has one.
+    fingerprint: int | None = None  # Under tensor parallelism, it sums up the rows, which all ranks share.
 
 
 Poll = Callable[[SyncInfo], Sequence[SyncInfo]]  # It takes this rank's vote, and returns every rank's.
@@ -52,6 +53,9 @@ def agree(votes: Sequence[SyncInfo]) -> SyncInfo:
     for rank, vote in enumerate(votes):
         if (vote.step, vote.phase) != (first.step, first.phase):
             detail = f"rank 0 has taken {first.step} steps; rank {rank} is in {vote.phase} after {vote.step}"
+            raise RuleViolationError(Rule.LOCKSTEP, first.phase, detail)
+        if vote.fingerprint != first.fingerprint:
+            detail = f"after {vote.step} steps, rank {rank} has other requests, tokens or rows than rank 0"
             raise RuleViolationError(Rule.LOCKSTEP, first.phase, detail)
     max_depth = min(vote.max_depth for vote in votes)
     facts = _merge_facts(frozenset(vote.facts for vote in votes), may_draft=max_depth > 0)

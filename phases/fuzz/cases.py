@@ -79,6 +79,7 @@ class Setup:
     save_interval: int = 4
     resume_margin: int = 1
     window_requests: int | None = None
+    followers: int = 0  # This many more ranks take the rows of rank 0, as under tensor parallelism.
 
     def __attrs_post_init__(self) -> None:
         for name in ("ranks", "max_context", "pages", "page_size", "max_batch", "chunk_tokens"):
@@ -87,6 +88,7 @@ class Setup:
             whole_number(name, getattr(self, name), least, MAX_SIZE)
         if self.window_requests is not None:
             whole_number("window_requests", self.window_requests, 1, MAX_SIZE)
+        whole_number("followers", self.followers, 0, MAX_SIZE)
         _check_windows(self.windows)
         for size in self.batch_sizes:
             whole_number("a batch size", size, 1, MAX_SIZE)

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import cast
 
-from phases.contract.lockstep import SyncInfo
+from phases.contract.lockstep import SyncInfo, agree
 from phases.fuzz import audits
 from phases.fuzz.cases import Setup, Submit
 from phases.fuzz.clock import Clock
 from phases.fuzz.failures import BrokenError
+from phases.fuzz.follower import Follower
 from phases.fuzz.injector import FaultInjector, InjectedInterrupt
 from phases.fuzz.outputs import Expectation
 from phases.fuzz.policies.model import PolicyModel
@@ -23,6 +24,7 @@ from phases.loop import Step
 from phases.machine.facts import Facts
 from phases.machine.rows import Row, Table
 from phases.machine.runtime import Cursor, Machine
+from phases.mirror import Mirror
 from phases.outcomes import DraftOutcome
 from phases.plans import DraftExtendPlan, DraftPlan, IdlePlan, Plan, VerifyPlan
 from phases.protocol import Executor
@@ -66,6 +68,9 @@ class Rank:
         self.loop.observers.append(self._settled.append)
         self._start_afresh()
         self._oldest_waited = 0  # It counts transitions since the oldest request's last event.
+        followers = range(1, 1 + setup.followers) if number == 0 else ()
+        self._followers = [Follower(target, setup, self._config, rank) for rank in followers]
+        self.loop.mirror = Mirror() if self._followers else None
         if number == 0:
             audit_refusals(self.loop, self._config, self._view.capabilities.vocab_size)
 
@@ -102,6 +107,9 @@ class Rank:
     def vote(self) -> SyncInfo:
         began, before = self._clock.now, self._view.active
         self.injector.released.clear()
+        orders = self.loop.mirror.take_orders() if self.loop.mirror else None
+        if orders:
+            self.loop.follow(orders)
         if self._model:
             self._model.before_vote()
         vote, active = self.loop.vote(), self._view.active
@@ -115,10 +123,18 @@ class Rank:
             request.history.cached_tokens = request.computed
         if self._model:
             self._demand(self._model.after_vote(vote, preempted, admitted, self._proposed))
+        if orders:
+            agree([vote, *(follower.vote(orders) for follower in self._followers)])
         return vote
 
     def advance(self, votes: Sequence[SyncInfo], patience: int) -> Plan:
         """Take one transition, and return the plan that it launched."""
+        fault, plan = self.injector.fault, self._advance(votes, patience)
+        for follower in self._followers:
+            follower.advance(votes, fault, plan, self.loop.scheduler)
+        return plan
+
+    def _advance(self, votes: Sequence[SyncInfo], patience: int) -> Plan:
         scheduler, began, active = self.loop.scheduler, self._clock.now, self._view.active
         running, live = [request.id for request in active if request.running], dict(scheduler.active)
         self._settled.clear()

@@ -111,7 +111,12 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
             row_seconds=draw(_among(0.013, 0.11)),
         )
 
-    return st.one_of(build(), build(), hybrids(build())).map(_with_a_variant)
+    def followed(setup: Setup) -> Setup:
+        """Followers matter most where the planner is on, since each has a clock of its own."""
+        is_followed = max_ranks > 1 and setup.ranks == 1 and setup.timings and setup.page_order % 2
+        return attrs.evolve(setup, followers=1) if is_followed else setup
+
+    return st.one_of(build(), build(), hybrids(build())).map(_with_a_variant).map(followed)
 
 
 def _with_a_variant(setup: Setup) -> Setup:

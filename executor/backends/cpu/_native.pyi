@@ -157,6 +157,7 @@ class Program:
         router_bias: Sequence[float],
         expert_scales: Sequence[float],
     ) -> None: ...
+    def gather(self, ranks: int) -> None: ...
     def keep_logit_rows(self) -> None: ...
     def take_states(
         self, width: int, projection: int | None, norms: Sequence[Sequence[float]], eps: float
@@ -196,6 +197,7 @@ class Program:
         states: NDArray[np.float32] | None = None,
         states_are_features: bool = False,
         exchange: Callable[[int, NDArray[np.float32], NDArray[np.int64]], NDArray[np.float32]] | None = None,
+        gather: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None,
     ) -> Report: ...
     def run_experts(
         self, mixture: int, x: NDArray[np.float32], experts: NDArray[np.int64], outputs: NDArray[np.float32]

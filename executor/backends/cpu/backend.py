@@ -84,6 +84,7 @@ class CpuBackend(Backend):
     device = torch.device("cpu")
     quantizations = ("int8", "q4_k", "int4")
     draft_quantization = "int8"
+    splits_sums = False
 
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
         self.threads = _resolve_threads(threads)

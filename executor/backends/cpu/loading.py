@@ -14,6 +14,7 @@ from executor.backends.sizes import count_values
 from executor.models import operations as op
 from executor.models.description import Description
 from executor.models.weights import Weight
+from phases.errors import InvalidInputError
 
 CHEAP_HEAD_VOCABULARY = 8192  # A smaller head costs too little to be worth a second pass.
 
@@ -87,6 +88,10 @@ def build_program(
                 held = [(matrix(e.gate), matrix(e.up), matrix(e.down), values(*e.biases)) for e in experts]
                 options = _gate(gate), buffer, values(bias), values(scales)
                 program.mixture(matrix(router), held, first, top_k, normalized, *options)
+            case op.AllGather(ranks):
+                program.gather(ranks)
+            case op.AllReduce():
+                raise InvalidInputError("the cpu back end splits no sum, so it cannot run AllReduce")
             case op.KeepLogitRows():
                 program.keep_logit_rows()
             case op.Tap(source_buffer):
@@ -110,7 +115,7 @@ def _gate(gate: op.Gate) -> Gate:
 
 def float_formats(description: Description, quantize: str | None) -> dict[Weight, Format]:
     """Give the format that each matrix takes if it is stored as floats. A tied table is held as the head."""
-    roles = dict(_roles(description.operations))
+    roles = dict(_roles([own for own in description.operations if not isinstance(own, op.AllGather)]))
     return {w: formats.format_for_floats(quantize, role, w.shape[1]) for w, role in roles.items()}
 
 

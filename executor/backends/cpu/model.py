@@ -121,7 +121,16 @@ class CpuModel(Model["Plan"]):
         cells, given = (None if tensor is None else tensor.numpy() for tensor in (mask, states))
         exchange = functools.partial(self._dispatch, batch) if self._exchange else None
         report = self._program.run(
-            plan, tokens.numpy(), cells, rows, logits, features, given, batch.level == 0, exchange
+            plan,
+            tokens.numpy(),
+            cells,
+            rows,
+            logits,
+            features,
+            given,
+            batch.level == 0,
+            exchange,
+            self._gather,
         )
         outputs = Outputs(torch.from_numpy(logits), None if features is None else torch.from_numpy(features))
         return outputs, self._forward(batch, report)
@@ -140,6 +149,10 @@ class CpuModel(Model["Plan"]):
             for described, used in groups
         )
         return Forward(KERNEL, planned, ran, layout=GATE_UP, state_lens=tuple(report.state_lens))
+
+    def _gather(self, x: NDArray[np.float32]) -> NDArray[np.float32]:
+        assert self._group is not None
+        return self._group.stacked(torch.from_numpy(x)).numpy()
 
     def _dispatch(
         self, batch: Batch, number: int, x: NDArray[np.float32], experts: NDArray[np.int64]

@@ -98,7 +98,8 @@ class CudaBackend(Backend):
             for_floats = self.choose_kernels(
                 attrs.evolve(description, precision=Precision.FLOAT), tuple(kernels)
             )
-        group = self.group if description.is_sharded else None
+        # Under tensor parallelism every rank has the rows already, so a mixture exchanges none.
+        group = self.group if description.is_sharded and not description.is_divided else None
         mixtures = [
             (
                 target
@@ -112,7 +113,8 @@ class CudaBackend(Backend):
         kernel = next(iter(kernels.values()))
         linear = LINEAR_KERNELS.get(kernel.name)
         kept = {w: linear for matrix in kept_matrices(description, kernel) for w in matrix} if linear else {}
-        layers = Layers(description, weights, self.gpu, mixtures, kept, target.layers if target else None)
+        lender = target.layers if target else None
+        layers = Layers(description, weights, self.gpu, mixtures, kept, lender, self.group)
         layers.is_invariant = kernel.name == BATCH_INVARIANT
         if not layers.quantized and all(mixture.kernels is for_floats for mixture in mixtures):
             kernels = for_floats

@@ -24,6 +24,7 @@ from executor.backends.reference.activations import activate
 from executor.models import operations as op
 from executor.models.description import Description
 from executor.models.weights import Stored, Weight, WeightSource, as_floats
+from executor.ranks.group import Group
 from phases.contract.kernels import GATE_UP
 from phases.contract.reports import AttentionSettings
 
@@ -71,13 +72,14 @@ class Layers:
         mixtures: Sequence[MixtureLayer],
         kept: Mapping[Weight, type[QuantizedLinear[Any]]],
         target: "Layers | None",
+        ranks: Group | None,
     ) -> None:
         """`kept` has a kernel for each matrix that may stay quantised."""
         import flashinfer
 
         self.description, self.gpu, self.flashinfer = description, gpu, flashinfer
         self.workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=gpu.device)
-        self._mixtures, self._target = mixtures, target
+        self._mixtures, self._target, self._ranks = mixtures, target, ranks
         self._fused: dict[tuple[Weight, ...], Tensor] = {}
         self.quantized: dict[tuple[Weight, ...], QuantizedLinear[Any]] = {}
         self._kept: dict[tuple[Weight, ...], KeptForm] = {}  # It says what each of those was made from.
@@ -220,6 +222,10 @@ class Layers:
                         x, routed, self._fused[router,], self._exact, inputs.phase, inputs.capacity
                     )
                     launches.kernels[kernel] = None
+                    if self.description.is_divided:  # Each rank has summed its own experts.
+                        x = self._combine(op.AllReduce(), x)
+                case op.AllGather() | op.AllReduce():
+                    x = self._combine(operation, x)
                 case op.KeepLogitRows():
                     if (rows := inputs.logit_rows) is not None:
                         x = x.index_select(0, rows)
@@ -238,6 +244,13 @@ class Layers:
         if cap := self.description.logit_cap:
             x.div_(cap).tanh_().mul_(cap)
         return Outputs(x, torch.cat(taps, 1) if taps else None)
+
+    def _combine(self, collective: op.AllGather | op.AllReduce, x: Tensor) -> Tensor:
+        assert self._ranks is not None
+        if isinstance(collective, op.AllGather):
+            return torch.cat(list(self._ranks.stacked(x)), 1)
+        self._ranks.all_reduce(x := x.contiguous())
+        return x
 
     def _multiply(self, x: Tensor, run: tuple[Weight, ...], is_head: bool, launches: Launches) -> Tensor:
         if run in self.quantized:

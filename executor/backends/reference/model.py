@@ -63,7 +63,7 @@ class ReferenceModel(Model[_Plan]):
         target: "ReferenceModel | None",
     ) -> None:
         super().__init__(description, kernels)
-        self._device, self._target = device, target
+        self._device, self._target, self._group = device, target, group
         self._weights: dict[Weight, Tensor] = {
             w: as_floats(weights.read(w)).to(device, torch.float32, copy=True) for w in description.weights
         }
@@ -173,6 +173,10 @@ class ReferenceModel(Model[_Plan]):
                     x = self._recur(operation, batch, visible, x)
                 case op.Mixture(router_input=buffer):
                     x = self._mix(next(mixtures), x, x if buffer is None else buffers[buffer], batch)
+                case op.AllGather() | op.AllReduce():
+                    assert self._group is not None
+                    shares = self._group.stacked(x.cpu()).to(x)
+                    x = shares.sum(0) if isinstance(operation, op.AllReduce) else torch.cat(list(shares), 1)
                 case op.KeepLogitRows():
                     if logit_rows is not None:
                         x, buffers = x[logit_rows], {number: y[logit_rows] for number, y in buffers.items()}

@@ -59,6 +59,14 @@ class PackedScheme(SignedScheme):
             tensors[_ZEROS] = Expected(("I32",), ((self._words(outputs), groups),))
         return tensors
 
+    def cut(
+        self, tensors: Mapping[str, Tensor], outputs: int, inputs: int, kept: range
+    ) -> dict[str, Tensor] | None:
+        parts = super().cut(tensors, outputs, inputs, kept)
+        if parts is None or parts[_SHAPE].tolist() != [outputs, inputs]:
+            return None
+        return parts | {_SHAPE: torch.tensor([len(kept), inputs])}
+
     @property
     def _packs_zeros(self) -> bool:
         """The format packs them only where each output has its own."""

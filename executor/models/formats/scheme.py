@@ -1,5 +1,6 @@
 """A scheme says which tensors a quantised module has in a safetensors file, and makes its matrix of them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
@@ -12,6 +13,7 @@ from phases.errors import InvalidInputError
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 Shape = tuple[int, ...]
+_WORD_CODES = 8  # No format packs more outputs than this into one word.
 
 
 class Expected(NamedTuple):
@@ -72,6 +74,21 @@ class Scheme(ABC):
     @abstractmethod
     def assemble(self, tensors: Mapping[str, Tensor], outputs: int, inputs: int) -> Quantized:
         """`tensors` are as `expected` lists them. A refusal begins with the name of the one at fault."""
+
+    def cut(
+        self, tensors: Mapping[str, Tensor], outputs: int, inputs: int, kept: range
+    ) -> dict[str, Tensor] | None:
+        """Give the tensors of a run of the outputs, or None if that would part a block or a packed word."""
+        step = math.lcm(_WORD_CODES, self.scaling.outputs or 1)
+        if kept.start % step or kept.stop % step or outputs % step:
+            return None
+        parts = dict(tensors)
+        for name, (_, shapes) in self.expected(len(kept), inputs).items():
+            if (whole := tuple(parts[name].shape)) not in shapes:
+                axis = 0 if whole[0] != shapes[-1][0] else 1
+                start = kept.start * whole[axis] // outputs
+                parts[name] = parts[name].narrow(axis, start, shapes[-1][axis]).contiguous()
+        return parts
 
     def stored_bits(self, size: int) -> float:
         """Count the bits for each weight of a square matrix, scales and zero points included."""

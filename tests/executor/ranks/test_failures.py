@@ -131,7 +131,7 @@ def test_a_stalled_rank_is_an_error_after_the_timeout(inside_a_forward):
 def test_a_forward_that_fails_ends_every_rank_and_says_why():
     healthy, failed = outcomes(2, lose_the_last_rank, "raise", False, 3600)
     assert "has lost another rank" in healthy[0]
-    assert failed[0].endswith("failed while other ranks needed its experts: MemoryError: no room")
+    assert failed[0].endswith("failed while other ranks needed its weights: MemoryError: no room")
 
 
 def wait_for_nobody(rank):

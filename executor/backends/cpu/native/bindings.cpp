@@ -116,7 +116,7 @@ void run_experts(Program& program, size_t mixture, const Array<float, 2>& x,
 }
 
 // Calls exchange(mixture, x, experts) with copies, which Python may keep, and takes the outputs from it.
-Exchange exchange_through(nb::handle exchange) {
+decltype(Exchange::dispatch) dispatch_through(nb::handle exchange) {
   if (exchange.is_none()) return {};
   return [exchange](const Dispatch& dispatch) {
     const nb::gil_scoped_acquire held;
@@ -130,6 +130,17 @@ Exchange exchange_through(nb::handle exchange) {
     require(outputs.shape(0) == rows && outputs.shape(1) == top_k && outputs.shape(2) == width,
             "an exchange must give [rows, top_k, hidden]");
     std::copy_n(outputs.data(), outputs.size(), dispatch.outputs.data);
+  };
+}
+
+// Likewise, it calls gather(x) with a copy.
+decltype(Exchange::gather) gather_through(nb::handle gather) {
+  if (gather.is_none()) return {};
+  return [gather](Rows x, size_t rows, size_t width) {
+    const nb::gil_scoped_acquire held;
+    nb::ndarray<nb::numpy, float> own(x.data, {rows, width}, {}, {static_cast<std::int64_t>(x.stride), 1});
+    const auto shares = nb::cast<Array<const float, 3>>(gather(own.cast(nb::rv_policy::copy)));
+    return std::vector<float>(shares.data(), shares.data() + shares.size());
   };
 }
 
@@ -154,8 +165,8 @@ Plan plan(const Program& program, Integers rows, Integers kv_lens,
 Report run(Program& program, const Plan& plan, const Column<std::int64_t>& tokens,
            const std::optional<Array<const bool, 2>>& mask, const Column<std::int64_t>& logit_rows,
            const Array<float, 2>& logits, const std::optional<Array<float, 2>>& features,
-           const std::optional<Array<const float, 2>>& states, bool states_are_features,
-           nb::handle exchange) {
+           const std::optional<Array<const float, 2>>& states, bool states_are_features, nb::handle exchange,
+           nb::handle gather) {
   std::optional<Mask> cells;
   if (mask) cells = Mask{reinterpret_cast<const std::uint8_t*>(mask->data()), mask->shape(0), mask->shape(1)};
   States given;
@@ -164,7 +175,7 @@ Report run(Program& program, const Plan& plan, const Column<std::int64_t>& token
   const Outputs outputs{
       {logits.data(), logits.shape(1)}, tapped, logits.shape(0), features ? features->shape(0) : 0};
   return program.run(plan, copy_of(tokens), cells, copy_of(logit_rows), given, outputs,
-                     exchange_through(exchange));
+                     {dispatch_through(exchange), gather_through(gather)});
 }
 
 // Gives each layer's (scale, window, soft cap, causal), with None for what is off.
@@ -289,6 +300,7 @@ void define(nb::module_& module) {
       .def("delta_rule", &Program::delta_rule)
       .def("mixture", &Program::mixture, "router"_a, "experts"_a, "first"_a, "top_k"_a, "normalized"_a,
            "gate"_a, "router_input"_a.none(), "router_bias"_a, "expert_scales"_a)
+      .def("gather", &Program::gather)
       .def("keep_logit_rows", &Program::keep_logit_rows)
       .def("take_states", &Program::take_states, "width"_a, "projection"_a.none(), "norms"_a, "eps"_a)
       .def("allocate", &Program::allocate, WithoutGil())
@@ -299,7 +311,7 @@ void define(nb::module_& module) {
            "frozen_at"_a, "positions"_a.none(), WithoutGil())
       .def("run", run, "plan"_a, "tokens"_a, "mask"_a.none(), "logit_rows"_a, "logits"_a.noconvert(),
            "features"_a.noconvert() = nb::none(), "states"_a = nb::none(), "states_are_features"_a = false,
-           "exchange"_a.none() = nb::none(), WithoutGil())
+           "exchange"_a.none() = nb::none(), "gather"_a.none() = nb::none(), WithoutGil())
       .def("run_experts", run_experts, "mixture"_a, "x"_a, "experts"_a, "outputs"_a.noconvert(),
            WithoutGil());
 }

@@ -356,6 +356,11 @@ void Builder::mixture(size_t router, const std::vector<ExpertParts>& experts, si
   architecture_.widest = std::max(architecture_.widest, all);
 }
 
+void Builder::gather(size_t ranks) {
+  require(ranks > 0 && width_ > 0, "Gather needs ranks and columns");
+  append(Gather{ranks}, checked_product(ranks, width_));
+}
+
 void Builder::keep_logit_rows() {
   require_start();
   require(!keeps_logit_rows_, "KeepLogitRows may come only once");

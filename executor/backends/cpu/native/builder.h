@@ -62,6 +62,7 @@ class Builder {
   void mixture(size_t router, const std::vector<ExpertParts>& experts, size_t first, size_t top_k,
                bool normalized, Gate gate, std::optional<size_t> router_input, Floats router_bias,
                Floats expert_scales);
+  void gather(size_t ranks);
   void keep_logit_rows();
   void take_states(size_t width, std::optional<size_t> projection, std::vector<Floats> norms, float eps);
 

@@ -7,6 +7,7 @@
 #include "experts.h"
 #include "matrix.h"
 #include "recurrent_layers.h"
+#include "require.h"
 #include "row_operations.h"
 #include "tuning.h"
 
@@ -186,7 +187,7 @@ class Forward {
     const Routing routing = route(context_, mixture, spare_, rows_);
     const Rows outputs{context_.expert_outputs.reserve(rows_ * top_k * width_), width_};
     if (mixture.is_sharded()) {
-      inputs_.exchange({number, rows_, top_k, x_, routing.experts.data(), outputs});
+      inputs_.exchange.dispatch({number, rows_, top_k, x_, routing.experts.data(), outputs});
     } else {
       apply_experts(context_, mixture, x_, routing.experts, top_k, outputs);
     }
@@ -196,6 +197,17 @@ class Forward {
       for (size_t pick = row * top_k; pick < (row + 1) * top_k; ++pick) {
         const float weight = routing.weights[pick], *const output = row_of(outputs, pick);
         for (size_t i = 0; i < width; ++i) x[i] += weight * output[i];
+      }
+    });
+  }
+
+  void apply(const Gather& gather) {
+    const size_t share = width_ / gather.ranks;
+    const auto shares = rows_ ? inputs_.exchange.gather(x_, rows_, share) : std::vector<float>{};
+    require(shares.size() == rows_ * width_, "a gather must give [ranks, rows, width]");
+    rewrite_rows([&](size_t row) {
+      for (size_t rank = 0; rank < gather.ranks; ++rank) {
+        std::copy_n(&shares[(rank * rows_ + row) * share], share, row_of(x_, row) + rank * share);
       }
     });
   }

@@ -27,7 +27,13 @@ struct Dispatch {
   const std::int64_t* experts;
   Rows outputs;  // Its stride is the width.
 };
-using Exchange = std::function<void(const Dispatch&)>;
+
+// A forward reaches the other ranks through these.
+struct Exchange {
+  std::function<void(const Dispatch&)> dispatch;
+  // It gives every rank's x [rows][width], as [ranks][rows][width].
+  std::function<std::vector<float>(Rows x, size_t rows, size_t width)> gather;
+};
 
 struct Inputs {
   const Plan& plan;

@@ -153,6 +153,10 @@ struct Mixture {
   bool is_sharded() const { return experts.size() < router.outputs; }
 };
 
+struct Gather {
+  size_t ranks;
+};
+
 struct KeepLogitRows {
   std::vector<size_t> buffer_widths;
 };
@@ -164,7 +168,7 @@ struct TakeStates {
 };
 
 using Operation = std::variant<RowOperations, Linear, CheapHead, Attend, Convolve, DeltaRule, Mixture,
-                               KeepLogitRows, TakeStates, StartBlock, ConvolveBlock>;
+                               KeepLogitRows, TakeStates, StartBlock, ConvolveBlock, Gather>;
 
 // The caches that have the same window and head size share a KV pool.
 struct PoolShape {

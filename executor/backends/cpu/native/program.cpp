@@ -79,8 +79,11 @@ Report Program::run(const Plan& plan, const Integers& tokens, const std::optiona
   for (const std::int64_t token : tokens) checked_index(token, architecture_.vocab_size, "token");
   for (const std::int64_t row : logit_rows) checked_index(row, plan.rows(), "logit row");
   for (const size_t place : mixtures_) {
-    require(exchange || !std::get<Mixture>(architecture_.operations[place]).is_sharded(),
+    require(exchange.dispatch || !std::get<Mixture>(architecture_.operations[place]).is_sharded(),
             "sharded experts need an exchange");
+  }
+  for (const Operation& operation : architecture_.operations) {
+    require(exchange.gather || !std::holds_alternative<Gather>(operation), "Gather needs the other ranks");
   }
   const RowMasks row_masks(plan, mask);
   return forward(*context_, architecture_, {plan, row_masks, tokens, logit_rows, states, exchange}, outputs);

@@ -26,6 +26,7 @@ class RecordedGroup(Group):
     """Gloo in NCCL's place. As there, a collective is captured like any kernel."""
 
     all_gather = recorded_graph.kernel(Group.all_gather)
+    all_reduce = recorded_graph.kernel(Group.all_reduce)
     all_to_all = recorded_graph.kernel(Group.all_to_all)
 
 
