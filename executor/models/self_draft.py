@@ -35,7 +35,7 @@ class SelfDraft:
         whole = target.description
         if self.layers[-1].stop > whole.layers:
             raise InvalidInputError(f"{self.name:.60}: the target's layers are 0 to {whole.layers - 1}")
-        if whole.is_sharded:
+        if whole.is_sharded and not whole.is_divided:  # Only ranks with the same rows draft together.
             raise InvalidInputError(f"{self.name:.60} cannot draft with experts that other ranks hold")
         norms = {at: own for at, own in enumerate(whole.operations) if isinstance(own, op.AddNorm)}
         starts = [*(at for at, norm in norms.items() if norm.starts_layer), max(norms)]

@@ -80,7 +80,7 @@ class Bounds:
                 scenarios.append(attrs.evolve(scenario, bounds=own, hybrid=True))
         if self.tensor_parallel and scenarios:
             # Orders that have yet to be sent multiply the states, so outputs are shorter here too.
-            pair = attrs.evolve(self, ranks=1, max_tokens=min(self.max_tokens, 3))
+            pair = attrs.evolve(self, ranks=1, max_tokens=min(self.max_tokens, 3), tensor_parallel=False)
             scenarios += (
                 Scenario(pair, name, self.overlap[-1], mixed=mixes, mirrored=True) for name in drafters
             )

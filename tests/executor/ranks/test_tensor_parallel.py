@@ -7,7 +7,6 @@ import time
 
 import attrs
 import pytest
-import torch
 from gguf import GGMLQuantizationType
 
 from executor import Checkpoint, Drafter, Drafts, Head, SamplingParams
@@ -153,7 +152,7 @@ def test_a_size_that_does_not_divide_is_named(family, changes, ranks, named):
 
 
 def test_the_job_must_have_that_many_ranks():
-    with pytest.raises(InvalidInputError, match="has 1 rank.*torchrun --nproc-per-node 2"):
+    with pytest.raises(InvalidInputError, match=r"has 1 rank.*torchrun --nproc-per-node 2"):
         tiny_engine(tensor_parallel=2)
 
 
@@ -218,14 +217,16 @@ class Knowing(Drafter):
     def propose(self, plan):
         (entry,) = plan.entries
         ahead = self.answer[len(entry.tokens) - entry.prompt_len :][: entry.rows]
-        return Drafts(torch.tensor([[(token + self.rank) % 61 for token in ahead]]), [len(ahead)])
+        return Drafts([[(token + self.rank) % 61 for token in ahead]])
 
 
 def with_unlike_drafts(rank, answer):
     emitted = []
-    with tiny_engine(tensor_parallel=2, draft=Knowing(answer, rank), shape=Chain(3)) as engine:
-        with pytest.raises(RuleViolationError, match="lockstep.*rank 1 has other requests, tokens or rows"):
-            engine.follow() if rank else emitted.extend(engine.stream(PROMPTS[0], GREEDY))
+    with (
+        tiny_engine(tensor_parallel=2, draft=Knowing(answer, rank), shape=Chain(3)) as engine,
+        pytest.raises(RuleViolationError, match="rank 1 has other requests, tokens or rows"),
+    ):
+        engine.follow() if rank else emitted.extend(engine.stream(PROMPTS[0], GREEDY))
     return [record for event in emitted for record in event.logprobs]
 
 
