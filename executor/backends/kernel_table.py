@@ -75,6 +75,8 @@ def _varies_with_the_batch(description: Description) -> str | None:
     """A recurrence has other arithmetic in each phase, and sums across ranks are not ours to order."""
     if kinds := sorted({type(operation).__name__ for operation in description.recurrences}):
         return f"recurrent layers ({', '.join(kinds)})"
+    if description.is_divided:
+        return "the sums of tensor parallelism"
     return "experts that ranks share" if description.is_sharded else None
 
 

@@ -20,7 +20,7 @@ LOOPBACK = {
 # Each rank is forked from a server that has done the slow imports once.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["executor.engine.engine", "executor.cli", "tests.executor.tiny", "flashinfer"]
+    ["executor.engine.engine", "executor.cli", "flashinfer", "tests.executor.models.quantized_checkpoints"]
 )
 
 

@@ -1,15 +1,22 @@
 """Real processes over gloo, each with a share of every layer, against one process."""
 
+import contextlib
 import functools
+import io
 import itertools
+import json
 import math
 import time
 
 import attrs
+import httpx2
 import pytest
 from gguf import GGMLQuantizationType
+from transformers import AutoTokenizer
 
-from executor import Checkpoint, Drafter, Drafts, Head, SamplingParams
+from executor import Checkpoint, Drafter, Drafts, Engine, Head, SamplingParams
+from executor.backends.kernel_table import choose_kernels
+from executor.cli import app
 from executor.models.division import divided
 from executor.models.formats.scheme import Scheme
 from executor.models.shares import Share, Shares
@@ -19,15 +26,16 @@ from tests.executor.backends.cuda.stand_in import stand_in_backend
 from tests.executor.models import quantized_checkpoints
 from tests.executor.models.families import FAMILIES, SIZES, build
 from tests.executor.models.gguf_files import write_gguf
-from tests.executor.ranks.launch import results, started
+from tests.executor.ranks.launch import SECONDS, free_port, results, started
 from tests.executor.test_conformance import GREEDY, SAMPLED, assert_same_output
+from tests.executor.test_real_model import MODEL
 from tests.executor.tiny import PROMPTS, TARGET, TREE, drain, tiny_engine
 
 pytestmark = pytest.mark.slow
 
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 EXPERTS = {"num_experts": 4, "num_local_experts": 4}
-LONG = SamplingParams(max_tokens=30, logprobs=2, temperature=0.9, seed=3)
+LONG = SamplingParams(max_tokens=18, logprobs=2, temperature=0.9, seed=3)
 SHARED = [5, 6, 7, 8, 9] * 5
 REQUESTS = [([*SHARED, 1], LONG), (PROMPTS[0], LONG), (PROMPTS[2], SAMPLED), ([*SHARED, 2], GREEDY)]
 DENSE, MIXTURE, HYBRID = "llama-biased", "granitemoe", "qwen3_5_moe"
@@ -40,7 +48,7 @@ def model(family, **changes):
 def crowded(ranks, family, backend):
     """A drafter, the prefix cache and preemption all have their part."""
     target = model(family)
-    options = {"draft": target, "shape": TREE, "overlap": True, "kv_tokens": 100, "chunk_tokens": 16}
+    options = {"draft": target, "shape": TREE, "overlap": True, "kv_tokens": 72, "chunk_tokens": 16}
     with tiny_engine(backend, target, tensor_parallel=ranks, **options) as engine:
         if engine.is_follower:
             return None
@@ -156,19 +164,27 @@ def test_the_job_must_have_that_many_ranks():
         tiny_engine(tensor_parallel=2)
 
 
-def on_a_stand_in_gpu(rank, ranks, family):
-    backend = stand_in_backend()
-    options = {"draft": "lookup", "shape": Chain(2), "max_batch": 1, "tensor_parallel": ranks}
-    with tiny_engine(backend, model(family), **options) as engine:
-        finished = [] if rank else engine.generate([PROMPTS[2]], attrs.evolve(GREEDY, logit_bias={8: 3}))
-    return finished, backend.replayed, backend.eager.keys() - {Phase.EXTEND}
+def on_a_stand_in_gpu(rank, ranks, directory):
+    """Every expert is chosen, since rounding may change which of two comes first."""
+    runs = []
+    for target in model(HYBRID, num_experts_per_tok=4), Checkpoint.open(directory):
+        backend = stand_in_backend()
+        options = {"draft": "lookup", "shape": Chain(2), "max_batch": 1, "tensor_parallel": ranks}
+        params = attrs.evolve(GREEDY, max_tokens=6, logit_bias={8: 100})
+        with tiny_engine(backend, target, **options) as engine:
+            finished = [] if rank else engine.generate([PROMPTS[2]], params)
+        runs.append((finished, backend.replayed, backend.eager.keys() - {Phase.EXTEND}))
+    return runs
 
 
-def test_on_cuda_the_collectives_are_in_the_graphs():
-    (finished, replayed, eager), other = results(2, on_a_stand_in_gpu, 2, HYBRID)
-    assert_same_output("cuda", finished, on_a_stand_in_gpu(0, 1, HYBRID)[0])
-    assert (replayed, eager) == other[1:]
-    assert (bool(replayed[Phase.VERIFY]), eager) == (True, set())
+def test_on_cuda_the_collectives_are_in_the_graphs(tmp_path):
+    """Floats are all-reduced, and quantised weights all-gathered."""
+    quantized_checkpoints.write("awq", tmp_path)
+    runs = zip(*results(2, on_a_stand_in_gpu, 2, tmp_path), on_a_stand_in_gpu(0, 1, tmp_path), strict=True)
+    for (finished, replayed, eager), other, (expected, *_) in runs:
+        assert_same_output("cuda", finished, expected)
+        assert (replayed, eager) == other[1:]
+        assert (bool(replayed[Phase.VERIFY]), eager) == (True, set())
 
 
 def refusal(call, *arguments):
@@ -179,17 +195,18 @@ def refusal(call, *arguments):
 
 def with_unlike_clocks(rank):
     """By its own clock, rank 1 would find every row dear. Rank 0 also idles for longer than the timeout."""
-    steps, options = [], {"draft": TARGET, "shape": None, "max_slowdown": 2.0, "rank_timeout": 1}
+    steps, options = [], {"draft": TARGET, "shape": None, "max_slowdown": 2.0}
     with tiny_engine(tensor_parallel=2, **options) as engine:
         ticks = itertools.count()
         engine.loop.scheduler.clock = lambda: float(next(ticks)) ** (1 + 2 * rank)
         engine.observe(steps.append)
         if rank:
             refused = refusal(engine.submit, [1])
+            engine.peers.group.seconds = 0.05  # This holds only until the first step.
             engine.follow()
         else:
             refused = refusal(engine.submit, [1], SamplingParams(logits_processors=[print]))
-            time.sleep(1.3)
+            time.sleep(0.3)
             unseeded = SamplingParams(max_tokens=40, temperature=1.0, logit_bias={3: 1.0})
             _, aborted, _ = (engine.submit(prompt, unseeded) for prompt in PROMPTS)
             for _ in range(12):
@@ -251,3 +268,46 @@ def test_a_lost_rank_is_a_rank_error(dying):
         assert running[dying][1]() == "ready"
         running[dying][0].kill()
         assert isinstance(running[1 - dying][1](), RankError)
+
+
+def run_commands(rank, commands):
+    with contextlib.redirect_stdout(printed := io.StringIO()), contextlib.suppress(SystemExit):
+        for command in commands:
+            app(command, standalone_mode=False)
+    return printed.getvalue()
+
+
+def test_only_rank_0_prints_and_listens(tmp_path):
+    tokenizer, port = AutoTokenizer.from_pretrained(MODEL), free_port()
+    build(DENSE, vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    with Engine.from_pretrained(tmp_path, backend="cpu") as engine:
+        (expected,) = engine.generate(["one two"], SamplingParams(max_tokens=5, regex="[a-z ]+"))
+        (plain,) = engine.generate(["one two"], SamplingParams(max_tokens=5))
+    options = [f"--model={tmp_path}", "--backend=cpu", "--draft=none", "--tensor-parallel=2"]
+    generate = ["generate", *options, "--raw", "--max-tokens=5", "--regex=[a-z ]+", "--json", "one two"]
+    with started(2, run_commands, [generate, ["serve", *options, f"--port={port}"]]) as running:
+        url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + SECONDS
+        while not is_healthy(url):
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        running[1][0].terminate()  # It must stay for rank 0.
+        body = {"model": str(tmp_path), "prompt": "one two", "max_tokens": 5, "temperature": 0}
+        answer = httpx2.post(f"{url}/v1/completions", json=body, timeout=SECONDS).json()
+        assert answer["choices"][0]["text"] == plain.text
+        running[0][0].terminate()
+        first, second = (result() for _, result in running)
+    assert json.loads(first.splitlines()[0])["token_ids"] == expected.token_ids
+    assert (f"{url}/v1" in first, second) == (True, "")
+
+
+def is_healthy(url):
+    with contextlib.suppress(httpx2.TransportError):
+        return httpx2.get(f"{url}/health").is_success
+    return False
+
+
+def test_the_invariant_mode_refuses_a_divided_model():
+    share = divided(model(DENSE).description, 0, 2, splits_sums=True)
+    with pytest.raises(InvalidInputError, match="the sums of tensor parallelism"):
+        choose_kernels(share, "cuda", (9, 0), allowed=["batch-invariant"])
