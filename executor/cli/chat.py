@@ -34,6 +34,10 @@ def chat(
     backend: BackendOption = "auto",
     quantize: options.QuantizeOption = "none",
     draft_quantize: options.DraftQuantizeOption = "auto",
+    revision: options.RevisionOption = None,
+    cache_dir: options.CacheDirOption = None,
+    tokenizer: options.TokenizerOption = None,
+    threads: options.ThreadsOption = None,
     max_context: options.MaxContextOption = None,
     kv_tokens: options.KvTokensOption = None,
     max_tokens: sampling.MaxTokens = None,
@@ -69,6 +73,8 @@ def chat(
         draft,
         backend,
         [PromptLine(content=greeting)],
+        source=options.Source(revision, cache_dir, tokenizer),
+        threads=threads,
         shape=parse_shape(shape),
         quantize=options.keyword(quantize),
         draft_quantize=options.keyword(draft_quantize),
@@ -77,8 +83,8 @@ def chat(
         kv_tokens=kv_tokens,
         distributed=False,
     )
-    limit = max_tokens or engine.sampling_defaults.get("max_tokens")
-    params = SamplingParams(**engine.sampling_defaults | flags | {"max_tokens": limit})
+    flags["max_tokens"] = max_tokens or engine.sampling_defaults.get("max_tokens")
+    params = SamplingParams(**engine.sampling_defaults | flags)
     messages: list[dict[str, Any]] = opening
     with engine:
         for line in _lines():

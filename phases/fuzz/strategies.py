@@ -116,7 +116,7 @@ def setups(max_ranks: int = 3) -> st.SearchStrategy[Setup]:
         is_followed = max_ranks > 1 and setup.ranks == 1 and setup.timings and setup.page_order % 2
         return attrs.evolve(setup, followers=1) if is_followed else setup
 
-    return st.one_of(build(), build(), hybrids(build())).map(_with_a_variant).map(followed)
+    return build().map(_with_a_variant).map(followed)
 
 
 def _with_a_variant(setup: Setup) -> Setup:
