@@ -30,11 +30,11 @@ def model(family):
 def rounding_by_shape(monkeypatch):
     """Products split their sums by the count of rows. The other sums move by a last bit that follows it."""
 
-    def split_product(left, right, dtype=torch.bfloat16):
+    def split_product(left, right):
         pairs = zip(
             left.tensor_split(1 + len(left) % 5, 1), right.tensor_split(1 + len(left) % 5), strict=True
         )
-        return sum((own.float() @ other.float()).to(dtype) for own, other in pairs)
+        return sum((own.float() @ other.float()).bfloat16() for own, other in pairs)
 
     def nudged(result):
         return result.copy_(result.double() * (1 + len(result) % 5 * torch.finfo(result.dtype).eps / 4))
@@ -49,9 +49,7 @@ def rounding_by_shape(monkeypatch):
         monkeypatch.setattr(owner, name, moved)
 
     monkeypatch.setattr(torch, "mm", split_product)
-    monkeypatch.setattr(
-        StandInGpu, "matmul_to_float", lambda _, *pair: nudged(split_product(*pair, torch.float32))
-    )
+    monkeypatch.setattr(StandInGpu, "matmul_to_float", lambda _, *pair: split_product(*pair).float())
     nudge(torch.nn.functional, "grouped_mm")
     nudge(torch.nn.functional, "rms_norm")
     nudge(torch.Tensor, "logsumexp")
