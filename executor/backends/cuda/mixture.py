@@ -94,13 +94,13 @@ class MixtureLayer:
             x, router_input = (
                 torch.nn.functional.pad(own, (0, 0, 0, capacity - rows)) for own in (x, router_input)
             )
-        if self.kernels[phase].name == BATCH_INVARIANT:
+        kernel = EXPERT_KERNELS[self.kernels[phase].name]
+        if kernel.name == BATCH_INVARIANT:
             scores = invariant.multiply(router_input, router, to_float=True)
         else:
             scores = self._gpu.matmul_to_float(router_input, router.T)
         experts, weights = route(self._mixture, vectors, scores)
         inputs = [x, experts.int(), weights]
-        kernel = EXPERT_KERNELS[self.kernels[phase].name]
         held = self._held[kernel.form]
         outputs = kernel.multiply(self._mixture, held, *(_gather(group, inputs) if group else inputs))
         if group:
