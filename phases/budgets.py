@@ -147,7 +147,7 @@ def catch_up_chunk(scheduler: Scheduler, requests: Iterable[Request]) -> tuple[E
 def _row_budget(scheduler: Scheduler, extra_seconds: Callable[[int], float], most: int) -> int:
     """Return the most rows for which the running requests may be kept waiting, by the measured costs."""
     slowdown = scheduler.config.max_slowdown
-    decode_seconds = scheduler.costs.target(len(scheduler.running))
+    decode_seconds = scheduler.costs.decode(len(scheduler.running))
     if slowdown is None or not decode_seconds:
         return most
     allowed = max(slowdown * decode_seconds, UNNOTICED_SECONDS) - decode_seconds

@@ -1,5 +1,6 @@
 """Each finished step updates the estimates that the planner and the budgets work from, and the timings."""
 
+from phases.contract.lockstep import Load
 from phases.estimates.acceptance import ENGINE_FADE, IDLE_FADE, REQUEST_FADE, calibrated
 from phases.estimates.costs import Costs
 from phases.outcomes import DraftOutcome, Outcome, TargetOutcome
@@ -31,10 +32,11 @@ def count_drafter_prefill(scheduler: Scheduler, plan: Plan, seconds: float) -> N
 def learn_cost(costs: Costs, plan: Plan, outcome: Outcome, seconds: float) -> Costs:
     if seconds <= 0 or not plan.entries:
         return costs
+    rows = costs.buckets.rows(plan.mode, Load.of([entry.rows for entry in plan.entries]))
     if isinstance(outcome, TargetOutcome):
-        return costs.after("target", plan.rows, seconds)
+        return costs.after("target", rows, seconds)
     if isinstance(plan, DraftExtendPlan):
-        return costs.after("drafter", plan.rows, seconds)
+        return costs.after("drafter", rows, seconds)
     if isinstance(plan, DraftPlan) and isinstance(outcome, DraftOutcome):
         return _learn_draft_cost(costs, plan, outcome, seconds)
     return costs
@@ -46,8 +48,9 @@ def _learn_draft_cost(costs: Costs, plan: DraftPlan, outcome: DraftOutcome, seco
     if not depths:
         return costs
     if kind.block_rows:
-        return costs.after("draft", kind.rows_of_blocks(depths), seconds)
+        return costs.after("draft", costs.rows_of_blocks(depths), seconds)
     if forwards:
-        rows = sum(sum(forward.ran.rows) - forward.filler_rows for forward in forwards) / len(forwards)
+        unpriced = 0 if costs.buckets.batch_sizes else sum(forward.filler_rows for forward in forwards)
+        rows = (sum(sum(forward.ran.rows) for forward in forwards) - unpriced) / len(forwards)
         return costs.after("draft" if kind.drafts_apart else "drafter", rows, seconds / len(forwards))
     return costs.after("draft", len(depths), seconds / max(1, *depths) if kind.drafts_apart else seconds)

@@ -1,5 +1,6 @@
 """The planner chooses the drafts that give the most tokens per second, from measurements alone."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -7,7 +8,9 @@ from typing import NamedTuple
 
 import attrs
 
+from phases.contract.lockstep import Load
 from phases.estimates.costs import Costs
+from phases.machine.rows import Phase
 
 MAX_TRIES = 16  # The cost of a round is worked out for at most this many numbers of draft tokens.
 MARGIN = 1.02  # Speculation must promise this much more than plain decoding.
@@ -42,7 +45,7 @@ class _Round:
 
     def __init__(self, batch: int, candidates: int, costs: Costs) -> None:
         self._batch, self._candidates, self._costs = batch, candidates, costs
-        self._target_rows = batch
+        self._target_rows, self._width = batch, 1
         self._expected_tokens = float(batch)
         self._drafting = 0
         self._paid_depths: dict[int, int] = {}  # The key is a request whose draft takes forwards.
@@ -51,6 +54,7 @@ class _Round:
 
     def add(self, token: _DraftToken, candidate: Candidate) -> None:
         self._target_rows += 1
+        self._width = max(self._width, 1 + token.depth)
         self._expected_tokens += token.chance
         if not candidate.is_free:
             self._paid_depths[token.request] = token.depth
@@ -61,22 +65,30 @@ class _Round:
 
     @property
     def tokens_per_second(self) -> float:
-        verifying = self._costs.target(self._target_rows)
+        phase = Phase.VERIFY if self._drafting else Phase.DECODE
+        load = Load(self._batch, self._target_rows, self._width)
+        verifying = self._costs.forward(self._costs.target, phase, load)
         drafting = self._costs.drafting(list(self._paid_depths.values()))
         return self._expected_tokens / (verifying + drafting + self._catch_up_seconds)
 
     @property
     def _catch_up_seconds(self) -> float:
-        drafter = self._costs.drafter
         if self._costs.kind.follows_target:  # It takes each new token, even after a plain decode.
-            return drafter(self._candidates + self._expected_tokens - self._batch)
+            return self._draft_extend(
+                self._candidates, self._candidates + self._expected_tokens - self._batch
+            )
         # A backlog is paid for once, so each of the rounds within the horizon bears a share of it.
         share = min(1.0, self._expected_tokens / self._batch / self._horizon)
-        return drafter(self._drafting) + share * drafter(self._backlog)
+        return self._draft_extend(self._drafting, self._drafting) + share * self._costs.drafter(self._backlog)
+
+    def _draft_extend(self, requests: int, rows: float) -> float:
+        """A graph is launched before the host knows what was accepted, so it is as wide as the verify."""
+        bucket = self._costs.buckets.fit(Phase.DRAFT_EXTEND, Load(requests, requests, self._width))
+        return self._costs.drafter.of_graph(bucket.rows) if bucket else self._costs.drafter(rows)
 
 
 def choose(candidates: Mapping[int, Candidate], batch: int, costs: Costs) -> Choice:
-    """Add draft tokens, likeliest first, and stop where the round's rate is highest.
+    """Add draft tokens a few at a time, and stop where the round's rate is highest.
 
     `batch` counts every running request, since each has a row in the target's forward.
     """
@@ -88,16 +100,27 @@ def choose(candidates: Mapping[int, Candidate], batch: int, costs: Costs) -> Cho
         for request, candidate in candidates.items()
         for depth in range(1, candidate.max_depth + 1)
     ]
-    tokens.sort(key=lambda token: (-token.chance, token.depth))
-    stride = math.ceil(len(tokens) / MAX_TRIES)
-
-    trial = _Round(batch, len(candidates), costs)
+    trial, added = _Round(batch, len(candidates), costs), list[_DraftToken]()
     best_count, best_rate = 0, MARGIN * trial.tokens_per_second
-    for count, token in enumerate(tokens, 1):
-        trial.add(token, candidates[token.request])
-        if (count % stride == 0 or count == len(tokens)) and (rate := trial.tokens_per_second) > best_rate:
-            best_count, best_rate = count, rate
-    return Choice(dict(Counter(token.request for token in tokens[:best_count])), best_rate)
+    for more in _level_by_level(tokens) if costs.buckets.batch_size(batch) else _likeliest_first(tokens):
+        for token in more:
+            trial.add(token, candidates[token.request])
+        added += more
+        if (rate := trial.tokens_per_second) > best_rate:
+            best_count, best_rate = len(added), rate
+    return Choice(dict(Counter(token.request for token in added[:best_count])), best_rate)
+
+
+def _likeliest_first(tokens: list[_DraftToken]) -> list[list[_DraftToken]]:
+    ordered = sorted(tokens, key=lambda token: (-token.chance, token.depth))
+    stride = math.ceil(len(tokens) / MAX_TRIES) or 1
+    return [ordered[first : first + stride] for first in range(0, len(tokens), stride)]
+
+
+def _level_by_level(tokens: list[_DraftToken]) -> list[list[_DraftToken]]:
+    """A graph gives every request the rows of the deepest draft, so a depth is taken for all or for none."""
+    ordered = sorted(tokens, key=lambda token: token.depth)
+    return [list(level) for _, level in itertools.groupby(ordered, lambda token: token.depth)]
 
 
 @attrs.frozen

@@ -4,6 +4,7 @@ from typing import Protocol
 
 import attrs
 
+from phases.contract.buckets import Buckets
 from phases.contract.kernels import GATE_UP, Kernel
 from phases.errors import InvalidInputError
 from phases.host.shapes import Chain, DraftShape
@@ -86,6 +87,7 @@ class Capabilities:
     recurrent: bool = False  # The target has a state that cannot be truncated, so entries get state slots.
     windows: tuple[int, ...] = ()  # The target's layers with each of these windows get a page group.
     scores_prompts: bool = False  # Its outcomes have `prompt_logprobs`.
+    buckets: Buckets = attrs.field(factory=Buckets)  # It pads forwards to these, and the planner prices that.
 
 
 class Executor(Protocol):

@@ -70,7 +70,8 @@ class Scheduler:
     def _unmeasured_costs(self) -> Costs:
         drafter = self.drafter
         drafts_apart = drafter.block_rows > 0 or drafter.reads_target_kv
-        return Costs(kind=DrafterKind(drafter.needs_target_features, drafts_apart, drafter.block_rows))
+        kind = DrafterKind(drafter.needs_target_features, drafts_apart, drafter.block_rows)
+        return Costs(kind=kind, buckets=self.capabilities.buckets)
 
     @property
     def drafter(self) -> DrafterCapabilities:

@@ -21,6 +21,7 @@ from executor.models.operations import Operation
 from executor.models.weights import Weight, WeightSource
 from executor.ranks.group import Group
 from executor.ranks.peers import Peers
+from phases.contract.buckets import Buckets
 from phases.contract.reports import Attention, Forward
 from phases.errors import InvalidInputError, Rule, RuleViolationError
 from phases.host.shapes import DraftShape
@@ -292,9 +293,16 @@ class Backend(ABC):
     def _pool_bytes(self, free: int, context_bytes: int) -> int:
         return min(int(free * HOST_POOL_SHARE), max(context_bytes, HOST_POOL_BYTES))
 
+    @property
+    def buckets(self) -> Buckets:
+        """Warm-up has captured graphs of these sizes."""
+        return Buckets()
+
     @contextlib.contextmanager
-    def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
-        """Gives the batch sizes to run through the table before the first request, in order."""
+    def warming_up(
+        self, shape: DraftShape | None, max_batch: int, narrower: Sequence[DraftShape] = ()
+    ) -> Iterator[Sequence[int]]:
+        """Gives the batch sizes to run through the table before the first request, in each shape."""
         yield ()
 
     @contextlib.contextmanager

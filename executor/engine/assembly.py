@@ -1,5 +1,6 @@
 """An executor is put together in order: checks, weights, the drafter, the pools and warm-up."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from executor.engine.options import (
     tensor_parallel_size,
 )
 from executor.engine.pools import allocate_pools, grouped_windows, size_pools
-from executor.engine.warm_up import warm_up
+from executor.engine.warm_up import narrower_chains, warm_up
 from executor.models.checkpoint import Checkpoint
 from executor.models.description import Description
 from executor.models.division import divided
@@ -101,9 +102,12 @@ def assemble(
     runner = runner_type(models[0], drafter, sampler, config.page_size, drafter_kernels, windows[0])
 
     shape = None if drafter is None else drafter.capabilities.drafted_shape(config.shape)
-    with backend.warming_up(shape, config.max_batch) as batch_sizes:
-        for batch_size in batch_sizes:
-            warm_up(runner, config, table, batch_size, peers.poll if peers else None)
+    narrower = narrower_chains(shape) if shape is not None and config.adapt else []
+    configs = [config, *(attrs.evolve(config, shape=own) for own in narrower)]
+    with backend.warming_up(shape, config.max_batch, narrower) as batch_sizes:
+        for batch_size, own_config in itertools.product(batch_sizes, configs):
+            warm_up(runner, own_config, table, batch_size, peers.poll if peers else None)
+    runner.capabilities = attrs.evolve(runner.capabilities, buckets=backend.buckets)
     return runner, config
 
 

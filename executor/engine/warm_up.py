@@ -2,8 +2,15 @@
 
 import attrs
 
-from phases import Config, Executor, Loop, SamplingParams, Table
+from phases import Chain, Config, Executor, Loop, SamplingParams, Table
 from phases.contract.lockstep import Poll
+from phases.host.shapes import DraftShape
+
+
+def narrower_chains(shape: DraftShape) -> list[DraftShape]:
+    """The planner gets graphs for shallow drafts too. Each is about half as wide as the one before."""
+    depth = shape.max_draft_len // 2
+    return [Chain(depth), *narrower_chains(Chain(depth))] if depth else []
 
 
 def warm_up(executor: Executor, config: Config, table: Table, batch_size: int, poll: Poll | None) -> None:

@@ -14,6 +14,7 @@ from executor.backends.kernel_table import MODEL_PHASES, Choice
 from executor.models.description import Description
 from executor.models.weights import Weight, WeightSource
 from executor.ranks.peers import Peers
+from phases.contract.buckets import Buckets
 from phases.contract.reports import Forward
 from phases.host.shapes import DraftShape
 
@@ -67,9 +68,15 @@ class ShadowedBackend(Backend):
         )
         return _ShadowedModel(*models, self.errors)
 
+    @property
+    def buckets(self) -> Buckets:
+        return self.primary.buckets
+
     @contextlib.contextmanager
-    def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
-        with self.primary.warming_up(shape, max_batch) as batch_sizes:
+    def warming_up(
+        self, shape: DraftShape | None, max_batch: int, narrower: Sequence[DraftShape] = ()
+    ) -> Iterator[Sequence[int]]:
+        with self.primary.warming_up(shape, max_batch, narrower) as batch_sizes:
             yield batch_sizes
         self.errors.clear()
 

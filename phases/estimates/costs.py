@@ -9,6 +9,10 @@ from typing import Literal, NamedTuple
 
 import attrs
 
+from phases.contract.buckets import Buckets
+from phases.contract.lockstep import Load
+from phases.machine.rows import Phase
+
 FADE = 0.98  # All evidence fades by this factor with each forward of the target.
 FORGOTTEN = 0.005  # A point with less evidence is dropped.
 SETTLED = 3.0  # With this much evidence, a surprise says more about the machine than about the row count.
@@ -54,6 +58,10 @@ class CostCurve:
         straight = seconds[left] + share * (seconds[right] - seconds[left])
         return (straight + max(seconds[left], seconds[right] * rows / counts[right])) / 2
 
+    def of_graph(self, rows: int) -> float:
+        """Graphs are few, and the next may be twice as wide. One past all measurements is worth a try."""
+        return self(min(rows, max(self._counts, default=0)))
+
 
 @attrs.frozen
 class DrafterKind:
@@ -62,10 +70,6 @@ class DrafterKind:
     follows_target: bool = False  # It catches up after every round, whether or not the round had a draft.
     drafts_apart: bool = False  # Catching up yields no level, so its cost says nothing about a draft's.
     block_rows: int = 0  # All levels come from one forward, with this many rows for each request.
-
-    def rows_of_blocks(self, depths: Sequence[int]) -> int:
-        """Each depth counts as one more row, since it needs a row of logits."""
-        return self.block_rows * len(depths) + sum(depths)
 
 
 @attrs.frozen
@@ -78,6 +82,7 @@ class Costs:
     # They are the forwards of a drafter that drafts apart, or else `DRAFT` steps that report no forward.
     draft_points: Points = ()
     kind: DrafterKind = DrafterKind()
+    buckets: Buckets = attrs.field(factory=Buckets)  # The rows of a point include the filler of these.
 
     @functools.cached_property
     def target(self) -> CostCurve:
@@ -91,16 +96,29 @@ class Costs:
     def draft(self) -> CostCurve:
         return CostCurve(self.draft_points, self.pace)
 
+    def forward(self, curve: CostCurve, phase: str, load: Load) -> float:
+        """A forward that fits a graph costs that graph's rows, however many of them are filler."""
+        bucket = self.buckets.fit(phase, load)
+        return curve.of_graph(bucket.rows) if bucket else curve(load.rows)
+
+    def decode(self, batch: int) -> float:
+        return self.forward(self.target, Phase.DECODE, Load(batch, batch, 1))
+
+    def rows_of_blocks(self, depths: Sequence[int]) -> int:
+        """Each depth counts as one more row, since it needs a row of logits."""
+        return self.kind.block_rows * (self.buckets.batch_size(len(depths)) or len(depths)) + sum(depths)
+
     def level(self, rows: int) -> float:
         """Return the seconds that one more depth adds to a draft. A block has every depth already."""
         if self.kind.block_rows:
             return 0.0
-        return self.draft(rows) if self.kind.drafts_apart else self.drafter(rows)
+        curve = self.draft if self.kind.drafts_apart else self.drafter
+        return self.forward(curve, Phase.DRAFT, Load(rows, rows, 1))
 
     def drafting(self, depths: Sequence[int]) -> float:
         """Return the seconds of a `DRAFT` step, given the depth of each of its chains."""
         if self.kind.block_rows:
-            return self.draft(self.kind.rows_of_blocks(depths))
+            return self.draft(self.rows_of_blocks(depths))
         ordered, first = sorted(depths), 1 if self.kind.drafts_apart else 2
         levels = range(first, max(depths, default=0) + 1)
         seconds = sum(self.level(len(depths) - bisect.bisect_left(ordered, depth)) for depth in levels)
@@ -119,7 +137,7 @@ class Costs:
             _doubted(_smoothed(points), lambda rows: curve(rows) or math.inf)
             for points in (self.drafter_points, self.draft_points)
         )
-        return Costs(target, drafter, self.pace, draft, self.kind)
+        return Costs(target, drafter, self.pace, draft, self.kind, self.buckets)
 
     def after(self, model: Literal["target", "drafter", "draft"], rows: float, seconds: float) -> "Costs":
         points = {"target": self.target_points, "drafter": self.drafter_points, "draft": self.draft_points}
@@ -128,7 +146,8 @@ class Costs:
         # Work that is no forward, such as a lookup, says nothing about memory bandwidth.
         pace_weight = 0.0 if model == "draft" and not self.kind.drafts_apart else PACE_WEIGHT
         points[model], change = _measured(points[model], rows, seconds / self.pace, pace_weight)
-        return Costs(points["target"], points["drafter"], self.pace * change, points["draft"], self.kind)
+        pace = self.pace * change
+        return Costs(points["target"], points["drafter"], pace, points["draft"], self.kind, self.buckets)
 
 
 def _smoothed(points: Points) -> Points:

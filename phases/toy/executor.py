@@ -79,6 +79,7 @@ class ToyExecutor(ToyDevice):
             supports_mixed=True,
             recurrent=self.model.recurrent,
             windows=self.model.windows,
+            buckets=self.buckets(),
         )
 
     def idle(self, plan: IdlePlan) -> IdleOutcome:

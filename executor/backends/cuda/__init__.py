@@ -25,6 +25,7 @@ from executor.models.description import Description, Precision
 from executor.models.weights import WeightSource
 from executor.ranks.peers import Peers
 from executor.ranks.watchdog import Watchdog
+from phases.contract.buckets import Buckets
 from phases.contract.kernels import Kernel
 from phases.errors import InvalidInputError
 from phases.host.shapes import DraftShape
@@ -135,9 +136,15 @@ class CudaBackend(Backend):
     def _pool_bytes(self, free: int, context_bytes: int) -> int:
         return int(free * POOL_SHARE - RESERVED_BYTES)
 
+    @property
+    def buckets(self) -> Buckets:
+        return self._graphs.buckets
+
     @contextlib.contextmanager
-    def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
-        with self._graphs.capturing(shape, max_batch if self._use_graphs else 0) as batch_sizes:
+    def warming_up(
+        self, shape: DraftShape | None, max_batch: int, narrower: Sequence[DraftShape] = ()
+    ) -> Iterator[Sequence[int]]:
+        with self._graphs.capturing(shape, max_batch if self._use_graphs else 0, narrower) as batch_sizes:
             yield batch_sizes
         if self.group and self._timeout:  # It starts only now, since warming up may have to compile.
             self._watchdog = Watchdog(self.group, self._timeout)

@@ -21,11 +21,14 @@ class Graphs:
     eager: Counter[str] = attrs.field(factory=Counter)
 
     @contextlib.contextmanager
-    def capturing(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
+    def capturing(
+        self, shape: DraftShape | None, max_batch: int, narrower: Sequence[DraftShape] = ()
+    ) -> Iterator[Sequence[int]]:
         """Gives batch sizes, largest first, so that later graphs fit into the memory of the first one."""
         width = 1 if shape is None else 1 + shape.max_total_draft_tokens
         sizes = (min(size, max_batch) for size in BATCH_SIZES)
-        self.buckets = Buckets.covering([size for size in sizes if 0 < size * width <= MAX_ROWS], shape)
+        fitting = [size for size in sizes if 0 < size * width <= MAX_ROWS]
+        self.buckets = Buckets.covering(fitting, shape, narrower)
         self.may_capture = True
         try:
             yield self.buckets.batch_sizes[::-1]

@@ -100,13 +100,13 @@ class CudaModel(Model[Runner]):
         """With `batch.padding`, nothing here depends on the rank's own rows, so all ranks choose alike."""
         buckets, load = self._graphs.buckets, batch.load
         if block := self.description.block:  # Its draft has the block's width, whatever the shape.
-            buckets = attrs.evolve(buckets, widths={**buckets.widths, Phase.DRAFT: block.rows})
+            buckets = attrs.evolve(buckets, widths={**buckets.widths, Phase.DRAFT: (block.rows,)})
         bucket, columns = buckets.fit(batch.phase, load), 0
         if batch.tree_starts is not None:
             # Only a graph-mode wrapper takes a mask without a wait, so a tree is padded even with no graph.
             bucket = bucket or Bucket(_round_up(load.requests), _round_up(load.width))
             tree_lens = map(operator.sub, batch.kv_lens, batch.tree_starts)
-            columns = _round_up(max(load.width, buckets.widths.get(Phase.VERIFY, 1), *tree_lens))
+            columns = _round_up(max(load.width, *buckets.widths.get(Phase.VERIFY, ()), *tree_lens))
         elif bucket is None or any(kv_len < bucket.width for kv_len in batch.kv_lens):
             # A causal row needs a key of its own.
             return self._eager_runner

@@ -150,7 +150,7 @@ class View:
 
     def row_budget(self, extra_seconds: Callable[[int], float], most: int) -> int:
         """Return the most rows whose extra time keeps a step within `max_slowdown` plain decodes."""
-        plain = self.scheduler.costs.target(len(self.running))
+        plain = self.scheduler.costs.decode(len(self.running))
         if self.config.max_slowdown is None or not plain:
             return most
         allowed = max(self.config.max_slowdown * plain, _SHORTEST_SECONDS)
