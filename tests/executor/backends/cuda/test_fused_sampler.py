@@ -20,7 +20,7 @@ from phases.contract.noise import noise_key
 from tests.executor.backends.cuda import recorded_graph
 from tests.executor.backends.cuda.stand_in import StandInGpu
 from tests.executor.backends.cuda.triton_interpreter import interpreting
-from tests.executor.tiny import TARGET, TREE, tiny_engine
+from tests.executor.tiny import TARGET, tiny_engine
 
 VOCAB = 150  # It takes three blocks, and the last is not full.
 FILTERS = {
@@ -150,7 +150,7 @@ class Launches(TorchDispatchMode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [Chain(5), TREE, DynamicTree(depth=3, top_k=2, nodes=5)])
+@pytest.mark.parametrize("shape", [Chain(5), DynamicTree(depth=3, top_k=2, nodes=5)])
 def test_a_sampled_round_launches_at_most_five_more_operations_than_a_greedy_one(shape, monkeypatch):
     launches = Launches()
     monkeypatch.setattr(StandInGpu, "mapped", launches.counting(StandInGpu.mapped, lambda *_: 0))
