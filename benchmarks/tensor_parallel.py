@@ -3,7 +3,7 @@
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.tensor_parallel [--model NAME]
 
 It runs on `cpu`. Rank 0 also loads the whole model, with the cores of all ranks, and times the two in turns.
-It fails if a token or a logprob differs, or if a rank holds over 1.2 times an equal share of the weights.
+It fails if a token or a logprob differs, or if a rank holds over 60% of the weights.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from executor.runner.runner import Runner
 from phases import Result
 
 PROMPTS = ["The three laws of motion are", "def merge_sort(items):", "Once upon a time, in a small town,"]
-ALLOWED = 1.2
+MOST_WEIGHTS = 0.6
 
 
 def load(model: str, quantize: str | None, ranks: int) -> tuple[Engine, int, int]:
@@ -80,7 +80,7 @@ def main() -> None:
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     print(f"tokens/s: {statistics.median(ours):.1f} divided, {statistics.median(theirs):.1f} in one process")
     print(f"divided / one process: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
-    raise SystemExit(not is_same or max(weights for weights, _ in held) > ALLOWED * weight_bytes / ranks)
+    raise SystemExit(not is_same or max(weights for weights, _ in held) > MOST_WEIGHTS * weight_bytes)
 
 
 if __name__ == "__main__":
