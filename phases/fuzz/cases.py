@@ -79,7 +79,7 @@ class Setup:
     save_interval: int = 4
     resume_margin: int = 1
     window_requests: int | None = None
-    followers: int = 0  # This many more ranks take the rows of rank 0, as under tensor parallelism.
+    followers: int = 0  # With one rank, this many more take its rows, as under tensor parallelism.
 
     def __attrs_post_init__(self) -> None:
         for name in ("ranks", "max_context", "pages", "page_size", "max_batch", "chunk_tokens"):

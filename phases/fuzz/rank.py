@@ -68,7 +68,7 @@ class Rank:
         self.loop.observers.append(self._settled.append)
         self._start_afresh()
         self._oldest_waited = 0  # It counts transitions since the oldest request's last event.
-        followers = range(1, 1 + setup.followers) if number == 0 else ()
+        followers = range(1, 1 + setup.followers) if setup.ranks == 1 else ()
         self._followers = [Follower(target, setup, self._config, rank) for rank in followers]
         self.loop.mirror = Mirror() if self._followers else None
         if number == 0:

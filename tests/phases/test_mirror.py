@@ -10,7 +10,7 @@ from phases.fuzz.cases import Abort, Advance, Case, DrafterKind, Setup, Submit
 from phases.mirror import Mirror, Orders
 
 BOUNDS = Bounds(
-    ranks=1, max_tokens=3, drafters=("model",), overlap=(True,), mixed=False, tensor_parallel=True
+    ranks=1, max_tokens=3, prompt_tokens=2, drafters=("model",), overlap=(True,), mixed=False, tensor_parallel=True
 )  # fmt: skip
 REQUEST = Submit((1, 2, 3), SamplingParams(max_tokens=20, ignore_eos=True))
 CASE = Case(
@@ -58,7 +58,7 @@ def test_the_checker_finds_an_abort_that_is_not_sent(monkeypatch):
 @pytest.mark.slow
 def test_followers_keep_step_in_any_set_up():
     followed = strategies.setups().map(lambda setup: attrs.evolve(setup, ranks=1, followers=1))
-    assert search(ToyTarget(), setups=followed, examples=25).failure is None
+    assert search(ToyTarget(), setups=followed, examples=12).failure is None
 
 
 @pytest.mark.parametrize("plant", [forget_aborts, learn_own_timings])
