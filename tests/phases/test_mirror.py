@@ -10,8 +10,14 @@ from phases.fuzz.cases import Abort, Advance, Case, DrafterKind, Setup, Submit
 from phases.mirror import Mirror, Orders
 
 BOUNDS = Bounds(
-    ranks=1, max_tokens=3, prompt_tokens=2, drafters=("model",), overlap=(True,), mixed=False, tensor_parallel=True
-)  # fmt: skip
+    ranks=1,
+    max_tokens=3,
+    prompt_tokens=2,
+    drafters=("model",),
+    overlap=(True,),
+    mixed=False,
+    tensor_parallel=True,
+)
 REQUEST = Submit((1, 2, 3), SamplingParams(max_tokens=20, ignore_eos=True))
 CASE = Case(
     Setup(followers=2, timings=1, row_seconds=0.013, drafter=DrafterSetup(kind=DrafterKind.MODEL)),

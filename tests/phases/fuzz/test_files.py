@@ -29,7 +29,7 @@ def test_a_case_of_version_1_keeps_its_meaning():
     assert attrs.astuple(case.setup) == (
         *(2, 48, 9, 2, 4, 3, ((0,), (1,), (0, 0)), None, 0, (), True, False, (2, 4)),
         ("head", "noisy", True, False, 11, False, False, (), False),
-        *(1, False, None, None, (), False, (), 8, 4, 1, None),
+        *(1, False, None, None, (), False, (), 8, 4, 1, None, 0),
     )
     options = {"temperature": 0.8, "seed": 2**64 - 1, "stop": "éa", "logit_bias": {0: -100}, "logprobs": 1}
     assert case.actions == (
