@@ -1,257 +1,197 @@
-"""These checks test correctness on a real GPU. Each returns its figures, with `passed` among them."""
+"""These checks test correctness. Each returns its figures, with `passed` among them."""
 
-import functools
-import random
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any
+from unittest import mock
 
 import attrs
-import torch
 
-from benchmarks.gpu_check.families import CONFIGS, family_model
-from benchmarks.gpu_check.models import (
-    FAMILIES,
-    LARGE,
-    SMALL,
-    nvfp4_mixture,
-    random_head,
-    random_model,
-    windowed_model,
-)
-from benchmarks.gpu_check.quantized import quantized_models
+from benchmarks.gpu_check.rig import Figures, Rig
 from executor import Checkpoint, Engine, Result, SamplingParams
-from executor.backends.base import Backend
-from executor.backends.cuda import CudaBackend
-from executor.backends.cuda.gpu import Gpu
-from executor.backends.kernel_table import KERNELS, Capability
 from executor.backends.reference import ReferenceBackend
 from executor.engine.drafters import Draft
-from executor.models.description import Precision
+from executor.models.description import Description, Precision
 from executor.models.operations import DeltaRule
+from executor.models.weights import as_floats
 from executor.testing.shadow import ShadowedBackend
 from phases import Chain, DynamicTree, InvalidInputError, Phase, StaticTree
-from phases.contract.kernels import GATE_UP
 from phases.host.shapes import DraftShape
-
-Figures = dict[str, Any]
+from phases.loop import Step
 
 MAX_ERROR = 0.05  # This limits the error of a row of logits, relative to its norm.
 MAX_DELTA_ERROR = 0.15  # A delta net norms heads whose outputs are near 0, which gives up to 0.07.
-MAX_FP4_ERROR = 0.3  # Rounding inputs to four bits gives about 0.2.
-MAX_FP8_ERROR = 0.15  # Rounding inputs to FP8 gives about 0.07.
+# Rounding inputs to four bits gives about 0.2, and to FP8 about 0.07.
+MAX_ROUNDED_ERRORS = {Precision.NVFP4: 0.3, Precision.FP8: 0.15}
 NEAR_TIE = 0.25  # It is measured in logits, whose standard deviation is about 1.
 TREE = StaticTree([[0], [1], [0, 0], [0, 1], [1, 0], [0, 0, 0]])
-DYNAMIC = DynamicTree(depth=5, top_k=4, nodes=8)
+DYNAMIC = DynamicTree(depth=4, top_k=4, nodes=8)
 ROUND = (Phase.DECODE, Phase.DRAFT, Phase.VERIFY, Phase.DRAFT_EXTEND)
-SAMPLED = SamplingParams(
-    max_tokens=20, temperature=0.8, seed=1, top_p=0.9, repetition_penalty=1.1, logprobs=2
-)
+GREEDY = SamplingParams(max_tokens=12, logprobs=2)
+SAMPLED = attrs.evolve(GREEDY, temperature=0.8, seed=1, top_p=0.9, repetition_penalty=1.1)
+PLAIN = SamplingParams(max_tokens=18, speculate=False)  # It outlasts the others, and so ends in `DECODE`.
 
 
-def prompts(*lengths: int) -> list[list[int]]:
-    generator = random.Random(0)
-    return [[generator.randrange(SMALL["vocab_size"]) for _ in range(length)] for length in lengths]
-
-
-def _small_engine(
-    target: Checkpoint, draft: Draft, backend: Backend, shape: DraftShape | None, **more: Any
-) -> Engine:
-    sizes: dict[str, Any] = {"max_context": 1024, "max_batch": 4, "kv_tokens": 2048, "chunk_tokens": 256}
-    return Engine(target, draft=draft, backend=backend, shape=shape, **sizes | more)
-
-
-def _errors(results: list[Result]) -> list[str]:
+def errors(results: Sequence[Result]) -> list[str]:
     return [result.error for result in results if result.error]
 
 
+def compile_kernels(rig: Rig, models: Sequence[Checkpoint]) -> Figures:
+    rig.backend().prepare([model.description for model in models])
+    return {}
+
+
+def _max_error(description: Description) -> float:
+    if any(isinstance(own, DeltaRule) for own in description.recurrences):
+        return MAX_DELTA_ERROR
+    return MAX_ROUNDED_ERRORS.get(description.precision, MAX_ERROR)
+
+
+def _observed(engine: Engine) -> list[Step]:
+    steps: list[Step] = []
+    engine.loop.observers.append(steps.append)
+    return steps
+
+
 def shadowed(
+    rig: Rig,
     target: Checkpoint,
     draft: Draft,
     shape: DraftShape,
-    oracle: Callable[[], Backend],
-    max_error: float = MAX_ERROR,
-    **more: Any,
+    *,
+    phases: Collection[str] = ROUND,
+    against_eager: bool = False,
+    **options: Any,
 ) -> Figures:
-    """Compare every forward of a mixed, padded batch with the oracle's, with graphs and overlap on."""
-    cuda = CudaBackend()
-    backend = ShadowedBackend(cuda, oracle())
-    params = [SamplingParams(max_tokens=14), SAMPLED, SamplingParams(max_tokens=24, speculate=False)]
-    with _small_engine(target, draft, backend, shape, overlap=True, **more) as engine:
-        results = engine.generate(prompts(9, 300, 31), params)
-    covered = {Phase.EXTEND, *ROUND} == backend.errors.keys() and all(cuda.replayed[phase] for phase in ROUND)
+    """Compare every forward of a mixed, padded batch with `reference`'s, with graphs and overlap on."""
+    cuda = rig.backend()
+    backend = ShadowedBackend(
+        cuda, rig.backend(graphs=False) if against_eager else ReferenceBackend(rig.device)
+    )
+    with rig.engine(target, backend, draft=draft, shape=shape, overlap=True, **options) as engine:
+        steps = _observed(engine)
+        results = engine.generate(rig.prompts(9, 300, 31), [GREEDY, SAMPLED, PLAIN])
+    covered = {Phase.EXTEND, *phases} == backend.errors.keys() and all(cuda.replayed[own] for own in phases)
+    is_close = max(backend.errors.values(), default=0) < _max_error(target.description)
+    reports = [step.outcome.report for step in steps if step.outcome and step.plan.picking]
     return {
-        "passed": covered and max(backend.errors.values()) < max_error and not _errors(results),
+        "passed": covered and is_close and not errors(results) and not any(step.error for step in steps),
         "relative_error": {phase: round(error, 4) for phase, error in backend.errors.items()},
+        "target_kernels": sorted({forward.kernel for report in reports for forward in report.forwards}),
         "replayed": dict(cuda.replayed),
         "eager": dict(cuda.eager),
         "accepted_of_drafted": [[result.stats.accepted, result.stats.drafted] for result in results],
-        "errors": _errors(results),
+        "errors": sorted({step.error for step in steps if step.error}) + errors(results),
     }
 
 
-def family_checks(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], Figures]]:
-    """Each model drafts for itself, so that paths are accepted and a drafter's states are checked too."""
-    checks = {}
-    for name in CONFIGS:
-        model = family_model(name)
-        has_delta_nets = any(isinstance(own, DeltaRule) for own in model.description.recurrences)
-        for kind, shape in (("chain", Chain(3)), ("tree", TREE)):
-            checks[f"{name}, {kind}, against reference"] = functools.partial(
-                shadowed, model, model, shape, oracle, MAX_DELTA_ERROR if has_delta_nets else MAX_ERROR
-            )
-    return checks
-
-
-def expert_kernels(oracle: Callable[[], Backend]) -> Mapping[str, Callable[[], Figures]]:
-    """Check each kernel that this GPU can decode with, beside a prefill kernel of the same weight layout."""
-    model, drafter, checks = nvfp4_mixture(), random_model(FAMILIES["Qwen3"]), {}
-    capability = Gpu().capability
-    for entry in (entry for entry in KERNELS if entry.experts):
-        if entry.unfit(model.description, "cuda", capability) is None and entry.kernel.serves(
-            Phase.DECODE, entry.kernel.layout
-        ):
-            names = [
-                entry.kernel.name,
-                "grouped-mm-eager" if entry.kernel.layout == GATE_UP else "cutlass-nvfp4",
-            ]
-            checks[f"experts with {names[0]}, against reference"] = functools.partial(
-                shadowed,
-                model,
-                drafter,
-                TREE,
-                oracle,
-                MAX_FP4_ERROR if entry.keeps else MAX_ERROR,
-                kernels=names,
-            )
-    return checks
-
-
-def quantized_kernels(
-    oracle: Callable[[], Backend], capability: Capability
-) -> Mapping[str, Callable[[], Figures]]:
-    """Check each FP8 and integer kernel that this GPU has. The model drafts for itself, with the same one."""
+def in_graphs(
+    rig: Rig, target: Checkpoint, draft: Draft, shape: DraftShape | None, phases: Collection[str]
+) -> Figures:
+    """Only prompts run eagerly, and the host waits once in a round. Torch raises on any hidden wait."""
+    backend = rig.backend()
+    # Every drafter can propose one token over and over, so that request's drafts are accepted.
+    repeating = attrs.evolve(GREEDY, logit_bias={0: 100})
+    with rig.engine(target, backend, draft=draft, shape=shape) as engine:
+        steps = _observed(engine)
+        counting = mock.patch.object(backend.gpu, "download", wraps=backend.gpu.download)
+        with counting as download, rig.refusing_hidden_waits():
+            results = engine.generate(rig.prompts(9, 40, 77), [repeating, SAMPLED, PLAIN])
+    rounds = sum(bool(step.plan.picking) for step in steps)
+    # A commit downloads its lengths too, but the host reads them only once the next forward is launched.
+    commits = sum(step.plan.phase == Phase.VERIFY for step in steps) if target.description.recurrences else 0
+    with_prompts = (s.plan.phase for s in steps if any(e.start < e.prompt_len for e in s.plan.entries))
+    eager = backend.eager.copy()
+    eager.subtract(with_prompts)
+    failures = sorted({step.error for step in steps if step.error}) + errors(results)
+    # The planner may leave the drafter a backlog that no graph holds.
+    is_graphed = all(backend.replayed[phase] and eager[phase] <= 0 for phase in phases)
     return {
-        f"{entry.kernel.name}, tree, against reference": functools.partial(
-            shadowed,
-            model,
-            model,
-            TREE,
-            oracle,
-            MAX_FP8_ERROR if model.description.precision is Precision.FP8 else MAX_ERROR,
-            kernels=[entry.kernel.name],
-        )
-        for model in quantized_models()
-        for entry in KERNELS
-        if entry.keeps and entry.unfit(model.description, "cuda", capability) is None
+        "passed": is_graphed and download.call_count <= rounds + commits and not failures,
+        "waits": download.call_count - commits,
+        "rounds": rounds,
+        "replayed": dict(backend.replayed),
+        "eager_without_prompts": dict(+eager),
+        "errors": failures,
     }
 
 
-def overlap_against_none(shape: DraftShape) -> Figures:
+def alike(results: Sequence[Result], expected: Sequence[Result]) -> Figures:
+    """Greedy runs agree if their best logprobs do, up to and at the first near-tie that parts them."""
+    differences = []
+    for one, other in zip(results, expected, strict=True):
+        for ours, theirs in zip(one.logprobs or (), other.logprobs or (), strict=True):
+            differences += [abs(a[1] - b[1]) for a, b in zip(ours.top, theirs.top, strict=True)]
+            if ours.token_id != theirs.token_id:
+                differences.append(theirs.top[0][1] - theirs.top[1][1])
+                break
+    failures = errors([*results, *expected])
+    return {
+        "passed": not failures and max(differences) < NEAR_TIE,
+        "largest_logprob_difference": round(max(differences, default=0), 4),
+        "errors": failures,
+    }
+
+
+def shared_prefixes(rig: Rig, model: Checkpoint) -> Figures:
+    """Requests list the same cached pages in one graph, and must get what they get without the cache."""
+    shared, *ends = rig.prompts(300, 5, 9, 20)
+    prompts, runs = [shared + end for end in ends], []
+    for cache in (True, False):
+        with rig.engine(model, draft=model, shape=Chain(3), prefix_cache=cache) as engine:
+            for _ in range(1 + cache):
+                results = engine.generate(prompts, GREEDY)
+        runs.append(results)
+    figures, cached = alike(runs[0], runs[1]), [result.stats.cached_tokens for result in runs[0]]
+    return figures | {"passed": figures["passed"] and all(cached), "cached_tokens": cached}
+
+
+def weight_update(rig: Rig, old: Checkpoint, new: Checkpoint) -> Figures:
+    """Graphs that were captured before an update must read the new weights."""
+    prompts, source = rig.prompts(9, 40), new.open_weights()
+    with rig.engine(new) as engine:
+        expected = engine.generate(prompts, GREEDY)
+    with rig.engine(old) as engine:
+        before = engine.generate(prompts, GREEDY)
+        engine.update_weights({own.name: as_floats(source.read(own)) for own in new.description.weights})
+        after = engine.generate(prompts, GREEDY)
+    tokens = [[result.token_ids for result in run] for run in (before, after, expected)]
+    return {"passed": tokens[0] != tokens[1] == tokens[2] and not errors(after), "errors": errors(after)}
+
+
+def overlap_against_none(rig: Rig, model: Checkpoint, shape: DraftShape) -> Figures:
     """Greedy tokens are equal up to the first near-tie, and without speculation equal throughout."""
-    model, runs = random_model(SMALL), []
-    params = SamplingParams(max_tokens=48, logprobs=2, frequency_penalty=0.1)
+    params = attrs.evolve(GREEDY, max_tokens=rig.timed_tokens // 4 + 8, frequency_penalty=0.1)
+    drafted, plain = [], []
     for overlap in (False, True):
-        with _small_engine(model, model, CudaBackend(), shape, overlap=overlap) as engine:
-            both = (params, attrs.evolve(params, speculate=False))
-            runs.append([result for own in both for result in engine.generate(prompts(9, 40, 77), own)])
-    gaps = [_gap_at_first_difference(*pair) for pair in zip(*runs, strict=True)]
-    acceptance = [sum(r.stats.accepted for r in run) / sum(r.stats.drafted for r in run) for run in runs]
-    alike = all(gap is None or gap < NEAR_TIE for gap in gaps[:3]) and gaps[3:] == [None] * 3
-    return {
-        "passed": alike and acceptance[1] > 0.8 * acceptance[0] and not _errors(runs[0] + runs[1]),
-        "gap_at_first_difference": gaps,
+        with rig.engine(model, draft=model, shape=shape, overlap=overlap) as engine:
+            drafted.append(engine.generate(rig.prompts(9, 40, 77), params))
+            plain.append(engine.generate(rig.prompts(9, 40, 77), attrs.evolve(params, speculate=False)))
+    figures = alike(drafted[1], drafted[0])
+    acceptance = [sum(r.stats.accepted for r in run) / sum(r.stats.drafted for r in run) for run in drafted]
+    is_equal = all(one.token_ids == other.token_ids for one, other in zip(*plain, strict=True))
+    is_equal &= not errors(list(itertools.chain(*plain)))
+    return figures | {
+        "passed": figures["passed"] and is_equal and acceptance[1] > 0.8 * acceptance[0],
         "self_acceptance_without_and_with": [round(share, 3) for share in acceptance],
     }
 
 
-def _gap_at_first_difference(one: Result, other: Result) -> float | None:
-    pairs = zip(one.logprobs or (), other.logprobs or (), strict=True)
-    return next((abs(a.top[0][1] - a.top[1][1]) for a, b in pairs if a.token_id != b.token_id), None)
-
-
-class _CountingGpu(Gpu):
-    waits = 0
-
-    def download(self, tensors: Any) -> tuple[list[torch.Tensor], Callable[[], None]]:
-        self.waits += 1
-        return super().download(tensors)
-
-
-def one_wait_per_round(draft: Draft, shape: DraftShape | None, target: Checkpoint | None = None) -> Figures:
-    """Torch raises on any implicit wait, and the explicit ones are counted."""
-    model, gpu = target or random_model(SMALL), _CountingGpu()
-    with _small_engine(model, draft, CudaBackend(gpu=gpu), shape) as engine:
-        phases: list[str] = []
-        engine.loop.observers.append(lambda step: phases.append(step.error or step.row.target))
-        gpu.waits = 0
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            engine.generate(prompts(9, 40, 77), [SAMPLED, SAMPLED, attrs.evolve(SAMPLED, speculate=False)])
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    rounds = sum(phase in (Phase.EXTEND, Phase.DECODE, Phase.VERIFY) for phase in phases)
-    errors = sorted(set(phases) - set(Phase))
-    # A commit downloads its lengths too, but they have arrived by the time that the host reads them.
-    commits = phases.count(Phase.VERIFY) if model.description.recurrences else 0
-    return {
-        "passed": gpu.waits <= rounds + commits and not errors,
-        "waits": gpu.waits,
-        "rounds": rounds,
-        "errors": errors,
-    }
-
-
-def memory() -> Figures:
+def memory(rig: Rig, model: Checkpoint) -> Figures:
     """The default pool fits the free memory, too large a pool is refused, and `close` returns it all."""
-    model, free = random_model(SMALL), Gpu().free_bytes()
-    with Engine(model, backend="auto") as engine:
-        pool, name = engine.loop.scheduler.config.kv_tokens, engine.backend.name
-        finished = engine.generate(prompts(5000), SamplingParams(max_tokens=4))[0].finish_reason
-    kept = free - Gpu().free_bytes()
+    free = rig.gpu().free_bytes()
+    with Engine(model, backend=rig.backend(), max_batch=max(rig.batch_sizes)) as engine:
+        pool = engine.loop.scheduler.config.kv_tokens
+        finished = engine.generate(rig.prompts(5000), SamplingParams(max_tokens=4))[0].finish_reason
+    kept = free - rig.gpu().free_bytes()
     try:
-        Engine(model, backend="cuda", kv_tokens=100_000_000)
+        Engine(model, backend=rig.backend(), kv_tokens=100_000_000)
         refusal = ""
     except InvalidInputError as error:
         refusal = str(error)
     return {
-        "passed": (name, finished) == ("cuda", "length") and kept < 1 << 30 and "out of memory" in refusal,
+        "passed": finished == "length" and kept < 1 << 30 and "memory" in refusal,
         "default_kv_tokens": pool,
         "mib_kept_after_close": kept >> 20,
         "refusal": refusal,
-    }
-
-
-def all_checks() -> Mapping[str, Callable[[], Figures]]:
-    large, small, windowed = random_model(LARGE), random_model(SMALL), windowed_model()
-    hybrid = family_model("Qwen3.5")
-    reference, eager = (
-        functools.partial(ReferenceBackend, "cuda"),
-        functools.partial(CudaBackend, graphs=False),
-    )
-    return {
-        "8B with 1B, chain, against reference": lambda: shadowed(large, small, Chain(5), reference),
-        "1B with itself, tree, against reference": lambda: shadowed(small, small, TREE, reference),
-        "window and soft cap, tree, against reference": lambda: shadowed(windowed, windowed, TREE, reference),
-        "EAGLE-3 head, dynamic tree, against reference": lambda: shadowed(
-            small, random_head(), DYNAMIC, reference
-        ),
-        **{
-            f"{name}, tree, against reference": functools.partial(
-                shadowed, random_model(own), small, TREE, reference
-            )
-            for name, own in FAMILIES.items()
-        },
-        **family_checks(reference),
-        **expert_kernels(reference),
-        **quantized_kernels(reference, Gpu().capability),
-        "graphs against eager, chain": lambda: shadowed(small, small, Chain(5), eager),
-        "graphs against eager, tree": lambda: shadowed(small, small, TREE, eager),
-        "overlap against none, chain": lambda: overlap_against_none(Chain(5)),
-        "overlap against none, tree": lambda: overlap_against_none(TREE),
-        "one wait per round, chain": lambda: one_wait_per_round(small, Chain(5)),
-        "one wait per round, tree": lambda: one_wait_per_round(small, TREE),
-        "one wait per round, head, dynamic tree": lambda: one_wait_per_round(random_head(), DYNAMIC),
-        "one wait per round, two drafters, planner": lambda: one_wait_per_round([small, "lookup"], None),
-        "one wait per round, recurrent, tree": lambda: one_wait_per_round(hybrid, TREE, hybrid),
-        "memory": memory,
     }

@@ -6,7 +6,7 @@ import attrs
 import pytest
 import torch
 
-from benchmarks.gpu_check import checks, models
+from benchmarks.gpu_check.parts import PARTS
 from executor import Checkpoint
 from executor.backends.cuda.linear_kernels import LINEAR_KERNELS
 from executor.backends.kernel_table import KERNELS
@@ -14,6 +14,7 @@ from executor.backends.reference import ReferenceBackend
 from executor.models.formats.integers import GroupedIntegers
 from executor.models.operations import Linear
 from phases import Chain, Phase
+from tests.executor.backends.cuda.gpu_check import StandInRig
 from tests.executor.backends.cuda.stand_in import stand_in_backend
 from tests.executor.backends.cuda.stand_in_kernels import MisreadError
 from tests.executor.backends.cuda.stand_in_quantized import TorchOnCuda
@@ -177,12 +178,6 @@ def test_the_estimate_is_what_the_weights_take(checkpoint, case):
 @pytest.mark.parametrize(
     ("gpu", "name"), [(gpu, name) for _, gpu, name, _ in DENSE] + [((9, 0), "cutlass-fp8")]
 )
-def test_the_gpu_check_of_each_kernel_passes_on_the_stand_ins(monkeypatch, gpu, name):
-    small = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 128}
-    small |= {"num_attention_heads": 2, "num_key_value_heads": 2, "moe_intermediate_size": 128}
-    small |= {"num_experts": 2, "num_experts_per_tok": 2}
-    monkeypatch.setattr(models, "random_model", lambda config: Checkpoint.random({**config, **small}))
-    monkeypatch.setattr(checks, "prompts", lambda *lengths: PROMPTS[: len(lengths)])
-    monkeypatch.setattr(checks, "CudaBackend", functools.partial(stand_in_backend, capability=gpu))
-    figures = checks.quantized_kernels(ReferenceBackend, gpu)[f"{name}, tree, against reference"]()
+def test_the_gpu_check_of_each_kernel_passes_on_the_stand_ins(gpu, name):
+    figures = PARTS["weights"](StandInRig(gpu))[f"kernel {name}"]()
     assert figures["passed"], figures
