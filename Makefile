@@ -25,7 +25,7 @@ lint: .venv/dev-installed
 
 # Uses $(PYTHON) as it is, with the dependencies and the `cuda` extra: nothing is built or downloaded.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check --report $(REPORT)
+	$(PYTHON) -m benchmarks.gpu_check --report $(REPORT) $(PARTS)
 
 # PyPI's torch for Linux brings gigabytes of CUDA libraries. Without a GPU, take a CPU build:
 # one that pip is already set up to find, or else the one from PyTorch's own index.
