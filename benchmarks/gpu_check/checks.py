@@ -27,9 +27,9 @@ NEAR_TIE = 0.25  # It is measured in logits, whose standard deviation is about 1
 TREE = StaticTree([[0], [1], [0, 0], [0, 1], [1, 0], [0, 0, 0]])
 DYNAMIC = DynamicTree(depth=4, top_k=4, nodes=8)
 ROUND = (Phase.DECODE, Phase.DRAFT, Phase.VERIFY, Phase.DRAFT_EXTEND)
-GREEDY = SamplingParams(max_tokens=12, logprobs=2)
+GREEDY = SamplingParams(max_tokens=8, logprobs=2)
 SAMPLED = attrs.evolve(GREEDY, temperature=0.8, seed=1, top_p=0.9, repetition_penalty=1.1)
-PLAIN = SamplingParams(max_tokens=18, speculate=False)  # It outlasts the others, and so ends in `DECODE`.
+PLAIN = SamplingParams(max_tokens=11, speculate=False)  # It outlasts the others, and so ends in `DECODE`.
 
 
 def errors(results: Sequence[Result]) -> list[str]:

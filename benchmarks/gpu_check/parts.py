@@ -56,10 +56,11 @@ def _drafters(rig: Rig) -> Checks:
         target, draft, phases = drafters.CASES[name](rig)
         if Phase.DRAFT in phases:
             listed[f"{name}, dynamic tree"] = partial(shadowed, rig, target, draft, DYNAMIC, phases=phases)
-        for kind, shape in (("chain", Chain(3)), ("tree", TREE)):
-            listed[f"{name}, {kind}, in graphs"] = partial(
-                checks.in_graphs, rig, target, draft, shape, phases
-            )
+        in_graphs = partial(checks.in_graphs, rig, target, draft, phases=phases)
+        listed[f"{name}, chain, in graphs"] = partial(in_graphs, Chain(3))
+        # An assistant runs each node of a tree as a request, which a full batch's graph cannot hold.
+        if Phase.DRAFT_EXTEND in phases:
+            listed[f"{name}, tree, in graphs"] = partial(in_graphs, TREE)
     return listed
 
 

@@ -21,6 +21,7 @@ ASSISTANT = Setup(
     prefix_cache=True,
     overlap=True,
 )
+PADDED = Setup(drafter=DrafterSetup(), tree=DEEP, batch_sizes=(4,))
 FREE = Setup(drafter=DrafterSetup(aim=Aim.HOSTILE, drafts_for_free=True), timings=1, row_seconds=0.9)
 
 
@@ -44,6 +45,13 @@ MISTAKES = {
         planner.choose,
         "len(candidates), costs",
         "0, costs",
+    ),
+    "filler is free": (planned(PADDED), Costs.forward, "if bucket else", "if False else"),
+    "a block's filler is free": (
+        planned(attrs.evolve(BLOCK, batch_sizes=(4,))),
+        Costs.rows_of_blocks,
+        "self.buckets.batch_size(len(depths)) or ",
+        "",
     ),
     "misses stop free drafts": (FREE, budgets.draft_budgets, "if drafter.drafts_for_free", "if False"),
 }

@@ -13,7 +13,7 @@ from phases.scheduling import intake
 from phases.scheduling.reuse import Reuse
 
 MISTAKES = {
-    "the planner never speculates": ("best-draft", planner.choose, "tokens[:best_count]", "tokens[:0]"),
+    "the planner never speculates": ("best-draft", planner.choose, "added[:best_count]", "added[:0]"),
     "the planner is never asked": ("best-draft", decision.decide_round, "if candidates:", "if False:"),
     "the cache never stores": ("cache-reuse", Reuse.offer_pages, "if not self.enabled:", "if True:"),
     "the cache never hits": (
