@@ -8,10 +8,11 @@ from unittest import mock
 import attrs
 
 from benchmarks.gpu_check.rig import Figures, Rig
-from executor import Checkpoint, Engine, Result, SamplingParams
+from executor import Checkpoint, Engine, Head, Result, SamplingParams
 from executor.backends.reference import ReferenceBackend
 from executor.engine.drafters import Draft
 from executor.models.description import Description, Precision
+from executor.models.heads.block import BlockConfig
 from executor.models.operations import DeltaRule
 from executor.models.weights import as_floats
 from executor.testing.shadow import ShadowedBackend
@@ -71,7 +72,10 @@ def shadowed(
     with rig.engine(target, backend, draft=draft, shape=shape, overlap=True, **options) as engine:
         steps = _observed(engine)
         results = engine.generate(rig.prompts(9, 300, 31), [GREEDY, SAMPLED, PLAIN])
-    covered = {Phase.EXTEND, *phases} == backend.errors.keys() and all(cuda.replayed[own] for own in phases)
+    compared = {Phase.EXTEND, *phases}
+    if isinstance(draft, Head) and isinstance(draft.config, BlockConfig):
+        compared.remove(Phase.DRAFT_EXTEND)  # It only writes KV, which shows in `DRAFT`.
+    covered = compared == backend.errors.keys() and all(cuda.replayed[own] for own in phases)
     is_close = max(backend.errors.values(), default=0) < _max_error(target.description)
     reports = [step.outcome.report for step in steps if step.outcome and step.plan.picking]
     return {
@@ -104,7 +108,6 @@ def in_graphs(
     eager = backend.eager.copy()
     eager.subtract(with_prompts)
     failures = sorted({step.error for step in steps if step.error}) + errors(results)
-    # The planner may leave the drafter a backlog that no graph holds.
     is_graphed = all(backend.replayed[phase] and eager[phase] <= 0 for phase in phases)
     return {
         "passed": is_graphed and download.call_count <= rounds + commits and not failures,
