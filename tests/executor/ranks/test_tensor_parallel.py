@@ -35,7 +35,7 @@ pytestmark = pytest.mark.slow
 
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 EXPERTS = {"num_experts": 4, "num_local_experts": 4}
-LONG = SamplingParams(max_tokens=18, logprobs=2, temperature=0.9, seed=3)
+LONG = SamplingParams(max_tokens=30, logprobs=2, temperature=0.9, seed=3)
 SHARED = [5, 6, 7, 8, 9] * 5
 REQUESTS = [([*SHARED, 1], LONG), (PROMPTS[0], LONG), (PROMPTS[2], SAMPLED), ([*SHARED, 2], GREEDY)]
 DENSE, MIXTURE, HYBRID = "llama-biased", "granitemoe", "qwen3_5_moe"
@@ -48,7 +48,7 @@ def model(family, **changes):
 def crowded(ranks, family, backend):
     """A drafter, the prefix cache and preemption all have their part."""
     target = model(family)
-    options = {"draft": target, "shape": TREE, "overlap": True, "kv_tokens": 72, "chunk_tokens": 16}
+    options = {"draft": target, "shape": TREE, "overlap": True, "kv_tokens": 100, "chunk_tokens": 16}
     with tiny_engine(backend, target, tensor_parallel=ranks, **options) as engine:
         if engine.is_follower:
             return None
