@@ -1,6 +1,7 @@
 """A few of the checks of `make gpu-check` run on the stand-ins. `gpu_check.py` beside this file runs all."""
 
 import json
+from unittest import mock
 
 import pytest
 
@@ -54,6 +55,7 @@ def test_a_killed_run_loses_nothing_and_can_be_resumed(monkeypatch, tmp_path):
 
     second = {"b": check("b"), "c": check("c", KeyError), "d": check("d", KeyboardInterrupt), "e": check("e")}
     monkeypatch.setattr(command, "PARTS", {"first": lambda _: {"a": check("a")}, "second": lambda _: second})
+    monkeypatch.setattr(command, "gc", mock.Mock())
     assert command.run_part(rig, "first", path)
     with pytest.raises(KeyboardInterrupt):
         command.run_part(rig, "second", path)
