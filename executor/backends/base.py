@@ -14,12 +14,14 @@ from executor.backends import gumbel, host
 from executor.backends.batch import Batch
 from executor.backends.gumbel import Draws
 from executor.backends.kernel_table import MODEL_PHASES, Capability, Choice, choose_kernels
+from executor.backends.picks import FusedSampler
 from executor.backends.sizes import count_values, format_bytes
 from executor.models.description import Description
 from executor.models.operations import Operation
 from executor.models.weights import Weight, WeightSource
 from executor.ranks.group import Group
 from executor.ranks.peers import Peers
+from phases.contract.buckets import Buckets
 from phases.contract.reports import Attention, Forward
 from phases.errors import InvalidInputError, Rule, RuleViolationError
 from phases.host.shapes import DraftShape
@@ -174,15 +176,18 @@ class Backend(ABC):
     kv_dtype: ClassVar[torch.dtype]
     device: torch.device
     gpu_capability: Capability | None = None
-    group: Group | None = None  # Sharded experts exchange their rows in this group.
+    group: Group | None = None  # The ranks that share a model exchange its rows in this group.
     local_ranks = 1  # This many ranks share the host's memory.
     operations: ClassVar[tuple[type, ...]] = get_args(Operation)  # It can run these kinds of operation.
     quantizations: ClassVar[tuple[str, ...]] = ()
     draft_quantization: ClassVar[str | None] = None  # `draft_quantize="auto"` stands for this.
     default_max_batch: ClassVar[int] = 32
     default_chunk_tokens: ClassVar[int] = 128
+    # Under tensor parallelism, ranks may each take a part of a sum. That halves the collectives, and rounds.
+    splits_sums: ClassVar[bool] = True
     supports_mixed = True  # A chunk may share a round's forward.
     is_asynchronous: ClassVar[bool] = False  # Kernels run while the host goes on, so overlap pays.
+    fused_sampler: FusedSampler | None = None
 
     def prepare(self, descriptions: Sequence[Description]) -> None:
         """Refuses a model that this back end cannot run, before any weights load."""
@@ -217,7 +222,7 @@ class Backend(ABC):
         return host.free_memory() // self.local_ranks
 
     def connect(self, peers: Peers) -> None:
-        """Every rank calls this before it loads a model whose experts are sharded."""
+        """Every rank calls this before it loads a model that is sharded."""
         self.group = peers.group
 
     def choose_kernels(
@@ -288,9 +293,16 @@ class Backend(ABC):
     def _pool_bytes(self, free: int, context_bytes: int) -> int:
         return min(int(free * HOST_POOL_SHARE), max(context_bytes, HOST_POOL_BYTES))
 
+    @property
+    def buckets(self) -> Buckets:
+        """Warm-up has captured graphs of these sizes."""
+        return Buckets()
+
     @contextlib.contextmanager
-    def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
-        """Gives the batch sizes to run through the table before the first request, in order."""
+    def warming_up(
+        self, shape: DraftShape | None, max_batch: int, narrower: Sequence[DraftShape] = ()
+    ) -> Iterator[Sequence[int]]:
+        """Gives the batch sizes to run through the table before the first request, in each shape."""
         yield ()
 
     @contextlib.contextmanager

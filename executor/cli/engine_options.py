@@ -52,6 +52,9 @@ ThreadsOption = Annotated[
     int | None, typer.Option(help="The cpu back end's threads.", show_default="the cores")
 ]
 RankTimeoutOption = Annotated[float, typer.Option(help="Under torchrun: seconds to wait for another rank.")]
+TensorParallelOption = Annotated[
+    int | None, typer.Option(help="Under torchrun: divide the model among this many ranks, which is all.")
+]
 RawOption = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")]
 MaxBatchOption = Annotated[int | None, typer.Option(help="Requests that run at once.")]
 MaxContextOption = Annotated[int | None, typer.Option(help="The most tokens of a request, prompt included.")]

@@ -10,19 +10,22 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Backend
-from executor.backends.cuda import kernels
+from executor.backends.cuda import kernels, sampling
 from executor.backends.cuda.gpu import Gpu, missing_gpu
 from executor.backends.cuda.graphs import Graphs
 from executor.backends.cuda.layers import Layers
 from executor.backends.cuda.linear_kernels import LINEAR_KERNELS
 from executor.backends.cuda.mixture import MixtureLayer
 from executor.backends.cuda.model import CudaModel
-from executor.backends.kernel_table import Choice, entry_named, kept_matrices
+from executor.backends.gumbel import Draws
+from executor.backends.kernel_table import BATCH_INVARIANT, Choice, entry_named, kept_matrices
+from executor.backends.picks import FusedSampler
 from executor.backends.sizes import count_values
 from executor.models.description import Description, Precision
 from executor.models.weights import WeightSource
 from executor.ranks.peers import Peers
 from executor.ranks.watchdog import Watchdog
+from phases.contract.buckets import Buckets
 from phases.contract.kernels import Kernel
 from phases.errors import InvalidInputError
 from phases.host.shapes import DraftShape
@@ -63,6 +66,7 @@ class CudaBackend(Backend):
         self._watchdog: Watchdog | None = None
         self._use_graphs = graphs
         self._graphs = Graphs()
+        self.fused_sampler: FusedSampler = sampling.TritonSampler(self.gpu)
 
     @property
     def replayed(self) -> Counter[str]:
@@ -95,7 +99,8 @@ class CudaBackend(Backend):
             for_floats = self.choose_kernels(
                 attrs.evolve(description, precision=Precision.FLOAT), tuple(kernels)
             )
-        group = self.group if description.is_sharded else None
+        # Under tensor parallelism every rank has the rows already, so a mixture exchanges none.
+        group = self.group if description.is_sharded and not description.is_divided else None
         mixtures = [
             (
                 target
@@ -109,7 +114,9 @@ class CudaBackend(Backend):
         kernel = next(iter(kernels.values()))
         linear = LINEAR_KERNELS.get(kernel.name)
         kept = {w: linear for matrix in kept_matrices(description, kernel) for w in matrix} if linear else {}
-        layers = Layers(description, weights, self.gpu, mixtures, kept, target.layers if target else None)
+        lender = target.layers if target else None
+        layers = Layers(description, weights, self.gpu, mixtures, kept, lender, self.group)
+        layers.is_invariant = kernel.name == BATCH_INVARIANT
         if not layers.quantized and all(mixture.kernels is for_floats for mixture in mixtures):
             kernels = for_floats
         return CudaModel(layers, kernels, self._graphs)
@@ -129,12 +136,26 @@ class CudaBackend(Backend):
     def _pool_bytes(self, free: int, context_bytes: int) -> int:
         return int(free * POOL_SHARE - RESERVED_BYTES)
 
+    @property
+    def buckets(self) -> Buckets:
+        return self._graphs.buckets
+
     @contextlib.contextmanager
-    def warming_up(self, shape: DraftShape | None, max_batch: int) -> Iterator[Sequence[int]]:
-        with self._graphs.capturing(shape, max_batch if self._use_graphs else 0) as batch_sizes:
+    def warming_up(
+        self, shape: DraftShape | None, max_batch: int, narrower: Sequence[DraftShape] = ()
+    ) -> Iterator[Sequence[int]]:
+        with self._graphs.capturing(shape, max_batch if self._use_graphs else 0, narrower) as batch_sizes:
             yield batch_sizes
         if self.group and self._timeout:  # It starts only now, since warming up may have to compile.
             self._watchdog = Watchdog(self.group, self._timeout)
+
+    def choose(self, logits: Tensor, draws: Draws | None, count: int) -> Tensor:
+        if draws is None and count <= self.fused_sampler.max_count:
+            return self.fused_sampler.pick(logits, count).tokens
+        return super().choose(logits, draws, count)
+
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        return sampling.log_normalizers(logits)
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
         return self.gpu.pinned(values, dtype).to(self.device, non_blocking=True)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from executor.backends.base import Outputs, Pools
+from executor.backends.cuda import invariant
 from executor.backends.cuda.caches import AttentionGroup, Caches
 from executor.backends.cuda.convolution import convolve_block
 from executor.backends.cuda.gpu import Gpu
@@ -18,11 +19,12 @@ from executor.backends.cuda.linear_kernels import QuantizedLinear
 from executor.backends.cuda.mixture import MixtureLayer
 from executor.backends.cuda.spans import Branches, Spans
 from executor.backends.cuda.states import States
-from executor.backends.kernel_table import Choice
+from executor.backends.kernel_table import BATCH_INVARIANT, Choice
 from executor.backends.reference.activations import activate
 from executor.models import operations as op
 from executor.models.description import Description
 from executor.models.weights import Stored, Weight, WeightSource, as_floats
+from executor.ranks.group import Group
 from phases.contract.kernels import GATE_UP
 from phases.contract.reports import AttentionSettings
 
@@ -60,6 +62,8 @@ class Launches:
 
 
 class Layers:
+    is_invariant = False  # A row's bits do not depend on the other rows.
+
     def __init__(
         self,
         description: Description,
@@ -68,13 +72,14 @@ class Layers:
         mixtures: Sequence[MixtureLayer],
         kept: Mapping[Weight, type[QuantizedLinear[Any]]],
         target: "Layers | None",
+        ranks: Group | None,
     ) -> None:
         """`kept` has a kernel for each matrix that may stay quantised."""
         import flashinfer
 
         self.description, self.gpu, self.flashinfer = description, gpu, flashinfer
         self.workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=gpu.device)
-        self._mixtures, self._target = mixtures, target
+        self._mixtures, self._target, self._ranks = mixtures, target, ranks
         self._fused: dict[tuple[Weight, ...], Tensor] = {}
         self.quantized: dict[tuple[Weight, ...], QuantizedLinear[Any]] = {}
         self._kept: dict[tuple[Weight, ...], KeptForm] = {}  # It says what each of those was made from.
@@ -167,7 +172,8 @@ class Layers:
                     x = self._fused[table,].index_select(0, inputs.tokens)
                     buffers[op.RESIDUAL] = torch.zeros_like(x)
                 case op.AddNorm(weight, eps):
-                    self.flashinfer.fused_add_rmsnorm(x, buffers[op.RESIDUAL], self._fused[weight,], eps)
+                    add_norm = invariant.add_norm if self.is_invariant else self.flashinfer.fused_add_rmsnorm
+                    add_norm(x, buffers[op.RESIDUAL], self._fused[weight,], eps)
                 case op.Norm(weight, eps):
                     x = self._norm(x, weight, eps)
                 case op.HeadNorm():
@@ -216,6 +222,10 @@ class Layers:
                         x, routed, self._fused[router,], self._exact, inputs.phase, inputs.capacity
                     )
                     launches.kernels[kernel] = None
+                    if self.description.is_divided:  # Each rank has summed its own experts.
+                        x = self._combine(op.AllReduce(), x)
+                case op.AllGather() | op.AllReduce():
+                    x = self._combine(operation, x)
                 case op.KeepLogitRows():
                     if (rows := inputs.logit_rows) is not None:
                         x = x.index_select(0, rows)
@@ -235,14 +245,26 @@ class Layers:
             x.div_(cap).tanh_().mul_(cap)
         return Outputs(x, torch.cat(taps, 1) if taps else None)
 
+    def _combine(self, collective: op.AllGather | op.AllReduce, x: Tensor) -> Tensor:
+        assert self._ranks is not None
+        if isinstance(collective, op.AllGather):
+            return torch.cat(list(self._ranks.stacked(x)), 1)
+        self._ranks.all_reduce(x := x.contiguous())
+        return x
+
     def _multiply(self, x: Tensor, run: tuple[Weight, ...], is_head: bool, launches: Launches) -> Tensor:
         if run in self.quantized:
             launches.kernels[self.quantized[run].name, GATE_UP] = None
             return self.quantized[run].multiply(x)
+        if self.is_invariant:
+            launches.kernels[BATCH_INVARIANT, GATE_UP] = None
+            return invariant.multiply(x, self._fused[run], to_float=is_head)
         multiply = self.gpu.matmul_to_float if is_head else torch.mm
         return multiply(x, self._fused[run].T)
 
     def _norm(self, x: Tensor, weight: Weight | None, eps: float) -> Tensor:
+        if self.is_invariant:
+            return invariant.norm(x, self._fused[weight,] if weight else None, eps)
         return torch.nn.functional.rms_norm(x, x.shape[-1:], self._fused[weight,] if weight else None, eps)
 
     def _norm_heads(self, norm: op.HeadNorm, x: Tensor) -> None:
