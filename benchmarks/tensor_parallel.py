@@ -76,7 +76,7 @@ def main() -> None:
     print(f"one process: {weight_bytes / 1e6:.0f} MB of weights; loading took {resident / 1e6:.0f} MB")
     for rank, (weights, grown) in enumerate(held):
         print(f"rank {rank}: {weights / weight_bytes:.1%} of the weights; loading took {grown / 1e6:.0f} MB")
-    ours, theirs = ([turn[index] for turn in turns] for index in (1, 3))
+    ours, theirs = [rate for _, rate, _, _ in turns], [rate for _, _, _, rate in turns]
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     print(f"tokens/s: {statistics.median(ours):.1f} divided, {statistics.median(theirs):.1f} in one process")
     print(f"divided / one process: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")

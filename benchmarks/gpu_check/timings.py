@@ -31,7 +31,7 @@ def _engine(rig: Rig, **options: Any) -> Engine:
     """Two of these fit an 80 GB card together."""
     batch = max(rig.batch_sizes)
     sizes = {"max_batch": batch, "max_context": 2048, "kv_tokens": 1024 * batch, "chunk_tokens": 2048}
-    return rig.engine(counting_model(rig, LARGE, 1.0), **sizes | options)
+    return rig.engine(counting_model(rig, LARGE, 1.0), None, **sizes | options)
 
 
 def _drafting_engine(rig: Rig, shape: Chain | None) -> Engine:

@@ -119,7 +119,7 @@ def _own_share(
     for member in members:
         if isinstance(member, Head) and member.config.describe().reads_target_kv:
             raise InvalidInputError(
-                f"{member.name} reads all of the target's KV, which tensor_parallel divides"
+                f"{member.name} reads all of the target's KV, which tensor parallelism divides"
             )
     description = divided(target.description, place.rank, place.ranks, splits_sums=backend.splits_sums)
     return attrs.evolve(target, description=description, open_weights=lambda: Shares(target.open_weights()))

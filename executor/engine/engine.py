@@ -349,7 +349,7 @@ class Engine:
 
     def _refuse_if_divided(self, method: str) -> None:
         if self.tensor_parallel > 1:
-            raise InvalidInputError(f"{method} cannot be used with tensor_parallel")
+            raise InvalidInputError(f"{method} cannot be used with tensor parallelism")
 
     def _advance(self) -> list[Event]:
         loop, peers = self.loop, self.peers

@@ -110,7 +110,7 @@ class _Branch:
             case op.DeltaRule():
                 return self._delta_rule(operation)
             case _:
-                raise InvalidInputError(f"tensor_parallel cannot divide {type(operation).__name__}")
+                raise InvalidInputError(f"tensor parallelism cannot divide {type(operation).__name__}")
         return operation
 
     def _attend(self, attend: op.Attend) -> op.Attend:

@@ -99,8 +99,8 @@ def key(rank: Rank) -> Hashable:
     return (
         rank.loop.phase,
         rank.after_chunk,
-        rank.follower and key(rank.follower),
-        rank.loop.mirror and tuple(rank.loop.mirror.changes),
+        key(rank.follower) if rank.follower else None,
+        tuple(rank.loop.mirror.changes) if rank.loop.mirror else None,
         tuple((request, c.number, c.tiny, c.received, c.state) for request, c in rank.clients.items()),
         tuple(getattr(scheduler, name) for name in _SCHEDULER),
         tuple(_request_key(rank, request) for request in scheduler.active.values()),

@@ -117,7 +117,8 @@ def grouped_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor,
 def invariant_mm(mixture: Mixture, held: FloatExperts, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """It holds every expert. The picks are added one by one, since torch orders a sum by the whole shape."""
     outputs = _by_expert(mixture, held, x, experts, invariant.multiply).unflatten(0, weights.shape)
-    return functools.reduce(torch.add, (outputs * weights[..., None]).unbind(1)).to(DTYPE)
+    total: Tensor = functools.reduce(torch.add, (outputs * weights[..., None]).unbind(1))
+    return total.to(DTYPE)
 
 
 def _by_expert(

@@ -290,7 +290,7 @@ class TestSearch:
             shared = (setup, setup.chooser, setup.phases, setup.lifecycle)
             return copy.deepcopy(rank, {id(part): part for part in shared})
 
-        bounds = narrow(drafter, True)
+        bounds = narrow(drafter, True, max_tokens=3)
         cheap = check_table(bounds=bounds, every_row=False)
         monkeypatch.setattr(space, "clone", deep)
         assert check_table(bounds=bounds, every_row=False) == cheap

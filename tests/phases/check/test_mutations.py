@@ -12,7 +12,6 @@ import pytest
 
 from phases import LIFECYCLE, TABLE
 from phases.check import Bounds, check_table
-from phases.check.bounds import DRAFTERS
 
 TABLES = {"table": TABLE, "lifecycle": LIFECYCLE}
 FULL = os.environ.get("SPECPHASE_FULL_MUTATIONS") == "1"
@@ -27,7 +26,7 @@ NARROWEST_FIRST = [
         (2, 2, False, True),
         (2, 2, True, True),
     )
-    for drafter in DRAFTERS
+    for drafter in Bounds().drafters
 ]
 
 
