@@ -12,7 +12,9 @@ namespace specphase {
 namespace {
 
 constexpr Format kCoarse{Codes::kInt2, Scales::kBf16, kStripeInputs};
-constexpr size_t kRescoredShare = 16;  // One panel in this many is scored again.
+// One panel in kRescoredShare is scored again. A larger vocabulary has no more likely tokens, hence the
+// limit.
+constexpr size_t kRescoredShare = 16, kMostRescored = 256;
 constexpr size_t kMeanSamples = 1024, kSliceRows = 1024;
 
 std::vector<float> mean_row(const Kernels& kernels, const Matrix& matrix) {
@@ -66,8 +68,9 @@ void apply_cheap_head(Context& context, const CheapHead& head, Rows x, Rows oper
   multiply_rows(context, {{&head.coarse, 0, rows, 0}}, operands, logits);
   const Matrix& exact = head.exact;
   const size_t panels = divide_up(exact.outputs, kPanel);
-  const size_t tasks = divide_up(panels, kRescoredShare * tuning::kStreams),
-               chosen = tasks * tuning::kStreams;
+  const size_t tasks =
+      divide_up(std::min(divide_up(panels, kRescoredShare), kMostRescored), tuning::kStreams);
+  const size_t chosen = tasks * tuning::kStreams;
   std::vector<size_t> rankings(rows * panels);
   std::vector<float> tops(rows * panels);
   context.pool.each(rows, [&](size_t row, size_t) {
@@ -84,8 +87,8 @@ void apply_cheap_head(Context& context, const CheapHead& head, Rows x, Rows oper
   });
   context.pool.each(rows * tasks, [&](size_t task, size_t) {
     const size_t row = task / tasks;
-    size_t
-        own[tuning::kStreams];  // Neighbouring panels stay in one stream, whose prefetches they then share.
+    // Neighbouring panels stay in one stream, whose prefetches they then share.
+    size_t own[tuning::kStreams];
     for (size_t stream = 0; stream < tuning::kStreams; ++stream) {
       own[stream] = rankings[row * panels + stream * tasks + task % tasks];
     }
