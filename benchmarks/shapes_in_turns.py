@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
 from executor import Engine, SamplingParams
@@ -21,14 +22,15 @@ def take_turns(
 ) -> Runs:
     """Each prompt is one turn. None begins that would end after the deadline, going by the longest so far."""
     runs: dict[DraftShape | None, list[Run]] = {shape: [] for shape in (None, *shapes)}
-    longest = 0.0
+    order, longest = deque([*shapes, None]), 0.0
     for turn, prompt in enumerate(prompts):
         if turn and time.monotonic() + longest > deadline:
             break
         began = time.monotonic()
-        for shape in reversed(runs) if turn % 2 else runs:
+        for shape in order:
             with contextlib.nullcontext() if shape is None else engine.with_shape(shape):
                 runs[shape].append(timed_run(engine, [prompt], params))
+        order.rotate()  # Whoever goes first meets cold caches, so each has that place in turn.
         longest = max(longest, time.monotonic() - began)
     return runs
 
