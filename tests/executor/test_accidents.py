@@ -74,6 +74,7 @@ def second_ctrl_c():
 
 @pytest.mark.parametrize("count", [20, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("interrupt", [ctrl_c, second_ctrl_c])
+@pytest.mark.slow
 def test_an_interrupt_at_any_line_leaves_the_engine_idle_and_sound(interrupt, count):
     engine = busy_engine()
     expected = tokens(engine.generate(PROMPTS, PARAMS))
@@ -87,6 +88,7 @@ def test_an_interrupt_at_any_line_leaves_the_engine_idle_and_sound(interrupt, co
         assert tokens(engine.generate(PROMPTS, PARAMS)) == expected
 
 
+@pytest.mark.slow
 def test_ctrl_c_costs_another_request_nothing_and_repeats_no_forward():
     engine, calls = busy_engine(), []
     counted = attrs.evolve(
@@ -140,6 +142,7 @@ def test_threads_each_get_their_own_answers_from_shared_batches():
 
 @every_backend
 @pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.slow
 def test_logits_that_are_not_finite_end_that_request_alone(backend, temperature):
     class Damaged:
         """The embedding of token 60 has one NaN."""

@@ -104,6 +104,7 @@ class SecondBranch(Drafter):
     ],
     ids=["batch", "lookup", "stranger", "chunks", "preempted"],
 )
+@pytest.mark.slow
 def test_speculation_never_changes_the_output(backend, params, options):
     if options.get("draft") == "lookup":  # It drafts only where the text repeats.
         params = attrs.evolve(params, logit_bias={1: 8.0, 2: 8.0})
@@ -114,6 +115,7 @@ def test_speculation_never_changes_the_output(backend, params, options):
 
 @every_backend
 @pytest.mark.parametrize("is_windowed", [False, True])
+@pytest.mark.slow
 def test_a_path_through_later_branches_is_accepted_and_moved(backend, is_windowed):
     expected = alone(backend, GREEDY, is_windowed)
     target = windowed(TARGET) if is_windowed else TARGET
@@ -138,6 +140,7 @@ def test_a_model_drafting_for_itself_is_not_rejected(backend, overlap, params):
 
 @every_backend
 @pytest.mark.parametrize("draft", [None, TARGET], ids=["plain", "drafting"])
+@pytest.mark.slow
 def test_an_abort_with_a_step_in_flight_touches_no_other_request(backend, draft):
     engine = tiny_engine(backend, draft=draft, shape=Chain(3), overlap=True)
     requests = [engine.submit(prompt, GREEDY) for prompt in PROMPTS]

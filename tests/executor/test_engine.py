@@ -104,6 +104,7 @@ def test_an_interrupted_generate_leaves_nothing_behind():
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.slow
 def test_close_frees_the_models_without_the_collector(backend):
     gc.disable()
     try:

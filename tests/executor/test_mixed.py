@@ -32,6 +32,7 @@ def run(backend, mixed, **options):
     ],
     ids=["plain", "overlap", "chain", "tree", "wide", "windowed", "head"],
 )
+@pytest.mark.slow
 def test_mixing_gives_the_same_output_in_fewer_forwards(backend, options):
     (mixed, fewer), (apart, more) = (run(backend, mixed, **options) for mixed in (True, False))
     assert_same_output(backend, mixed, apart)

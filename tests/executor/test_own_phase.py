@@ -50,6 +50,7 @@ OWN = Table(
 
 
 @every_backend
+@pytest.mark.slow
 def test_an_engine_runs_it_and_its_trace_passes(backend, tmp_path):
     engine, trace = (
         tiny_engine(backend, draft=TARGET, shape=Chain(2), chunk_tokens=6, table=OWN),
@@ -86,6 +87,7 @@ def test_ranks_with_different_tables_are_refused():
         assert "different settings" in str(error)
 
 
+@pytest.mark.slow
 def test_the_checker_takes_it_on_two_ranks():
     bounds = Bounds(drafters=("model",), overlap=(True,), max_tokens=3, mixed=False)
     assert (report := check_table(OWN, bounds, every_row=False)).ok, report

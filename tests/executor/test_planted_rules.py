@@ -274,12 +274,14 @@ def test_the_mistakes_cover_every_rule_and_every_failure():
 
 
 @pytest.mark.parametrize("run", dict.fromkeys(run for _, run, *_ in MISTAKES.values()))
+@pytest.mark.slow
 def test_the_runs_are_sound_without_a_mistake(run):
     run()
 
 
 @pytest.mark.drafts_nothing
 @pytest.mark.parametrize("name", MISTAKES)
+@pytest.mark.slow
 def test_the_rule_fires(name, plant, monkeypatch):
     rule, run, function, right, wrong = MISTAKES[name]
     first_text()

@@ -19,6 +19,7 @@ def sampled():
 
 
 @every_backend
+@pytest.mark.slow
 def test_they_are_the_same_in_chunks_beside_drafts_and_with_the_prompt_cached(sampled, backend):
     prompt, expected = sampled
     with tiny_engine(backend, draft=TARGET, shape=TREE, chunk_tokens=7, mixed=True) as engine:

@@ -109,6 +109,7 @@ def test_a_family_gives_the_same_bits_however_it_is_run(family):
     ids=["overlapped decodes", "single rows", "planner", "dynamic tree", "own table"],
 )
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.slow
 def test_other_drafters_and_schedules_give_those_bits_too(family, options):
     engine = tiny_engine(target=model(family), **options)
     assert bits(engine.generate(PROMPTS, HOT)) == cold(model(family), PROMPTS)

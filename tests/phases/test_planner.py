@@ -145,6 +145,7 @@ class Simulation:
 @pytest.mark.parametrize(
     ("aim", "batch"), [(Aim.SILENT, 1), (Aim.HOSTILE, 1), (Aim.NOISY, 32), (Aim.PERFECT, 32)]
 )
+@pytest.mark.slow
 def test_a_useless_drafter_or_a_full_machine_costs_little(aim, batch):
     tokens = 150 if batch == 1 else 20
     plain, expected = Simulation(aim, batch).run(tokens, speculate=False)

@@ -4,13 +4,14 @@ The runs cannot be seen from outside. So each case moves its ending over several
 derives what to expect from one longer reply.
 """
 
+import contextlib
 import itertools
 from typing import TypeVar
 
 import attrs
 
 from phases.probe.cases import Case
-from phases.probe.comparing import require, require_same
+from phases.probe.comparing import FaultError, require, require_same
 from phases.probe.replies import Body, Reply, SkippedError
 from phases.probe.session import Session
 
@@ -69,6 +70,11 @@ def stop_strings(session: Session, case: Case) -> None:
         require(stop not in got.text, "a reply holds its stop string", expected.summary(), got.summary())
         if count and (got.completion_tokens or 0) > count:  # Some engines leave the stop's tokens out.
             expected = attrs.evolve(expected, completion_tokens=count)
+        if got.finish_reason == "stop" and len(got.text) < start and whole.text.startswith(got.text):
+            # After a near-tie a stop string may come sooner, and hide the place where the replies part.
+            for hidden in options["stop"]:
+                with contextlib.suppress(FaultError):
+                    _compare(session, body, expected, attrs.evolve(got, text=got.text + hidden), "")
         _compare(session, body, expected, got, f"the reply with the stop string {stop!r}")
 
 

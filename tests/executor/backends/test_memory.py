@@ -109,6 +109,7 @@ def test_weights_that_cannot_fit_are_refused_before_they_load(free, backend, gib
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 @pytest.mark.parametrize("kind", ["dense", "tied", "experts", "nvfp4"])
+@pytest.mark.slow
 def test_the_estimate_is_close_below_what_the_kernels_hold(tmp_path, kind, quantize):
     sizes = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256}
     if kind == "nvfp4":

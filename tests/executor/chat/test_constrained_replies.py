@@ -39,6 +39,7 @@ class Forecast(pydantic.BaseModel):
     "options",
     [{"tools": TOOLS, "tool_choice": "required"}, {"tools": STRICT}, {"tools": [TOOLS[0], STRICT[1]]}],
 )
+@pytest.mark.slow
 def test_a_grammar_lets_the_models_own_markup_through(engine_of, markup, options):
     engine, conversation = engine_of(markup), Conversation(QUESTION, **options)
     result = reply_to(engine, engine.sample.calling, conversation=conversation)
@@ -66,6 +67,7 @@ def test_a_forced_call_is_valid_whatever_the_model_wants(engine_of, markup):
 
 
 @every_markup
+@pytest.mark.slow
 def test_none_allows_no_call_and_one_call_can_be_asked_for(engine_of, markup):
     engine = engine_of(markup)
     single = Conversation(QUESTION, tools=TOOLS, parallel_tool_calls=False)

@@ -36,6 +36,7 @@ def joined(events):
 
 
 @every_markup
+@pytest.mark.slow
 def test_reasoning_text_and_calls_come_apart(engine_of, markup):
     engine = engine_of(markup)
     sample = engine.sample
@@ -65,6 +66,7 @@ def _any_result(engine, known={}):  # noqa: B006 - It is a cache.
 
 
 @every_markup
+@pytest.mark.slow
 def test_a_call_that_is_cut_off_anywhere_is_no_call(engine_of, markup):
     engine = engine_of(markup)
     tokens = engine.tokenizer.encode(engine.sample.calling)

@@ -46,6 +46,7 @@ def test_bench_compares_each_task(bench):
     assert (report["per_batch"], report["per_context"], report["bandwidth_gb_s"]) == ({}, {}, None)
 
 
+@pytest.mark.slow
 def test_the_sweeps_and_the_bandwidth_run_without_the_single_requests(bench, monkeypatch):
     monkeypatch.setattr("executor.bench.limits.ROW_COUNTS", (1, 2))
     monkeypatch.setattr("executor.backends.cpu.backend.PROBE_BYTES", 1 << 20)

@@ -85,6 +85,7 @@ def test_a_terminal_shows_drafts_in_colour_and_ctrl_c_exits_cleanly():
     ],
     ids=range(14),
 )
+@pytest.mark.slow
 def test_bad_input_gets_one_line_before_any_weights_load(run, monkeypatch, arguments, message):
     monkeypatch.setattr("executor.models.safetensors_weights.SafetensorsWeights.read", pytest.fail)
     code, out, err = run("generate", *SMALL, *arguments)

@@ -131,6 +131,7 @@ def test_on_cuda_a_head_follows_plain_decoding_from_graphs():
 
 @every_backend
 @pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.slow
 def test_text_outside_the_heads_vocabulary_is_not_disturbed(backend, temperature):
     params = SamplingParams(max_tokens=8, temperature=temperature, seed=1, logit_bias={60: 100})
     engine = tiny_engine(backend, TARGET, draft=HEAD, shape=DYNAMIC, max_batch=1)

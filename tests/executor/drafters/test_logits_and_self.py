@@ -104,6 +104,7 @@ def test_a_failure_is_counted_or_else_raised(answer, error, message):
 
 @every_backend
 @pytest.mark.parametrize("experts", [False, True])
+@pytest.mark.slow
 def test_a_target_that_drafts_for_itself_reads_no_matrix_twice(backend, experts):
     mixture = {
         "model_type": "qwen3_moe",

@@ -38,6 +38,7 @@ def test_with_experts_misses_cost_little_and_do_not_stop_the_next_copy():
 
 
 @pytest.mark.parametrize(("kind", "depth"), [(Head, 2), (Block, 5), (Assistant, 2)])
+@pytest.mark.slow
 def test_each_kind_keeps_up_with_its_best_chain(kind, depth):
     assert against_chains(DENSE, lambda: [kind(0.8)], QUESTIONS, [depth]) >= 0.92
 

@@ -59,6 +59,7 @@ def test_a_config_that_leaves_tensors_out_is_refused(tmp_path, family, changes, 
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_no_family_drops_a_tensor(tmp_path, family):
     build(family).save_pretrained(tmp_path)
     tensors = load(tmp_path)
@@ -86,6 +87,7 @@ SMALL = {"num_hidden_layers": 1, "num_experts": 2, "num_local_experts": 2, "num_
 
 @pytest.mark.parametrize("layout", ["stacked", "one by one", "NVFP4"])
 @pytest.mark.parametrize("sampled", [False, True])
+@pytest.mark.slow
 def test_the_checksum_sees_a_change_in_any_tensor(tmp_path, monkeypatch, layout, sampled):
     """One value is enough in a model that is read whole. In a sampled one, it is one value of each row."""
     if layout == "NVFP4":

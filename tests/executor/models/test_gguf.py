@@ -65,6 +65,7 @@ def test_no_family_is_left_out():
 
 
 @pytest.mark.parametrize("family", IN_GGUF)
+@pytest.mark.slow
 def test_logits_match_transformers(tmp_path, family):
     model = build(family, **IN_GGUF[family])
     checkpoint = Checkpoint.open(write_gguf(tmp_path / "model.gguf", model, mixed))
@@ -128,6 +129,7 @@ def test_an_older_file_of_qwen3_next_keeps_its_projections_fused(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *BLOCK_TYPES.split()])
+@pytest.mark.slow
 def test_each_type_gives_the_librarys_weights_as_they_are_stored(tmp_path, kind):
     model = build("llama-biased", **WIDE)
     checkpoint = Checkpoint.open(write_gguf(tmp_path / "model.gguf", model, Type[kind]))

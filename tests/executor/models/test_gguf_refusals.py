@@ -75,6 +75,7 @@ def tensor(name, *shape, dtype=np.float32):
         (lambda keys, tensors: tensors.pop("token_embd.weight"), "token_embd.weight is missing"),
     ],
 )
+@pytest.mark.slow
 def test_metadata_that_does_not_fit_is_named(write, change, message):
     with pytest.raises(InvalidInputError, match=message):
         open_pretrained(write(change), None)

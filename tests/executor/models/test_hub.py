@@ -101,6 +101,7 @@ def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
         "model-00002",
     ],
 )
+@pytest.mark.slow
 def test_a_failed_fetch_drops_no_file(hub, monkeypatch, filename):
     hub.faults[f"/{filename}"] = DOWN
     with pytest.raises(InvalidInputError, match=f"{filename}.* is not cached, and the hub answered HTTP 503"):

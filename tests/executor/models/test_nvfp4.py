@@ -93,6 +93,7 @@ def test_the_package_reads_our_modelopt_layout_as_its_own(written):
 
 @every_case
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_logits_match_transformers_in_both_layouts(written, case, backend):
     ours, modelopt = logits(backend, written(case).directory), logits(backend, written(case).modelopt)
     assert row_errors(ours, written(case).logits).max() < BACKENDS[backend][1]

@@ -63,6 +63,7 @@ def copy_of(written, tmp_path):
 
 
 @every_case
+@pytest.mark.slow
 def test_weights_decode_exactly_as_the_formats_library_decodes_them(written, case):
     checkpoint, stored = Checkpoint.open(written(case).directory), load(written(case).directory)
     source = checkpoint.open_weights()
@@ -77,6 +78,7 @@ def test_weights_decode_exactly_as_the_formats_library_decodes_them(written, cas
 
 @every_case
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_logits_match_transformers(written, case, backend):
     make, limit = BACKENDS[backend]
     checkpoint, backend = Checkpoint.open(written(case).directory), make()

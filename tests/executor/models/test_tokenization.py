@@ -91,6 +91,7 @@ def test_a_checkpoints_own_code_never_runs(tmp_path, monkeypatch, has_tokenizer_
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("unit", ["word ", "7", " ", "x", "🎉", "<|im_end|>"])
 @pytest.mark.parametrize("as_chat", [False, True])
+@pytest.mark.slow
 def test_refusing_a_huge_prompt_tokenizes_only_its_beginning(tmp_path, monkeypatch, kind, unit, as_chat):
     save_tokenizer(tmp_path, kind)
     tokenizer, counts = load(tmp_path), []

@@ -18,6 +18,7 @@ def counting(prompt, output, logits):
 
 @every_backend
 @pytest.mark.parametrize("draft", [None, STRANGER])
+@pytest.mark.slow
 def test_a_processor_sees_each_rows_own_history(backend, draft):
     engine = tiny_engine(backend, draft=draft, shape=TREE, overlap=True)
     params = SamplingParams(max_tokens=9, logits_processors=[PureProcessor(counting)])

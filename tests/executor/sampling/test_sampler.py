@@ -121,6 +121,7 @@ def chi_square_excess(counts, probabilities):
 @pytest.mark.parametrize(
     "filters", [{}, {"top_k": 4}, {"top_p": 0.9}, {"min_p": 0.05}, {"top_k": 6, "top_p": 0.95, "min_p": 0.01}]
 )
+@pytest.mark.slow
 def test_draws_follow_the_distribution_that_transformers_gives(backend, vary, filters):
     from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
@@ -151,6 +152,7 @@ def test_noise_is_standard_gumbel_and_unrelated_between_neighbours():
     assert (neighbours - torch.eye(16)).abs().max() < 0.025
 
 
+@pytest.mark.slow
 def test_speculated_sequences_follow_the_target():
     params = [SamplingParams(max_tokens=4, temperature=1.0, top_k=2, seed=n, logprobs=2) for n in range(600)]
     results = tiny_engine(draft=STRANGER, shape=Chain(2), max_batch=64).generate([[5, 6]] * 600, params)
@@ -208,6 +210,7 @@ EXTREMES = {
 
 
 @every_backend
+@pytest.mark.slow
 def test_every_option_at_its_extremes_runs_and_leaves_its_batch_mates_alone(backend):
     mate = SamplingParams(max_tokens=4, temperature=1, top_k=9, seed=0, logprobs=1)
     base = {"max_tokens": None, "temperature": 1e-5, "seed": 0}

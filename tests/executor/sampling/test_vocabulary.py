@@ -56,6 +56,7 @@ def streamed(decode, prompt, output):
 @every_kind
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(data=st.data())
+@pytest.mark.slow
 def test_text_equals_the_tokenizers_wherever_the_prompt_ends(kind, data):
     tokenizer = small_tokenizer(kind)
     ids, vocabulary = data.draw(valid_ids(tokenizer)), TokenizerVocabulary(tokenizer)

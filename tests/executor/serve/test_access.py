@@ -90,6 +90,7 @@ def test_a_key_that_ends_in_a_line_break_works(caller_of):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_with_no_key_a_web_page_is_refused(caller_of, headers, status, with_the_flag):
     caller = caller_of()
     reply = caller.complete(headers)
@@ -140,12 +141,14 @@ def test_the_cache_serves_each_caller_and_never_another(caller_of):
     assert hits(caller_of()) == [[False] * len(CALLERS), [True] * len(CALLERS)]
 
 
+@pytest.mark.slow
 def test_a_shared_cache_is_divided_only_by_the_salt_that_a_request_gives(caller_of):
     first, again = hits(caller_of(share_prefix_cache=True))
     assert first == [bool(own) and "cache_salt" not in own for own in CALLERS]
     assert all(again)
 
 
+@pytest.mark.slow
 def test_every_route_that_takes_a_body_has_every_guard(caller_of):
     keyless, keyed = caller_of(), caller_of(api_key="key")
     for path in POSTED:

@@ -56,6 +56,7 @@ def test_each_api_gives_the_engine_the_same_conversation(clients, submitted, api
 
 @every_api
 @both_ways
+@pytest.mark.slow
 def test_a_call_that_is_cut_off_is_no_call(clients, api, stream):
     sample = clients.engine.sample
     clients.engine.say(sample.calling)

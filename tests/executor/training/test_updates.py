@@ -37,6 +37,7 @@ VARIED = "qwen3_next", "gpt_oss", "gemma4-small", "granitemoe", "lfm2"
         ("gpt_oss", "cuda", None),
     ],
 )
+@pytest.mark.slow
 def test_it_equals_a_fresh_engine_on_the_saved_weights(tmp_path, family, backend, quantize):
     model = build(family)
     with Engine.from_model(model, **options(backend, quantize=quantize)) as engine:
@@ -130,6 +131,7 @@ def flipped(tensors):
 @pytest.mark.parametrize(
     ("case", "gpu"), [("awq", None), ("awq", (8, 0)), ("nvfp4", None), ("nvfp4", (10, 0))], ids=str
 )
+@pytest.mark.slow
 def test_a_quantised_checkpoint_takes_tensors_in_its_own_scheme(tmp_path, case, gpu):
     def opened():
         backend = stand_in_backend(capability=gpu) if gpu else "cpu"

@@ -256,6 +256,7 @@ class TestLockstep:
 
 
 class TestSearch:
+    @pytest.mark.slow
     def test_the_counterexample_is_a_shortest_one_over_all_scenarios(self):
         found = failure(retargeted(Phase.EXTEND, guards.catch_up_due, Phase.DRAFT), Bounds())
         assert str(found).splitlines()[:3] == [

@@ -131,6 +131,7 @@ def test_a_trace_is_held_to_a_machine_file(tmp_path, phase, exit_code):
     assert run(path, "--table", MACHINE).exit_code == exit_code
 
 
+@pytest.mark.slow
 def test_the_loop_runs_an_exported_table_and_its_assumptions_are_held_to_the_run(tmp_path):
     (path := tmp_path / "ours.toml").write_text(export_table())
     assert load_table(str(path)).rows == TABLE.rows

@@ -302,9 +302,14 @@ def text_near_a_stop_string_is_dropped_at_the_end(rest, self):
     return rest(self).removeprefix(self._held)
 
 
+def own_vote(loop, votes):
+    """A follower is given only rank 0's vote."""
+    return votes[min(loop.rank, len(votes) - 1)]
+
+
 @bug(10, "lockstep legal-transition", Loop, "advance")
 def a_rank_decides_from_its_own_facts(advance, self, votes):
-    return advance(self, [votes[self.rank]])
+    return advance(self, [own_vote(self, votes)])
 
 
 @bug(10, "progress", loop, "agree")
@@ -315,7 +320,7 @@ def only_rank_zero_can_ask_for_a_chunk(agree, votes):
 
 @bug(10, "lockstep", Loop, "advance")
 def a_rank_pads_to_its_own_size(advance, self, votes):
-    return advance(self, [attrs.evolve(vote, loads=votes[self.rank].loads) for vote in votes])
+    return advance(self, [attrs.evolve(vote, loads=own_vote(self, votes).loads) for vote in votes])
 
 
 @bug(10, "lockstep", Loop, "vote")

@@ -68,6 +68,7 @@ def test_only_another_table_is_spared_the_shipped_policies():
     assert ToyTarget(table=attrs.evolve(TABLE, rows=TABLE.rows[:-1])).skipped() == SHIPPED_POLICIES
 
 
+@pytest.mark.slow
 def test_requests_are_narrowed_by_the_target_and_by_the_search():
     def options(target, **narrowing):
         cases = []

@@ -78,7 +78,7 @@ class IdleRankStaysIdle(Loop):
 
     def advance(self, votes):
         alone = self.phase == Phase.IDLE and not self.has_requests
-        return super().advance([votes[self.rank]] if alone else votes)
+        return super().advance([votes[self.rank]] if alone and votes[1:] else votes)
 
 
 class IdleRankTarget(ToyTarget):

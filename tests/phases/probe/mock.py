@@ -80,9 +80,8 @@ class MockEngine:
             prompt += "?"
         logits = logits_after(prompt, output[-1] if output else "", len(output) > 8)
         if self.noise:
-            logits = {
-                word: logit + self.unseeded.uniform(-1, 1) * self.noise for word, logit in logits.items()
-            }
+            rounding = random.Random(f"{self.noise} {body} {len(output)}")  # No thread's timing changes it.
+            logits = {word: logit + rounding.uniform(-1, 1) * self.noise for word, logit in logits.items()}
         raw = normalised(logits)
         if schema := body.get("response_format"):
             count = schema["json_schema"]["schema"]["properties"]["colours"]["minItems"]

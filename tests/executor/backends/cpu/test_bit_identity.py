@@ -35,6 +35,7 @@ def load(request):
     return functools.partial(small_models.load, quantize=request.param)
 
 
+@pytest.mark.slow
 def test_chunking(backend, load, description):
     sizes = [*range(1, 21), 1, 1, 49, 1]
     tokens = random_tokens(description, sum(sizes))
@@ -59,6 +60,7 @@ def test_thread_count(backend, load, description, threads):
     assert torch.equal(logits, extend(load(backend, description), tokens))
 
 
+@pytest.mark.slow
 def test_batch_mates(backend, load, description):
     starts, rows = (0, 60, 17, 9, 5), (33, 1, 6, 0, 2)
     lengths = tuple(start + count for start, count in zip(starts, rows, strict=True))
@@ -97,6 +99,7 @@ def test_tree_node_equals_its_path(backend, load, description, start, levels):
         assert torch.equal(row, extend(plain, torch.cat([prompt, nodes[path_to(PARENTS, node)]]))[-1])
 
 
+@pytest.mark.slow
 def test_decoding_goes_on_after_an_accepted_path_is_moved(backend, load, description):
     start, path = 250, path_to(PARENTS, 10)
     prompt, nodes = random_tokens(description, start), random_tokens(description, len(PARENTS), seed=1)
@@ -140,6 +143,7 @@ def test_nan_in_unseen_slots_and_other_rows(backend, load, description):
     assert torch.equal(logits[::2], expected[22:])
 
 
+@pytest.mark.slow
 def test_models_of_one_backend_can_run_from_several_threads(backend, load):
     jobs = [(load(backend, each), random_tokens(each, 30)) for each in MODELS.values()]
     expected = [extend(*job) for job in jobs]

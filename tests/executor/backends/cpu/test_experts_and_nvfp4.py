@@ -67,6 +67,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_logits_match_the_reference(backend, case):
     description, weights = CASES[case]
     tokens = random_tokens(description, 60)
@@ -77,6 +78,7 @@ def test_logits_match_the_reference(backend, case):
 
 
 @pytest.mark.parametrize(("case", "quantize"), [*((case, None) for case in CASES), ("floats", "int4")])
+@pytest.mark.slow
 def test_no_bit_depends_on_the_other_rows_or_the_threads(backend, case, quantize):
     description, weights = CASES[case]
     tokens = random_tokens(description, 400)  # An expert's share is more than one block of rows.

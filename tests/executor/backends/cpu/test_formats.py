@@ -119,6 +119,7 @@ def test_the_smallest_and_largest_mxfp4_scales_are_exact(isa):
     assert torch.equal(looked_up(isa, stored), stored.decode())
 
 
+@pytest.mark.slow
 def test_a_product_meets_the_stored_weights(isa, make):
     """A one-hot row loses nothing to rounding."""
     stored = make(70)
@@ -146,6 +147,7 @@ def test_extreme_codes_times_extreme_inputs_do_not_overflow(isa, make, fill):
     assert (error.abs() <= 1e-5 * weights.abs().sum(1)).all()
 
 
+@pytest.mark.slow
 def test_no_bit_depends_on_the_other_rows_or_the_threads(isa, make):
     stored = make(70)
     rows = random_matrix(200, stored.shape[1])

@@ -121,6 +121,7 @@ def test_rows_of_a_wide_matrix_do_not_depend_on_their_count(isa, bits):
 @pytest.mark.parametrize("width", [5, 256, 600])
 @pytest.mark.parametrize("size", [1e-3, 1.0, 1e4])
 @pytest.mark.parametrize("level_bits", TWO_LEVELS)
+@pytest.mark.slow
 def test_two_levels_of_scales_round_better_than_one_that_is_larger(isa, level_bits, size, width):
     weights = (random_matrix(300, width) * size).bfloat16().float()
     error = looked_up(isa, weights, TWO_LEVELS[level_bits]) - weights
@@ -154,6 +155,7 @@ def test_q4_k_spends_its_bits_on_values_downs_and_the_head():
 
 @pytest.mark.parametrize("quantize", ["int8", "int4", "q4_k"])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_model_matches_the_reference_with_the_stored_weights(backend, quantize, name):
     held_as = loading.float_formats(MODELS[name], quantize)
 

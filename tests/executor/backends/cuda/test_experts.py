@@ -68,6 +68,7 @@ def test_the_table_and_the_back_end_list_the_same_kernels():
 
 @pytest.mark.parametrize("name", FOR_NVFP4)
 @pytest.mark.parametrize(("rank", "ranks", "rows"), [(0, 1, 37), (0, 1, 1), (0, 2, 150), (2, 3, 9)])
+@pytest.mark.slow
 def test_a_kernel_gives_its_own_experts_share(checkpoint, name, rank, ranks, rows):
     assert error_of(name, checkpoint, rank, ranks, rows=rows) < MAX_ERROR[ENTRIES[name].keeps is NVFP4]
 

@@ -165,6 +165,7 @@ def test_naming_cublas_widens_and_so_does_quantising_the_head_alone(checkpoint, 
 @pytest.mark.parametrize(
     "case", ["fp8", "fp8-block", "fp8-experts", "awq", "awq-experts", "w4a16", "w8a8", "w8a16"]
 )
+@pytest.mark.slow
 def test_the_estimate_is_what_the_weights_take(checkpoint, case):
     backend, description = stand_in_backend(), checkpoint(case).description
     layers = backend.load(description, checkpoint(case).open_weights())._layers

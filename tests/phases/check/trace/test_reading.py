@@ -114,6 +114,7 @@ def places(value):
         yield from places(value[key])
 
 
+@pytest.mark.slow
 def test_the_reader_agrees_with_the_schemas_own_draft_and_what_it_accepts_can_be_checked(tmp_path):
     rng, lines, verdicts = random.Random(0), read_lines(VERSION_1), []
     for _ in range(600):

@@ -35,6 +35,7 @@ def test_real_traces_pass(tmp_path, kind, overlap):
 
 
 @pytest.mark.parametrize("kind", ["lookup", "model", "head"])
+@pytest.mark.slow
 def test_real_traces_with_states_pass(tmp_path, kind):
     uses = []
     for seed in range(4):
