@@ -66,7 +66,8 @@ def test_a_sound_server_passes_every_check_within_the_limits(chat_form):
 @pytest.mark.slow
 def test_rounding_is_a_near_tie_and_hides_no_fault():
     plain, options = MockEngine(speculates=False), {"max_context": CONTEXT}
-    report = probe(MockEngine(noise=0.1), plain, requests=600, **options)
+    # With this noise, a stop string also hides the place where two replies part.
+    report = probe(MockEngine(noise=0.103), plain, requests=600, **options)
     assert report.ok, report
     assert report.checks["plain"].near_ties
     assert probe(MockEngine(noise=0.1), plain, only="plain", tolerance=0).findings
