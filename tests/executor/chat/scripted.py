@@ -192,4 +192,7 @@ class ScriptedEngine(Engine):
                 logits[script[len(output)]] += 1000
             return logits
 
-        return attrs.evolve(params, logits_processors=[PureProcessor(follow), *params.logits_processors])
+        # Where a constraint forbids the script, random weights choose, and could ramble up to the limit.
+        seed = 0 if params.seed is None else params.seed
+        processors = [PureProcessor(follow), *params.logits_processors]
+        return attrs.evolve(params, seed=seed, logits_processors=processors)
